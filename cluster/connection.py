@@ -1,0 +1,93 @@
+"""A connection to Ray: to an embedded one that calls nobody, or to the user's cluster."""
+
+import logging
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, suppress
+from pathlib import Path
+from unittest import mock
+
+import psutil
+
+from cluster.settings import ClusterError
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+# Despite its name, this keeps Ray on the loopback interface on Linux too.
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@contextmanager
+def connected(address: str | None, cores: int, workers: int) -> Iterator[dict[str, str]]:
+    """Yield the environment that workers need. Ray must not have been imported yet."""
+    os.environ.update(_QUIET)
+    if not address:  # a token of its own keeps out this machine's other users
+        os.environ.update(_LOOPBACK, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    with tempfile.TemporaryDirectory(prefix="lacuna-") as scratch:
+        # Ray puts the current folder on its workers' import path, where the user's files would
+        # shadow ours.
+        empty = Path(scratch, "cwd")
+        empty.mkdir()
+        try:
+            with chdir(empty):
+                environment = _join(address) if address else _start(scratch, cores, workers)
+            yield environment
+        finally:
+            _shut_down()
+
+
+def _shut_down() -> None:
+    """Ray's own shutdown leaves its workers to notice, some seconds later."""
+    import ray
+
+    started = psutil.Process().children(recursive=True)
+    try:
+        ray.shutdown()
+    finally:
+        for process in started:
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def _start(home: str, cores: int, workers: int) -> dict[str, str]:
+    import ray
+
+    # Without this file in its home, Ray asks the clouds' metadata addresses where it is.
+    Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    with mock.patch.dict(os.environ, HOME=home):
+        ray.init(
+            address="local",
+            num_cpus=max(cores, workers),
+            include_dashboard=False,
+            object_store_memory=100 << 20,
+            logging_level=logging.WARNING,
+        )
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    return {
+        "HOME": str(Path.home()),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+
+
+def _join(address: str) -> dict[str, str]:
+    import ray
+
+    try:
+        if address != "auto":  # Ray itself would keep trying for many minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address=address, logging_level=logging.WARNING)
+    except (OSError, ValueError, OverflowError) as error:
+        raise ClusterError(
+            f"cluster.address: no Ray cluster answers at {address} ({error}). Name its head as "
+            "host:port, or set null for an embedded one."
+        ) from None
+    return {}

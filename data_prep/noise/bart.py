@@ -1,0 +1,125 @@
+"""BART's objective: rebuild a text from a copy corrupted by any of five noisers.
+
+The end tokens between packed documents are never moved, masked or deleted.
+"""
+
+from typing import ClassVar
+
+import numpy as np
+from numpy.random import Generator
+from pydantic import Field
+
+from data_prep.noise.base import Objective, Row, Vocabulary, Window
+
+
+class Denoising(Objective):
+    needs: ClassVar[tuple[str, ...]] = ("bos", "eos", "pad", "mask")
+    wraps: ClassVar[bool] = True
+
+    permute: float = Field(1.0, ge=0, le=1)
+    """Sentence permutation: the share of a document's sentences that are shuffled."""
+    rotate: float = Field(0.0, ge=0, le=1)
+    """Document rotation: the chance that a document starts at a random token."""
+    infill: float = Field(0.3, ge=0, le=1)
+    """Text infilling: the share of tokens in spans that are each replaced by one mask."""
+    span_mean: float = Field(3.0, ge=0.1, le=1000)
+    """The mean of the spans' Poisson lengths."""
+    mask: float = Field(0.0, ge=0, le=1)
+    """Token masking: the chance that a remaining token becomes the mask."""
+    delete: float = Field(0.0, ge=0, le=1)
+    """Token deletion: the chance that a remaining token is removed."""
+
+    @property
+    def uses_sentences(self) -> bool:
+        return self.permute > 0
+
+    def window(self, seq_len: int) -> tuple[int, int]:
+        return seq_len - 2, seq_len - 2
+
+    def widths(self, seq_len: int) -> dict[str, int]:
+        return {"original": seq_len, "input": seq_len}
+
+    def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
+        bos, eos, mask = vocabulary.bos, vocabulary.eos, vocabulary.mask
+        assert mask is not None
+        # The row's own start and end tokens stand in for an end token at the window's edge.
+        inner = slice(int(window.tokens[0] == eos), -1 if window.tokens[-1] == eos else None)
+        clean, starts_sentence = window.tokens[inner], window.starts_sentence[inner]
+
+        tokens = clean.copy()
+        ends = [*np.flatnonzero(clean == eos).tolist(), len(clean)]
+        for start, end in zip([0, *(end + 1 for end in ends)], ends, strict=False):
+            document = tokens[start:end]
+            if self.permute:
+                document[:] = permute(document, starts_sentence[start:end], self.permute, rng)
+            if self.rotate and len(document) and rng.random() < self.rotate:
+                document[:] = np.roll(document, -rng.integers(len(document)))
+        if self.infill:
+            tokens = infill(tokens, tokens != eos, self.infill, self.span_mean, mask, rng)
+        if self.mask:
+            tokens[(rng.random(len(tokens)) < self.mask) & (tokens != eos)] = mask
+        if self.delete:
+            doomed = (rng.random(len(tokens)) < self.delete) & (tokens != eos) & (tokens != mask)
+            tokens = tokens[~doomed]
+        return {
+            "original": np.concatenate([[bos], clean, [eos]]),
+            "input": np.concatenate([[bos], tokens, [eos]]),
+        }
+
+    def input_and_target(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
+        return row["input"], row["original"]
+
+
+def permute(tokens: np.ndarray, starts: np.ndarray, share: float, rng: Generator) -> np.ndarray:
+    """Shuffle `share` of the sentences among their own places."""
+    edges = [0, *(np.flatnonzero(starts[1:]) + 1).tolist(), len(tokens)]
+    order = np.arange(len(edges) - 1)
+    moving = rng.permutation(order)[: _round(share * len(order), rng)]
+    order[np.sort(moving)] = moving
+    return np.concatenate([tokens[edges[i] : edges[i + 1]] for i in order.tolist()])
+
+
+def infill(
+    tokens: np.ndarray, plain: np.ndarray, share: float, mean: float, mask: int, rng: Generator
+) -> np.ndarray:
+    """Replace spans that cover `share` of the `plain` tokens by one mask each.
+
+    A span of length 0 inserts a mask, as long as the result is no longer than `tokens`.
+    """
+    places = np.flatnonzero(plain)
+    budget = _round(share * len(places), rng)
+    if not budget:
+        return tokens
+    lengths = _span_lengths(budget, mean, rng)  # [spans]
+
+    # Each span goes into a gap between the tokens that stay, its own one while gaps last.
+    choices = len(places) - budget + 1
+    gaps = np.sort(np.resize(rng.permutation(choices), len(lengths)))  # [spans]
+    covered = np.zeros(len(tokens), bool)
+    covered[places[np.repeat(gaps, lengths) + np.arange(budget)]] = True
+
+    keep = ~covered
+    keep[0] = True
+    keep[1:] |= ~covered[:-1]  # a span keeps its first place, for its mask
+    kept = np.flatnonzero(keep)
+    result = np.where(covered, mask, tokens)[kept]
+
+    empty = (gaps + lengths.cumsum())[lengths == 0][: len(tokens) - len(kept)]
+    if not len(empty):
+        return result
+    return np.insert(result, kept.searchsorted(np.append(places, len(tokens))[empty]), mask)
+
+
+def _span_lengths(budget: int, mean: float, rng: Generator) -> np.ndarray:
+    """Poisson lengths that add up to `budget`, the last one cut short, in random order."""
+    lengths = rng.poisson(mean, int(2 * budget / mean) + 8)
+    while (totals := lengths.cumsum())[-1] < budget:
+        lengths = np.append(lengths, rng.poisson(mean, len(lengths)))
+    last = totals.searchsorted(budget)
+    lengths[last] -= totals[last] - budget
+    return rng.permutation(lengths[: last + 1])
+
+
+def _round(value: float, rng: Generator) -> int:
+    """Round up or down at random, so that shares hold on average for short texts too."""
+    return int(value + rng.random())

@@ -1,0 +1,179 @@
+"""A run's `tokenizer/` folder: the files that `AutoTokenizer` loads, and our own description."""
+
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import sentencepiece
+from sentencepiece import sentencepiece_model_pb2 as pb
+from tokenizers import AddedToken, Tokenizer, processors
+
+from data_prep import storage
+from data_prep.errors import InputError
+from data_prep.noise.base import Objective, Vocabulary
+from data_prep.tokenizer import convert
+
+VERSION = 1
+DESCRIPTION = "lacuna.json"
+PIECES = "tokenizer.model"
+PIPELINE = "tokenizer.json"
+CONFIG = "tokenizer_config.json"
+
+_USUAL = {"bos": "<s>", "eos": "</s>", "pad": "<pad>", "unk": "<unk>", "mask": "<mask>"}
+
+
+@dataclass
+class Draft:
+    """A tokenizer that is not yet fitted to an objective."""
+
+    pipeline: Tokenizer
+    roles: dict[str, str]
+    """The special token for each role that it has: bos, eos, pad, unk, mask."""
+    pieces: bytes | None = None
+    """The SentencePiece model, if it is one."""
+
+
+def from_pieces(pieces: bytes) -> Draft:
+    model = pb.ModelProto.FromString(pieces)
+    spec = model.trainer_spec
+    ids = {"bos": spec.bos_id, "eos": spec.eos_id, "pad": spec.pad_id, "unk": spec.unk_id}
+    roles = {role: model.pieces[index].piece for role, index in ids.items() if index >= 0}
+    if masks := [p.piece for p in model.pieces if p.piece in ("<mask>", "[MASK]")]:
+        roles["mask"] = masks[0]
+    return Draft(convert.to_tokenizers(model), roles, pieces)
+
+
+def from_path(path: str) -> Draft:
+    """What `tokenizer.path` names: a SentencePiece model, a tokenizer folder or a hub name."""
+    fs, where = storage.resolve(path)
+    if fs.isfile(where):
+        pieces = storage.read(path)
+        try:
+            sentencepiece.SentencePieceProcessor().load_from_serialized_proto(pieces)
+        except RuntimeError:
+            raise InputError(
+                f"tokenizer.path: {path} is not a SentencePiece model. "
+                "For another kind of tokenizer, name its folder."
+            ) from None
+        return from_pieces(pieces)
+    if not fs.isdir(where):
+        if path.endswith((".model", "/")) or path.startswith((".", "/", "~")) or "://" in path:
+            raise InputError(f"tokenizer.path: {path} does not exist")
+        return _from_transformers(path, path)
+    names = storage.names(path)
+    if PIECES in names and PIPELINE not in names and CONFIG not in names:
+        return from_path(storage.join(path, PIECES))
+    if "recipe.yaml" in names and "tokenizer" in names:
+        return from_path(storage.join(path, "tokenizer"))
+    with tempfile.TemporaryDirectory() as copy:
+        for name in names:
+            if name.endswith((".json", ".txt", ".model")):
+                Path(copy, name).write_bytes(storage.read(storage.join(path, name)))
+        draft = _from_transformers(copy, path)
+    if PIECES in names:
+        draft.pieces = storage.read(storage.join(path, PIECES))
+    return draft
+
+
+def _from_transformers(name: str, shown: str) -> Draft:
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        pipeline = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
+    except Exception as error:  # transformers has no one type for a bad folder or name
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(
+            f"tokenizer.path: no tokenizer loads from {shown}, as a folder or a hub name: {cause}"
+        ) from None
+    if pipeline.get_vocab_size() <= len(loaded.all_special_ids):
+        raise InputError(f"tokenizer.path: {shown} holds no vocabulary")
+    tokens = loaded.special_tokens_map
+    roles = {"bos": tokens.get("cls_token"), "eos": tokens.get("sep_token")}
+    roles |= {role: tokens[f"{role}_token"] for role in _USUAL if f"{role}_token" in tokens}
+    return Draft(pipeline, {role: token for role, token in roles.items() if token})
+
+
+def save(draft: Draft, objective: Objective, folder: str, origin: str) -> None:
+    """Store a tokenizer with the special tokens that `objective` needs, appended if it lacks them.
+
+    `origin` says what it was made from, so that a later command can tell whether it still fits.
+    """
+    pipeline = Tokenizer.from_str(draft.pipeline.to_str())
+    pipeline.no_padding()
+    pipeline.no_truncation()
+    roles = {role: _USUAL[role] for role in objective.needs} | draft.roles
+    if not objective.wraps:
+        roles["bos"] = roles["eos"]  # in a packed stream, a document starts after an end token
+    for role, token in roles.items():
+        # The mask stands for a word with the space before it.
+        pipeline.add_special_tokens([AddedToken(token, lstrip=role == "mask", normalized=False)])
+    ids = {role: pipeline.token_to_id(token) for role, token in roles.items()}
+    before, after = (["bos"], ["eos"]) if objective.wraps else ([], [])
+    pipeline.post_processor = processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        pair=[*before, "$A", *after, *after, "$B", *after],
+        special_tokens=[
+            {"id": role, "ids": [ids[role]], "tokens": [roles[role]]} for role in before + after
+        ],
+    )
+    added = pipeline.get_added_tokens_decoder()
+    known = Vocabulary(
+        size=max(pipeline.get_vocab().values()) + 1,
+        special=tuple(sorted(index for index, token in added.items() if token.special)),
+        **ids,
+    )
+
+    storage.remove(storage.join(folder, DESCRIPTION))
+    storage.remove(folder)
+    if draft.pieces:
+        storage.write(storage.join(folder, PIECES), draft.pieces)
+    storage.write(storage.join(folder, PIPELINE), pipeline.to_str())
+    storage.write_json(
+        storage.join(folder, CONFIG),
+        {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+            **{f"{role}_token": roles[role] for role in sorted(roles)},
+        },
+    )
+    storage.write_json(
+        storage.join(folder, DESCRIPTION),
+        {
+            "version": VERSION,
+            "origin": origin,
+            "encoder": "sentencepiece" if _pieces_suffice(draft) else "tokenizers",
+            "vocabulary": asdict(known),
+        },
+    )
+
+
+def _pieces_suffice(draft: Draft) -> bool:
+    """SentencePiece is the faster encoder, but training must use the ids that the export gives."""
+    if not draft.pieces:
+        return False
+    model = pb.ModelProto.FromString(draft.pieces)
+    return convert.converts_exactly(model) and len(model.pieces) == draft.pipeline.get_vocab_size()
+
+
+def describe(folder: str) -> dict[str, Any] | None:
+    """The description of a finished tokenizer folder."""
+    url = storage.join(folder, DESCRIPTION)
+    if not storage.exists(url):
+        return None
+    description = storage.read_json(url)
+    storage.check_version(url, description, VERSION)
+    return description
+
+
+def load_pipeline(folder: str) -> Tokenizer:
+    return Tokenizer.from_str(storage.read(storage.join(folder, PIPELINE)).decode())
+
+
+def vocabulary(folder: str) -> Vocabulary:
+    description = describe(folder)
+    if description is None:
+        raise InputError(f"{folder} holds no finished tokenizer")
+    return Vocabulary.from_json(description["vocabulary"])

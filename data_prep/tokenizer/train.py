@@ -1,0 +1,100 @@
+"""Training a lossless SentencePiece model on a sample of the corpus."""
+
+import io
+import math
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import sentencepiece
+from sentencepiece import sentencepiece_model_pb2 as pb
+
+from data_prep.errors import InputError
+from data_prep.settings import DataSettings, TokenizerSettings
+from data_prep.sources import Source
+from data_prep.tokenizer.convert import SCORE_GRID
+
+# Unigram training gives other ids on another thread count, so the count is fixed.
+_THREADS = 16
+# The sample is spread over up to this many times its size, read from the start of each file.
+_READ_AHEAD = 16
+# SentencePiece drops lines above 4,192 bytes; these pieces stay below that in any script.
+_PIECE_OF_LINE = re.compile(r"[^\n]{1,1000}(?=[ \n]|\Z)|[^\n]{1,1000}")
+
+
+def sample(sources: list[Source], data: DataSettings, chars: int) -> list[str]:
+    """About `chars` characters of distinct lines, with some from every file."""
+    total = sum(source.size for source in sources) or 1
+
+    def head(source: Source) -> list[str]:
+        quota = _READ_AHEAD * chars * source.size / total if source.size else chars
+        lines = []
+        for line in _lines(source, data):
+            lines.append(line)
+            quota -= len(line)
+            if quota <= 0:
+                break
+        return list(dict.fromkeys(lines))
+
+    with ThreadPoolExecutor(8) as pool:
+        heads = list(pool.map(head, sources))
+    share = min(1, chars / sum(len(line) for lines in heads for line in lines))
+    chosen = (
+        lines[int(i / share)]
+        for lines in heads
+        for i in range(math.ceil(len(lines) * share))
+        if i / share < len(lines)
+    )
+    return list(dict.fromkeys(chosen))
+
+
+def _lines(source: Source, data: DataSettings) -> Iterator[str]:
+    for document in source.documents(data):
+        for match in _PIECE_OF_LINE.finditer(document):
+            yield match[0]
+
+
+def train(sources: list[Source], data: DataSettings, settings: TokenizerSettings) -> bytes:
+    """The serialised model. Its first ids are BART's: <s>, <pad>, </s>, <unk>; then <mask>."""
+    chars = settings.sample_chars or max(2_000_000, 500 * settings.vocab_size)
+    lines = sample(sources, data, chars)
+    written = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=written,
+            model_type=settings.algorithm,
+            vocab_size=settings.vocab_size,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            add_dummy_prefix=False,
+            allow_whitespace_only_pieces=True,
+            byte_fallback=True,
+            bos_id=0,
+            pad_id=1,
+            eos_id=2,
+            unk_id=3,
+            control_symbols=["<mask>"],
+            num_threads=_THREADS,
+            minloglevel=1,
+        )
+    except RuntimeError as error:
+        raise _explain(str(error), settings.vocab_size) from None
+    model = pb.ModelProto.FromString(written.getvalue())
+    for piece in model.pieces:
+        piece.score = round(piece.score * SCORE_GRID) / SCORE_GRID
+    return model.SerializeToString()
+
+
+def _explain(message: str, vocab_size: int) -> InputError:
+    if match := re.search(r"too high.*<= (\d+)", message):
+        way_out = f"Set it to {match[1]} or less, or add" if int(match[1]) >= 300 else "Add"
+        return InputError(
+            f"tokenizer.vocab_size={vocab_size} is too large for this corpus. {way_out} more text."
+        )
+    if match := re.search(r"smaller than required_chars\. \d+ vs (\d+)", message):
+        return InputError(
+            f"tokenizer.vocab_size={vocab_size} is too small for this corpus's characters. "
+            f"Set it above {match[1]}."
+        )
+    return InputError(f"no tokenizer can be trained on this corpus; add more text. ({message})")

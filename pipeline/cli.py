@@ -1,0 +1,166 @@
+"""The commands. Each imports what it needs itself, so that help and mistakes answer at once."""
+
+import json
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pipeline.process import answer, run_command
+
+if TYPE_CHECKING:
+    from pipeline.recipe import Recipe
+
+app = typer.Typer(
+    help="From raw text to a language model of your own.\n\n"
+    "Start with: lacuna run bart-tiny data.input=my-text/ out=runs/mine",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+RecipeName = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A YAML file, or a shipped recipe's name.")
+]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in train.steps=200.")
+]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run's folder, a model's, or a hub name.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Put the result on stdout, as JSON.")]
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        import lacuna
+
+        answer(lacuna.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _recipe(name: str, overrides: list[str] | None) -> "Recipe":
+    from pipeline.recipe import load
+
+    return load(name, overrides or ())
+
+
+def _result(value: Any, as_json: bool) -> None:
+    if as_json:
+        answer(json.dumps(value))
+
+
+@app.command()
+def run(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Do every unfinished stage, from text to model.
+
+    The stages are the tokenizer, shards, training and export. The same line again resumes.
+    """
+    loaded = _recipe(recipe, overrides)
+    from pipeline import display, stages
+
+    _result(stages.run(loaded, display.Display()), as_json)
+
+
+@app.command()
+def prepare(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Make the tokenizer and the shards. Options after -- go to Beam."""
+    words = overrides or []
+    cut = next((i for i, word in enumerate(words) if word.startswith("-")), len(words))
+    loaded = _recipe(recipe, words[:cut])
+    from pipeline import display, stages
+
+    _result(stages.prepare(loaded, words[cut:], display.Display()), as_json)
+
+
+@app.command()
+def train(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Train on prepared shards, and export."""
+    loaded = _recipe(recipe, overrides)
+    from pipeline import display, stages
+
+    _result(stages.train(loaded, display.Display()), as_json)
+
+
+@app.command()
+def export(
+    run: Run,
+    to: Annotated[str, typer.Option(metavar="DIR", help="A new folder.")],
+    step: Annotated[int | None, typer.Option(help="The newest by default.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a checkpoint as a transformers folder."""
+    from pipeline import display, exporting, run_folder
+
+    note = display.Display().note
+    step = exporting.export_step(run_folder.RunFolder.at(run), step, to, note)
+    note(f"The model of step {step} is in {to}.")
+    _result({"model": to, "step": step}, as_json)
+
+
+@app.command()
+def inspect(
+    run: Run,
+    count: Annotated[int, typer.Option("-n", min=0, help="How many examples.")] = 3,
+    as_json: Json = False,
+) -> None:
+    """Show noised examples, and the corpus's counts."""
+    from rich.console import Console
+
+    from pipeline import inspecting, run_folder
+
+    folder = run_folder.RunFolder.at(run)
+    examples = inspecting.examples(folder, count)
+    _result(examples, as_json)
+    if not as_json:
+        inspecting.show(folder, examples, Console(highlight=False))
+
+
+@app.command()
+def generate(
+    model: Model,
+    text: Annotated[str, typer.Argument(metavar="TEXT")],
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most that it adds.")] = 40,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
+    seed: Annotated[int, typer.Option(help="For sampling.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Continue a text, fill its <mask>, or rewrite it."""
+    from pipeline import generating
+
+    output = generating.generate(model, text, max_new_tokens, temperature, seed)
+    answer(json.dumps(output) if as_json else output)
+
+
+@app.command()
+def recipes(as_json: Json = False) -> None:
+    """List the shipped recipes."""
+    from pipeline.recipe_files import shipped
+
+    found = shipped()
+    lines = (f"{name:16}{description}" for name, description in found.items())
+    answer(json.dumps(found) if as_json else "\n".join(lines))
+
+
+@app.command()
+def sample(file: Annotated[str, typer.Argument(metavar="FILE.jsonl")]) -> None:
+    """Write a small corpus to try: Python's language reference."""
+    from pipeline.sample import write_sample
+
+    write_sample(file)
+
+
+def main() -> None:
+    run_command(lambda: app(prog_name="lacuna"), as_json="--json" in sys.argv)

@@ -1,0 +1,68 @@
+"""What the user sees on stderr, while the libraries' chatter goes to a log file."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
+
+Update = Callable[[int, int | None, str], None]
+"""Takes how much is done, of how much, and a remark."""
+
+_LINE_EVERY_S = 10
+
+
+class Display:
+    def __init__(self) -> None:
+        # A copy of stderr, which stays the user's when the original is redirected.
+        file = os.fdopen(os.dup(2), "w", errors="backslashreplace")
+        self._console = Console(
+            file=file, markup=False, emoji=False, highlight=False, soft_wrap=True
+        )
+
+    def note(self, text: str) -> None:
+        self._console.print(text)
+
+    @contextmanager
+    def bar(self, title: str) -> Iterator[Update]:
+        """A progress bar on a terminal, and a line now and then anywhere else."""
+        if not self._console.is_terminal:
+            yield self._lines(title)
+            return
+        columns = [
+            SpinnerColumn(),
+            TextColumn(f"{title:9}"),
+            BarColumn(24),
+            TimeRemainingColumn(elapsed_when_finished=True),
+            TextColumn("{task.description}", markup=False),
+        ]
+        with Progress(
+            *columns, console=self._console, redirect_stdout=False, redirect_stderr=False
+        ) as bar:
+            task = bar.add_task("", total=None)
+            yield lambda done, total, remark: bar.update(
+                task, completed=done, total=total, description=remark
+            )
+
+    def _lines(self, title: str) -> Update:
+        due, last = 0.0, ""
+
+        def update(done: int, total: int | None, remark: str) -> None:
+            nonlocal due, last
+            if remark != last and (done == total or time.monotonic() >= due):
+                self.note(f"{title}: {remark}")
+                due, last = time.monotonic() + _LINE_EVERY_S, remark
+
+        return update
+
+
+def send_chatter_to(path: str) -> None:
+    """From here on, stdout and stderr go to a file, for this process and those that it starts."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    with open(path, "a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)

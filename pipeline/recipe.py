@@ -1,0 +1,115 @@
+"""A recipe: every package's settings, joined and checked."""
+
+import reprlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, Field, SerializeAsAny, ValidationError
+
+from cluster.settings import ClusterSettings
+from data_prep.errors import InputError
+from data_prep.noise.base import Objective, Vocabulary
+from data_prep.settings import DataSettings, Settings, TokenizerSettings
+from pipeline.recipe_files import VERSION, Tree, nearest, read_tree
+from training.families import FAMILIES
+from training.families.base import Family
+from training.models.architecture import Architecture
+from training.settings import ModelSettings, TrainSettings
+
+SECTIONS: dict[str, type[BaseModel]] = {
+    "data": DataSettings,
+    "tokenizer": TokenizerSettings,
+    "model": ModelSettings,
+    "train": TrainSettings,
+    "cluster": ClusterSettings,
+}
+
+
+class Recipe(Settings):
+    out: str = Field(min_length=1)
+    """The run's folder; `runs/` and the recipe's name by default."""
+    seed: int = 0
+    """Decides the holdout, the noise, the order, the first weights and dropout."""
+    data: DataSettings
+    tokenizer: TokenizerSettings
+    model: ModelSettings
+    objective: SerializeAsAny[Objective]
+    train: TrainSettings
+    cluster: ClusterSettings
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model.family]
+
+    def architecture(self, vocabulary: Vocabulary) -> Architecture:
+        return self.family.architecture(self.model, vocabulary)
+
+    def flat(self) -> dict[str, Any]:
+        return dict(_flatten(self.model_dump()))
+
+    def to_yaml(self) -> str:
+        tree = {"version": VERSION, **self.model_dump(mode="json")}
+        return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+
+
+def load(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
+    return from_tree(read_tree(recipe, overrides))
+
+
+def from_tree(tree: Tree) -> Recipe:
+    tree = dict(tree)
+    for name in [*SECTIONS, "objective"]:
+        tree[name] = {} if tree.get(name) is None else tree[name]
+        if not isinstance(tree[name], dict):
+            raise InputError(f"{name} is a section: set a key in it, as {name}.KEY=VALUE")
+    family = tree["model"].get("family")
+    named = FAMILIES.get(family) if isinstance(family, str) else None
+    sections = SECTIONS | ({"objective": named.objective} if named else {})
+    _check_keys(tree, sections)
+    if not named:
+        problem = "is not set" if family is None else f"cannot be {reprlib.repr(family)}"
+        raise InputError(f"model.family {problem}. The families are {', '.join(FAMILIES)}.")
+    parts = {name: _validate(kind, tree[name], f"{name}.") for name, kind in sections.items()}
+    recipe = _validate(Recipe, tree | parts, "")
+    if recipe.data.seq_len > recipe.model.max_positions:
+        raise InputError(
+            f"data.seq_len={recipe.data.seq_len} is above "
+            f"model.max_positions={recipe.model.max_positions}. Lower the one or raise the other."
+        )
+    return recipe
+
+
+def _flatten(tree: Tree) -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}.{key}", inner) for key, inner in value.items())
+        else:
+            yield name, value
+
+
+def _check_keys(tree: Tree, sections: dict[str, type[BaseModel]]) -> None:
+    known = [name for name in Recipe.model_fields if name not in sections]
+    known += [f"{name}.{key}" for name, kind in sections.items() for key in kind.model_fields]
+    for key, _ in _flatten(tree):
+        section, _, last = key.rpartition(".")
+        if key in known or (section == "objective" and section not in sections):
+            continue
+        elsewhere = [name for name in known if name.endswith(f".{last}")]
+        hint = f" Did you mean {elsewhere[0]}?" if elsewhere else nearest(key, [*known, "extends"])
+        if not hint and section in sections:
+            hint = f" Here {section} has {', '.join(sections[section].model_fields) or 'no keys'}."
+        raise InputError(f"unknown key {key}.{hint}")
+
+
+def _validate(kind: Any, values: Tree, prefix: str) -> Any:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        message = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if not first["loc"]:
+            raise InputError(message) from None
+        key, message = first["loc"][0], message.partition(", unable to")[0]
+        given = "null" if values.get(str(key)) is None else reprlib.repr(values[str(key)])
+        raise InputError(f"{prefix}{key} cannot be {given}: it {message}") from None

@@ -1,0 +1,144 @@
+"""Recipe files and `KEY=VALUE` overrides, merged into one tree of strings."""
+
+import difflib
+import json
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from data_prep import storage
+from data_prep.errors import InputError
+
+Tree = dict[str, Any]
+
+VERSION = 1
+STORED = "recipe.yaml"
+_MAX_BYTES = 1 << 24
+_HERE = Path(__file__).parent
+# In a wheel the recipes lie inside this package; in a clone, beside it.
+SHIPPED = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parent / "configs"
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves every value but null as text, for its key's own type to read.
+
+    YAML's guesses would make `no` (Norwegian) false, `010` eight, and `1e-3` a string.
+    """
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, str) and key.value in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [entry for entry in entries if entry[0].endswith((":null", ":merge"))]
+    for first, entries in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
+def shipped() -> dict[str, str]:
+    """Each shipped recipe's description: the comment on its first line."""
+    files = sorted(SHIPPED.glob("*.yaml"), key=lambda file: file.stem)
+    return {file.stem: file.read_text("utf-8").partition("\n")[0].lstrip("# ") for file in files}
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def read_tree(recipe: str, overrides: Sequence[str]) -> Tree:
+    url = _locate(recipe, "")
+    tree = _read(url, ())
+    folder, name = posixpath.split(url)
+    if name == STORED and storage.exists(storage.join(folder, "tokenizer")):
+        tree["out"] = folder  # a run's own recipe means that run, wherever it has been moved
+    tree.setdefault("out", f"runs/{posixpath.splitext(name)[0]}")
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not (key and equals):
+            raise InputError(
+                f"{override!r} is not of the form KEY=VALUE, as in train.steps=200. "
+                "Put a glob, or a path with spaces, in quotes."
+            )
+        _put(tree, key, _value(text))
+    return tree
+
+
+def _locate(name: str, beside: str) -> str:
+    local = "://" not in name and not name.startswith(("/", "~"))
+    url = storage.join(beside, name) if beside and local else name
+    fs, path = storage.resolve(url)
+    if fs.isfile(path):
+        return url
+    if name in shipped():
+        return str(SHIPPED / f"{name}.yaml")
+    if fs.isfile(storage.join(path, STORED)):
+        return storage.join(url, STORED)
+    hint = nearest(name.removesuffix(".yaml"), shipped()) or " `lacuna recipes` lists them."
+    raise InputError(f"{url} is neither a file nor a shipped recipe.{hint}")
+
+
+def _read(url: str, children: tuple[str, ...]) -> Tree:
+    if storage.absolute(url) in children:
+        raise InputError(f"{url}: `extends` goes round in a circle")
+    own = parse(url)
+    tree: Tree = {}
+    if (parent := own.pop("extends", None)) is not None:
+        if not isinstance(parent, str):
+            raise InputError(f"{url}: `extends` must be one recipe's name or path")
+        tree = _read(_locate(parent, posixpath.dirname(url)), (*children, storage.absolute(url)))
+    for key, value in own.items():
+        _put(tree, str(key), value)
+    return tree
+
+
+def parse(url: str) -> Tree:
+    try:
+        if (storage.size(url) or 0) > _MAX_BYTES:
+            raise InputError(f"{url} is too large to be a recipe. The corpus goes in data.input=…")
+        tree = yaml.load(storage.read(url), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{url}, line {line}: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{url}, byte {error.position}: this is not UTF-8 text") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {url}: {error}") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{url} is not a recipe: it should hold keys, like `extends: bart-tiny`")
+    version = str(tree.pop("version", VERSION))
+    storage.check_version(url, {"version": int(version) if version.isdecimal() else None}, VERSION)
+    return tree
+
+
+def _value(text: str) -> Any:
+    if text in ("null", "None"):
+        return None
+    if re.fullmatch(r'".*"|\[.*\]|\{.*\}', text, re.DOTALL):
+        with suppress(ValueError):
+            return json.loads(text, parse_int=str, parse_float=str)
+        with suppress(yaml.YAMLError):
+            return yaml.load(text, _Loader)
+    return text
+
+
+def _put(tree: Tree, key: str, value: Any) -> None:
+    """Set a dotted key. A section is merged into the one that is there."""
+    head, dot, rest = key.partition(".")
+    if dot:
+        value = {rest: value}
+    if isinstance(value, dict):
+        section = tree[head] = dict(tree[head]) if isinstance(tree.get(head), dict) else {}
+        section.update({str(name): inner for name, inner in value.items()})
+    elif value is not None or not isinstance(tree.get(head), dict):  # `train:` alone says nothing
+        tree[head] = value

@@ -1,0 +1,137 @@
+"""A run's folder: its parts, its lock, and which recipes may go on with it."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from data_prep import manifest, storage
+from data_prep.errors import InputError
+from pipeline.recipe import Recipe, from_tree
+from pipeline.recipe_files import STORED, parse
+from training import checkpoint
+from training.hub.export import CONFIG
+
+_PARTS = ("tokenizer", "shards", "checkpoints", "metrics.jsonl", "model")
+# These change how the work is done, and not what is learnt.
+_FREE = (
+    "out",
+    "cluster.",
+    "data.processes",
+    "train.micro_batch_size",
+    "train.zero",
+    "train.compile",
+    "train.activation_checkpointing",
+    "train.deterministic",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.eval_every",
+    "train.stop_at",
+)
+_IN_SHARDS = ("seed", "data.", "tokenizer.", "objective.", "model.family")
+_PATHS = ("data.input", "tokenizer.path")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    shown: str
+    """As the user wrote it."""
+    url: str
+
+    @classmethod
+    def at(cls, out: str) -> "RunFolder":
+        return cls(out, storage.absolute(out))
+
+    def __truediv__(self, name: str) -> str:
+        return storage.join(self.url, name)
+
+    @property
+    def has_shards(self) -> bool:
+        return storage.exists(self / f"shards/{manifest.NAME}")
+
+    @property
+    def has_model(self) -> bool:
+        return storage.exists(self / f"model/{CONFIG}")
+
+    @property
+    def has_learnt(self) -> bool:
+        root = self / "checkpoints"
+        folders = (checkpoint.folder_of(root, step) for step in checkpoint.steps_in(root))
+        indexes = (storage.join(folder, checkpoint.INDEX) for folder in folders)
+        return self.has_model or any(map(storage.exists, indexes))
+
+    def recipe(self) -> Recipe:
+        if not storage.exists(self / STORED):
+            raise InputError(f"{self.shown} is not a run's folder: it has no {STORED}")
+        return from_tree(parse(self / STORED))
+
+    def reconcile(self, recipe: Recipe) -> Recipe:
+        """The recipe to go on with, unless it differs in a key that finished work rests on."""
+        if not storage.is_local(self.url):
+            raise InputError(f"out={self.shown}: a run's folder must be on a mounted file system")
+        if os.path.isfile(self.url):
+            raise InputError(f"out={self.shown} is a file. Name a folder.")
+        if not self._is_ours():
+            if found := [name for name in (STORED, *_PARTS) if storage.exists(self / name)]:
+                raise InputError(
+                    f"out={self.shown} is not a run's folder, yet holds its own {found[0]}, which "
+                    "a run would overwrite. Choose another."
+                )
+            return recipe
+        stored = self.recipe()
+        if recipe.data.input is None:
+            data = recipe.data.model_copy(update={"input": stored.data.input})
+            recipe = recipe.model_copy(update={"data": data})
+        locked = ("",) if self.has_learnt else _IN_SHARDS if self.has_shards else ()
+        old, new = stored.flat(), recipe.flat()
+        changed = [
+            f"{key} ({_shown(old.get(key))} there, {_shown(new.get(key))} here)"
+            for key in old | new
+            if key.startswith(locked) and not key.startswith(_FREE)
+            if not _same(key, old.get(key), new.get(key))
+        ]
+        if changed:
+            raise InputError(
+                f"{self.shown} holds a run of another recipe: {'; '.join(changed)}. "
+                f"Choose another out=, or go on with {storage.join(self.shown, STORED)} as RECIPE."
+            )
+        return recipe
+
+    def _is_ours(self) -> bool:
+        url = self / STORED
+        return storage.exists(url) and storage.read(url).startswith(b"version: ")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system frees the lock when its holder ends, however it does."""
+        try:
+            Path(self.url).mkdir(parents=True, exist_ok=True)
+            file = open(self / ".lock", "a+")  # noqa: SIM115
+        except OSError as error:
+            raise InputError(f"out={self.shown} cannot be written: {error.strerror}") from None
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                file.seek(0)
+                raise InputError(
+                    f"{self.shown} is in use by another live process ({file.read()}). "
+                    "Wait for it, end it, or choose another out=."
+                ) from None
+            file.truncate(0)
+            print(f"id {os.getpid()} on {os.uname().nodename}", end="", file=file, flush=True)
+            yield
+
+
+def _same(key: str, old: Any, new: Any) -> bool:
+    def places(value: Any) -> list[str]:
+        return [storage.absolute(path) for path in ([value] if isinstance(value, str) else value)]
+
+    return old == new or bool(key in _PATHS and old and new and places(old) == places(new))
+
+
+def _shown(value: Any) -> str:
+    return "null" if value is None else str(value)

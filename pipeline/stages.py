@@ -1,0 +1,99 @@
+"""Decides which stages of a run are left, and does them under its lock."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from data_prep import storage
+from data_prep.errors import InputError
+from data_prep.manifest import Manifest
+from data_prep.sources import Source, find_sources
+from pipeline import capacity, exporting, learning
+from pipeline.display import Display, send_chatter_to
+from pipeline.recipe import Recipe
+from pipeline.recipe_files import STORED
+from pipeline.run_folder import RunFolder
+from training.checkpoint import Checkpoint
+from training.metrics import read_metrics
+
+LOG = "lacuna.log"
+
+
+def prepare(recipe: Recipe, options: Sequence[str], display: Display) -> dict[str, Any]:
+    with _opened(recipe, display) as (recipe, folder, sources):
+        manifest = _shards(recipe, folder, sources, options, display)
+    stored = shlex.quote(storage.join(folder.shown, STORED))
+    display.note(f"The shards are in {storage.join(folder.shown, 'shards')}. Train on them:")
+    display.note(f"  lacuna train {stored}")
+    return {"out": folder.url, "documents": manifest.documents, "tokens": manifest.tokens}
+
+
+def train(recipe: Recipe, display: Display) -> dict[str, Any]:
+    if not RunFolder.at(recipe.out).has_shards:
+        raise InputError(f"out={recipe.out} has no shards. Use `lacuna prepare` or `lacuna run`.")
+    with _opened(recipe, display) as (recipe, folder, _):
+        return _model(recipe, folder, display)
+
+
+def run(recipe: Recipe, display: Display) -> dict[str, Any]:
+    capacity.check(recipe)
+    with _opened(recipe, display) as (recipe, folder, sources):
+        if not folder.has_model:
+            _shards(recipe, folder, sources, (), display)
+        return _model(recipe, folder, display)
+
+
+@contextmanager
+def _opened(recipe: Recipe, display: Display) -> Iterator[tuple[Recipe, RunFolder, list[Source]]]:
+    """Nothing is written before the checks that need no long work have passed."""
+    folder = RunFolder.at(recipe.out)
+    recipe = folder.reconcile(recipe)
+    finished = folder.has_shards or (folder.has_model and not recipe.data.input)
+    sources = [] if finished else find_sources(recipe.data, folder.url, display.note)
+    with folder.locked():
+        folder.reconcile(recipe)  # another process may have worked here meanwhile
+        storage.write(folder / STORED, recipe.to_yaml())
+        send_chatter_to(folder / LOG)
+        try:
+            yield recipe, folder, sources
+        except Exception as error:
+            error.add_note(f"The log is {storage.join(folder.shown, LOG)}.")
+            raise
+
+
+def _shards(
+    recipe: Recipe, run: RunFolder, sources: list[Source], options: Sequence[str], display: Display
+) -> Manifest:
+    from pipeline import preparing
+
+    if run.has_shards:
+        manifest = Manifest.load(run / "shards")
+        preparing.note_changed_corpus(recipe, run, manifest, display)
+    else:
+        manifest = preparing.prepare(recipe, run, sources, options, display)
+    display.note(f"The corpus has {manifest.documents:,} documents, {manifest.tokens:,} tokens.")
+    return manifest
+
+
+def _model(recipe: Recipe, run: RunFolder, display: Display) -> dict[str, Any]:
+    if run.has_model:
+        step = recipe.train.steps
+        display.note("This run is finished already.")
+    elif (step := learning.train(recipe, run, display)) == recipe.train.steps:
+        exporting.export(recipe, run, Checkpoint.open(run / "checkpoints", step), run / "model")
+
+    records = [record for record in read_metrics(run / "metrics.jsonl") if record["step"] <= step]
+    loss = records[-1]["loss"] if records else None
+    held_out = next((r["valid_loss"] for r in reversed(records) if "valid_loss" in r), None)
+    figures = {"loss": loss, "held-out loss": held_out}
+    shown = "".join(f", {name} {value:.3f}" for name, value in figures.items() if value is not None)
+    display.note(f"Step {step} of {recipe.train.steps}{shown}.")
+    if run.has_model:
+        text = "It is a <mask> of" if "mask" in recipe.objective.needs else "It is a"
+        display.note(f"The model is in {storage.join(run.shown, 'model')}. Try it:")
+        display.note(f"  lacuna generate {shlex.quote(run.shown)} {shlex.quote(text)}")
+    else:
+        display.note("Stopped at train.stop_at. The same command with train.stop_at=null goes on.")
+    model = run / "model" if run.has_model else None
+    return {"out": run.url, "model": model, "step": step, "loss": loss, "valid_loss": held_out}

@@ -1,0 +1,177 @@
+"""The checkpoint format: flat pieces of each tensor in safetensors files, and their index.
+
+A piece says where in its parameter it lies, so any number of workers at any ZeRO stage can read
+what any other wrote. The index is written last, and only then does a checkpoint count.
+"""
+
+import json
+import math
+import re
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from data_prep import storage
+from data_prep.errors import InputError
+
+VERSION = 1
+INDEX = "checkpoint.json"
+
+
+class DamagedError(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where one piece is."""
+
+    file: str
+    offset: int
+    """In bytes, from the start of the file."""
+    start: int
+    """In values, from the start of the flattened tensor."""
+    count: int
+    crc32: int
+
+
+def folder_of(root: str, step: int) -> str:
+    return storage.join(root, f"step-{step:08d}")
+
+
+def steps_in(root: str) -> list[int]:
+    """Whole and partial checkpoints alike, oldest first."""
+    matches = (re.fullmatch(r"step-(\d{8,})", name) for name in storage.names(root))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def write_pieces(
+    folder: str, rank: int, pieces: dict[str, tuple[int, np.ndarray]]
+) -> dict[str, Stored]:
+    """Store one worker's (start, values) for each `parameter/kind`."""
+    file = f"worker-{rank:05d}.safetensors"
+    with storage.writing(storage.join(folder, file)) as path:
+        save_file({key: values for key, (_, values) in pieces.items()}, path)
+        with open(path, "rb") as written:
+            size = int.from_bytes(written.read(8), "little")
+            header = json.loads(written.read(size))
+    return {
+        key: Stored(
+            file, 8 + size + header[key]["data_offsets"][0], start, len(values), _crc(values)
+        )
+        for key, (start, values) in pieces.items()
+    }
+
+
+def _crc(values: np.ndarray) -> int:
+    return zlib.crc32(values.data)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: str
+    step: int
+    tokens_seen: int
+    skipped: int
+    """Steps left out for a gradient that was not finite."""
+    counters: dict[str, Any]
+    shards: str
+    """The digest of the shards that it learnt from."""
+    shapes: dict[str, list[int]]
+    pieces: dict[str, list[Stored]]
+
+    def commit(self) -> None:
+        index = {"version": VERSION, **asdict(self)}
+        del index["folder"]
+        storage.write(storage.join(self.folder, INDEX), json.dumps(index | {"crc32": _sum(index)}))
+
+    @classmethod
+    def open(cls, root: str, step: int) -> "Checkpoint":
+        folder = folder_of(root, step)
+        url = storage.join(folder, INDEX)
+        try:
+            index = json.loads(storage.read(url))
+            if index["version"] > VERSION:
+                storage.check_version(url, index, VERSION)
+            if index.pop("crc32") != _sum(index) or index["step"] != step:
+                raise ValueError
+        except FileNotFoundError:
+            raise DamagedError(f"the checkpoint {folder} is incomplete") from None
+        except (ValueError, KeyError, TypeError):
+            raise DamagedError(f"the checkpoint {folder} has a damaged {INDEX}") from None
+        del index["version"]
+        index["pieces"] = {k: [Stored(**p) for p in ps] for k, ps in index["pieces"].items()}
+        return cls(folder, **index)
+
+    def read(self, key: str, start: int, count: int) -> np.ndarray:
+        """Part of a flattened `parameter/kind`."""
+        values = np.empty(count, np.float32)
+        for piece in self.pieces[key]:
+            low, high = max(start, piece.start), min(start + count, piece.start + piece.count)
+            if low < high:
+                whole = self._read(key, piece)
+                values[low - start : high - start] = whole[low - piece.start : high - piece.start]
+        return values
+
+    def weight(self, name: str) -> np.ndarray:
+        shape = self.shapes[name]
+        return self.read(f"{name}/weight", 0, math.prod(shape)).reshape(shape)
+
+    def verify(self) -> None:
+        for key, pieces in self.pieces.items():
+            for piece in pieces:
+                self._read(key, piece)
+
+    def _read(self, key: str, piece: Stored) -> np.ndarray:
+        url = storage.join(self.folder, piece.file)
+        try:
+            content = storage.read(url, piece.offset, piece.offset + 4 * piece.count)
+        except FileNotFoundError:
+            raise DamagedError(f"the checkpoint {self.folder} lacks {piece.file}") from None
+        if len(content) != 4 * piece.count or zlib.crc32(content) != piece.crc32:
+            raise DamagedError(f"the checkpoint {self.folder} is damaged in {piece.file} ({key})")
+        return np.frombuffer(content, "<f4")
+
+
+def _sum(index: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(index, sort_keys=True).encode())
+
+
+def merge(written: Iterable[dict[str, Stored]]) -> dict[str, list[Stored]]:
+    pieces: dict[str, list[Stored]] = {}
+    for worker in written:
+        for key, piece in worker.items():
+            pieces.setdefault(key, []).append(piece)
+    return pieces
+
+
+def newest_sound(root: str, note: Callable[[str], None]) -> Checkpoint | None:
+    """The checkpoint to go on from. Each newer one that is unsound is named."""
+    damaged = None
+    for step in reversed(steps_in(root)):
+        try:
+            checkpoint = Checkpoint.open(root, step)
+            checkpoint.verify()
+            return checkpoint
+        except DamagedError as error:
+            note(f"Passing over step {step}: {error}.")
+            if storage.exists(storage.join(folder_of(root, step), INDEX)):
+                damaged = error
+    if damaged:
+        raise InputError(
+            f"{damaged}, and no older one is sound. Restore it, or delete {root} to start again."
+        )
+    if steps_in(root):
+        note("No checkpoint was ever completed, so training starts again from step 0.")
+    return None
+
+
+def prune(root: str, newest: int, keep: int) -> None:
+    """Keep `keep` checkpoints up to step `newest`."""
+    for step in [step for step in steps_in(root) if step <= newest][:-keep]:
+        storage.remove(storage.join(folder_of(root, step), INDEX))
+        storage.remove(folder_of(root, step))

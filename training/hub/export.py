@@ -1,0 +1,69 @@
+"""Weights as a folder that `transformers` loads. It needs no torch."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from data_prep import storage
+from data_prep.noise.base import Vocabulary
+from data_prep.tokenizer import folder as tokenizer_files
+from training.families.base import Family
+from training.hub.names import to_theirs
+from training.models.architecture import Architecture
+
+CONFIG = "config.json"
+FILE_BYTES = 4 << 30
+"""Larger models are written as several files, so that no more than this is held at once."""
+
+
+def config_of(family: Family, arch: Architecture, vocabulary: Vocabulary) -> dict[str, Any]:
+    config = family.config(arch) | {
+        "vocab_size": arch.vocab_size,
+        "tie_word_embeddings": True,
+        "dtype": "float32",
+        "bos_token_id": vocabulary.bos,
+        "eos_token_id": vocabulary.eos,
+        "pad_token_id": vocabulary.pad,
+    }
+    if config.get("is_encoder_decoder"):
+        config |= dict.fromkeys(["decoder_start_token_id", "forced_eos_token_id"], vocabulary.eos)
+    return config
+
+
+def write_weights(
+    family: Family, arch: Architecture, weight: Callable[[str], np.ndarray], folder: str
+) -> None:
+    single = 4 * arch.parameters <= FILE_BYTES
+    files, total = {}, 0
+    for number, tensors in enumerate(_groups(family, arch, weight), 1):
+        name = "model.safetensors" if single else f"model-{number:05d}.safetensors"
+        with storage.writing(storage.join(folder, name)) as path:
+            save_file(tensors, path, {"format": "pt"})
+        files |= dict.fromkeys(tensors, name)
+        total += sum(tensor.nbytes for tensor in tensors.values())
+    if not single:
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        storage.write_json(storage.join(folder, "model.safetensors.index.json"), index)
+
+
+def _groups(
+    family: Family, arch: Architecture, weight: Callable[[str], np.ndarray]
+) -> Iterator[dict[str, np.ndarray]]:
+    group: dict[str, np.ndarray] = {}
+    for link in family.links(arch):
+        if sum(tensor.nbytes for tensor in group.values()) > FILE_BYTES:
+            yield group
+            group = {}
+        group |= to_theirs(link, weight)
+    yield group
+
+
+def write_tokenizer(source: str, arch: Architecture, folder: str) -> None:
+    for name in (tokenizer_files.PIECES, tokenizer_files.PIPELINE):
+        if storage.exists(url := storage.join(source, name)):
+            storage.write(storage.join(folder, name), storage.read(url))
+    config = storage.read_json(storage.join(source, tokenizer_files.CONFIG))
+    config["model_max_length"] = arch.positions
+    storage.write_json(storage.join(folder, tokenizer_files.CONFIG), config)

@@ -1,0 +1,39 @@
+"""All that a worker is told. It needs no torch, so a driver can make one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from data_prep.noise.base import Objective
+from training.models.architecture import Architecture
+from training.settings import TrainSettings
+
+
+@dataclass(frozen=True)
+class Job:
+    arch: Architecture
+    objective: Objective
+    train: TrainSettings
+    seq_len: int
+    seed: int
+    shards: str
+    checkpoints: str
+    metrics: str
+    resume: int = 0
+    """The step of the checkpoint to go on from; 0 starts anew."""
+
+
+class Place(Protocol):
+    """A worker's place among the others."""
+
+    rank: int
+    workers: int
+    local_workers: int
+    """Workers that share this one's machine."""
+    gpu: int | None
+    host: str
+    """The address at which the others reach this worker."""
+    broadcast: Callable[[Any], Any]
+    """Gives every worker what the first one passed."""
+    emit: Callable[[dict[str, Any]], None]
+    """Tells the driver of a `note`, or of a finished `step`."""

@@ -1,0 +1,1 @@
+"""Fused operations. Each is tested against the plain PyTorch that it replaces."""

@@ -1,0 +1,51 @@
+"""Dropout. On a CPU, drawing PyTorch's mask costs more than the layer that it follows."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_LEVELS = 1 << 16
+
+
+def _dropped_levels(p: float) -> int:
+    return min(round(p * _LEVELS), _LEVELS - 1)
+
+
+@torch.library.custom_op("lacuna::keep", mutates_args=())
+def _keep(seed: Tensor, shape: list[int], dropped: int) -> Tensor:
+    """Ones and zeros, as bytes, from 16 random bits each."""
+    count = math.prod(shape)
+    bits = np.random.SFC64(int(seed)).random_raw(-(-count // 4)).view(np.uint16)[:count]
+    return torch.from_numpy((bits >= dropped).view(np.uint8)).view(shape)
+
+
+@_keep.register_fake
+def _(seed: Tensor, shape: list[int], dropped: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.uint8)
+
+
+def keep_mask(x: Tensor, p: float) -> tuple[Tensor, float]:
+    """Which of a CPU tensor's values stay, and the scale that keeps their mean.
+
+    The seed comes from PyTorch's generator, so seeding and recomputation work as usual.
+    """
+    dropped = _dropped_levels(p)
+    keep = _keep(torch.randint(1 << 62, ()), list(x.shape), dropped)
+    return keep.to(x.dtype), _LEVELS / (_LEVELS - dropped)
+
+
+def dropout(x: Tensor, p: float) -> Tensor:
+    if not p or not x.is_cpu:
+        return F.dropout(x, p) if p else x
+    keep, scale = keep_mask(x, p)
+    return x * keep.mul_(scale) if x.dtype == torch.float32 else x * keep * scale
+
+
+def dropout_add(x: Tensor, residual: Tensor, p: float) -> Tensor:
+    if not p or not x.is_cpu:
+        return residual + dropout(x, p)
+    keep, scale = keep_mask(x, p)
+    return torch.addcmul(residual, x, keep, value=scale)

@@ -1,0 +1,61 @@
+"""Linear layers on the machine's fastest matrix multiplication."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from training import machine
+
+USE_ONEDNN = machine.onednn_is_faster()
+
+
+@torch.library.custom_op("lacuna::onednn_product", mutates_args=())
+def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@_onednn_product.register_fake
+def _(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(len(x), len(weight))
+
+
+def uses_onednn(x: Tensor) -> bool:
+    return USE_ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[rows, inputs] by [outputs, inputs] to [rows, outputs], without a gradient."""
+    return _onednn_product(x, weight, bias) if uses_onednn(x) else F.linear(x, weight, bias)
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """What autocast would do to a matrix multiplication's operand."""
+    device = tensor.device.type
+    if torch.is_autocast_enabled(device):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+class _Linear(torch.autograd.Function):
+    """Saves the weight itself, where `F.linear` saves a view that ZeRO-3 could not free."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.has_bias = bias is not None
+        return product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        return product(grad, weight.T), product(grad.T, x.T), grad.sum(0) if ctx.has_bias else None
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    bias = None if bias is None else autocast(bias)
+    flat = _Linear.apply(autocast(x).flatten(0, -2), autocast(weight), bias)
+    return flat.view(*x.shape[:-1], len(weight))

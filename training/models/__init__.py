@@ -1,0 +1,1 @@
+"""The transformer, and a description of it that needs no torch."""

@@ -1,0 +1,57 @@
+"""What the loop needs of a task, and the padding that all tasks share."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from data_prep.noise.base import Row
+from training.models.transformer import Transformer
+
+Inputs = dict[str, Tensor]
+IGNORED = -100
+
+
+class MicroBatch(NamedTuple):
+    arrays: dict[str, np.ndarray]
+    counts: list[int]
+    """The targets of each term of the loss."""
+    tokens: int
+
+
+class Task(Protocol):
+    @property
+    def terms(self) -> tuple[str, ...]:
+        """The names of the parts whose means add up to the loss."""
+
+    def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
+        """`rows`, of which there may be none, filled up to `size` with rows of no weight."""
+
+    def losses(self, model: Transformer, inputs: Inputs) -> Tensor:
+        """Each term's sum over its targets."""
+
+
+def padded(sequences: Sequence[np.ndarray], size: int, width: int, fill: int) -> np.ndarray:
+    array = np.full((size, width), fill, np.int64)
+    for row, sequence in zip(array, sequences, strict=False):
+        row[: len(sequence)] = sequence
+    return array
+
+
+def width_of(sequences: Sequence[np.ndarray], seq_len: int) -> int:
+    """The longest, rounded up to a sixteenth of `seq_len`, so that few shapes get compiled."""
+    grain = max(8, seq_len // 16)
+    return min(seq_len, -(-max([1, *map(len, sequences)]) // grain) * grain)
+
+
+def token_mask(sequences: Sequence[np.ndarray], size: int, width: int) -> np.ndarray:
+    """False at padding. A filler row keeps one place, since attention needs a key."""
+    lengths = np.ones(size, np.int64)
+    lengths[: len(sequences)] = [len(sequence) for sequence in sequences]
+    return np.arange(width) < lengths[:, None]
+
+
+def gather_targets(labels: np.ndarray) -> dict[str, np.ndarray]:
+    places = np.flatnonzero(labels != IGNORED)
+    return {"places": places, "targets": labels.ravel()[places]}

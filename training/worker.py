@@ -1,0 +1,14 @@
+"""A worker's entry point. Importing it loads no torch."""
+
+from training.job import Job, Place
+
+
+def work(job: Job, place: Place) -> None:
+    from training.group import joined
+
+    with joined(place) as device:
+        # DeepSpeed picks its device when it is imported, so that comes after joining.
+        from training import loop
+        from training.trainer import Trainer
+
+        loop.run(Trainer(job, place, device))
