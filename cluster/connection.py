@@ -20,8 +20,14 @@ _QUIET = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
-# Despite its name, this keeps Ray on the loopback interface on Linux too.
-_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_EMBEDDED = {
+    # Despite its name, this keeps Ray on the loopback interface on Linux too.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
 
 
 @contextmanager
@@ -29,7 +35,7 @@ def connected(address: str | None, cores: int, workers: int) -> Iterator[dict[st
     """Yield the environment that workers need. Ray must not have been imported yet."""
     os.environ.update(_QUIET)
     if not address:  # a token of its own keeps out this machine's other users
-        os.environ.update(_LOOPBACK, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+        os.environ.update(_EMBEDDED, RAY_AUTH_TOKEN=secrets.token_hex(32))
     with tempfile.TemporaryDirectory(prefix="lacuna-") as scratch:
         # Ray puts the current folder on its workers' import path, where the user's files would
         # shadow ours.

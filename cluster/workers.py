@@ -56,6 +56,13 @@ class _Config(BackendConfig):
         return _SharedGpus
 
 
+class _Trainer(DataParallelTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        # The one keeps asking for a dashboard; the other serves Ray Data. Each starts a process.
+        unused = ("PlacementGroupCleanerCallback", "DatasetsCallback")
+        return [c for c in super()._create_default_callbacks() if type(c).__name__ not in unused]
+
+
 def run(
     function: Callable[[Place], None],
     settings: ClusterSettings,
@@ -69,7 +76,7 @@ def run(
 
     def fit(scratch: str) -> None:
         try:
-            DataParallelTrainer(
+            _Trainer(
                 partial(_work, function, mailbox, on_gpus),
                 backend_config=_Config(),
                 scaling_config=ray.train.ScalingConfig(

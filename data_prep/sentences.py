@@ -7,6 +7,8 @@ import sentencex
 # The splitter slows down with the square of its input, so it never gets more than this at once.
 _MAX_CHARS = 1 << 16
 _LINE_END = re.compile(r"\n\s*")
+# A short word before a number is an abbreviation in any language: "fls. 12", "Art. 5".
+_REFERENCE = re.compile(r"\b[^\W\d]{1,4}\. +(?=\d)")
 
 
 def sentence_starts(text: str, language: str) -> list[int]:
@@ -24,11 +26,11 @@ def sentence_starts(text: str, language: str) -> list[int]:
     for begin, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
         for offset in range(begin, end, _MAX_CHARS):
             passage = text[offset : min(end, offset + _MAX_CHARS)].replace("\n", " ")
-            position = 0
+            position, inside = 0, {match.end() for match in _REFERENCE.finditer(passage)}
             for sentence in map(str.strip, sentencex.segment(language, passage)):
                 found = passage.find(sentence, position)
                 if sentence and found >= 0:
-                    if position or offset == begin:
+                    if (position or offset == begin) and found not in inside:
                         starts.append(offset + found)
                     position = found + len(sentence)
     return starts

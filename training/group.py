@@ -1,7 +1,7 @@
 """The workers' process group."""
 
 import os
-import socket
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,17 +26,20 @@ def joined(place: Place) -> Iterator[torch.device]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=_store(place), rank=place.rank, world_size=place.workers)
-    yield device
-    dist.destroy_process_group()
+    with tempfile.TemporaryDirectory(prefix="lacuna-", ignore_cleanup_errors=True) as scratch:
+        store = _store(place, scratch)
+        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.workers)
+        yield device
+        dist.barrier()
+        dist.destroy_process_group()
 
 
-def _store(place: Place) -> dist.Store:
+def _store(place: Place, scratch: str) -> dist.Store:
+    if place.local_workers == place.workers:
+        # A TCP store would listen on every interface, and ask DNS for each client's name.
+        return dist.FileStore(place.broadcast(os.path.join(scratch, "store")), place.workers)
     if place.rank:
-        host, port = place.broadcast(None)
-        return dist.TCPStore(host, port, place.workers)
-    # Left to itself, the store listens on every interface.
-    family = socket.AF_INET6 if ":" in place.host else socket.AF_INET
-    listener = socket.create_server((place.host, 0), family=family)
-    host, port = place.broadcast((place.host, listener.getsockname()[1]))
-    return dist.TCPStore(host, port, place.workers, True, master_listen_fd=listener.detach())
+        return dist.TCPStore(*place.broadcast(None))
+    store = dist.TCPStore(place.host, 0, is_master=True, wait_for_workers=False)
+    place.broadcast((place.host, store.port))
+    return store

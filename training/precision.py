@@ -22,7 +22,9 @@ def choose_precision(wanted: str, device: torch.device) -> str:
     return wanted
 
 
-def choose_compile(job: Job, device: torch.device, note: Callable[[str], None]) -> bool:
+def choose_compile(
+    job: Job, precision: str, device: torch.device, note: Callable[[str], None]
+) -> bool:
     wanted = job.train.compile
     if wanted is False:
         return False
@@ -31,6 +33,8 @@ def choose_compile(job: Job, device: torch.device, note: Callable[[str], None]) 
         return False
     if wanted is True:
         return True
+    if device.type == "cpu" and precision == "fp32":
+        return False  # nearly all of such a step is matrix multiplication
     flops = 6 * job.arch.parameters * job.train.steps * job.train.batch_size * job.seq_len
     # A compiled block keeps its gathered weights for the backward pass, which defeats ZeRO-3.
     return flops > _WORTH_COMPILING[device.type] and job.train.zero < 3

@@ -34,7 +34,7 @@ class Trainer:
         self.manifest = Manifest.load(job.shards)
         self.task = pretraining_task(job.arch, job.objective, self.manifest.vocabulary, job.seq_len)
         self.precision = choose_precision(train.precision, device)
-        self.compiled = choose_compile(job, device, self.note)
+        self.compiled = choose_compile(job, self.precision, device, self.note)
         self.split = Split.of(train.batch_size, place.workers, self._most_rows())
         self._rows = Rows(job.shards, self.manifest, job.seed)
         self.engine = Engine(

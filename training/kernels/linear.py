@@ -29,7 +29,7 @@ def uses_onednn(x: Tensor) -> bool:
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[rows, inputs] by [outputs, inputs] to [rows, outputs], without a gradient."""
-    return _onednn_product(x, weight, bias) if uses_onednn(x) else F.linear(x, weight, bias)
+    return (_onednn_product if uses_onednn(x) else F.linear)(x, weight, bias)
 
 
 def autocast(tensor: Tensor) -> Tensor:

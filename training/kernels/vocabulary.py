@@ -48,17 +48,13 @@ class _CrossEntropy(torch.autograd.Function):
         grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         grad_weight = None
         for rows in _chunks(hidden, weight):
-            logits = product(hidden[rows], weight, bias)  # [chunk, vocabulary]
-            if logits.is_cpu and logits.dtype == torch.float32:
-                part, grad = _softmax_in_place(logits, targets[rows])
-            else:
-                part, grad = (_compiled_softmax() if fuse else _softmax)(logits, targets[rows])
+            part, grad = _chunk(hidden[rows], weight, bias, targets[rows], fuse)
             loss += part
             grad_hidden[rows] = product(grad, weight.T)
             grad_weight = _add_product(grad_weight, grad, hidden[rows])
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=torch.float32)
-            del logits, grad
+            del grad
         if grad_weight is None:
             grad_weight = torch.zeros_like(weight)
         ctx.grads, ctx.dtype = (grad_hidden, grad_weight, grad_bias), hidden.dtype
@@ -68,6 +64,16 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
         return *(g if g is None else g.mul_(scale).to(ctx.dtype) for g in grads), None, None
+
+
+def _chunk(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, fuse: bool
+) -> tuple[Tensor, Tensor]:
+    """The summed loss, and its [rows, vocabulary] gradient in the logits' type."""
+    in_place = hidden.is_cpu and hidden.dtype == torch.float32
+    if in_place and (result := _softmax_in_place(product(hidden, weight, bias), targets)):
+        return result
+    return (_compiled_softmax() if fuse else _softmax)(product(hidden, weight, bias), targets)
 
 
 def _add_product(total: Tensor | None, grad: Tensor, hidden: Tensor) -> Tensor:
@@ -82,7 +88,6 @@ def _add_product(total: Tensor | None, grad: Tensor, hidden: Tensor) -> Tensor:
 
 
 def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed loss, and its gradient in the logits' type."""
     log_p = logits.log_softmax(-1, dtype=torch.float32)
     loss = -log_p.gather(1, targets[:, None]).sum()
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
@@ -94,9 +99,12 @@ def _compiled_softmax() -> Any:
     return torch.compile(_softmax, dynamic=True)
 
 
-def _softmax_in_place(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    log_p = torch.log_softmax(logits, -1, out=logits)
-    loss = -log_p.gather(1, targets[:, None]).sum()
-    grad = log_p.exp_()
-    grad[torch.arange(len(grad)), targets] -= 1
-    return loss, grad
+def _softmax_in_place(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
+    """`_softmax` in one pass over fp32 logits; None if a target's probability underflows."""
+    grad = torch.softmax(logits, -1, out=logits)
+    rows = torch.arange(len(grad))
+    chosen = grad[rows, targets]
+    if chosen.min() < 1e-30:
+        return None
+    grad[rows, targets] = chosen - 1
+    return -chosen.log().sum(), grad

@@ -38,7 +38,7 @@ class Transformer(_Owner):
     def __init__(self, arch: Architecture, compiled: bool = False, recompute: bool = False) -> None:
         super().__init__(arch.outer_shapes())
         self.arch, self._compiled, self._recompute = arch, compiled, recompute
-        self._block = torch.compile(block, dynamic=False) if compiled else block
+        self._block = _compile(block) if compiled else block
         for stack, layers in arch.stacks.items():
             shapes = arch.block_shapes(stack)
             self.add_module(stack, nn.ModuleList(Layer(shapes) for _ in range(layers)))
@@ -67,7 +67,8 @@ class Transformer(_Owner):
         arch, weights = self.arch, self.weights
         p = arch.dropout if self.training else 0.0
         positions = torch.arange(ids.shape[1], device=ids.device) + arch.position_offset
-        x = F.embedding(ids, weights["tokens"])
+        # A sparse gradient is added into the output projection's, and needs no table of its own.
+        x = F.embedding(ids, weights["tokens"], sparse=ids.is_cpu)
         x = x + F.embedding(positions, weights[f"{stack}_positions"])
         if not arch.pre_norm:
             x = normalize(x, weights, f"{stack}_norm", arch.eps)
@@ -82,6 +83,12 @@ class Transformer(_Owner):
         if self._recompute:
             return checkpoint(self._block, *arguments, use_reentrant=False)
         return self._block(*arguments)
+
+
+def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """One kernel for each shape, always: else the rounding would depend on the steps before."""
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+    return torch.compile(function, dynamic=False)
 
 
 def _over_keys(mask: Tensor | None) -> Tensor | None:

@@ -1,0 +1,122 @@
+"""The two sides of the speed benchmark. Each is a process that takes a step when told to."""
+
+import os
+import resource
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from data_prep.manifest import Manifest
+from pipeline.learning import job_of
+from pipeline.recipe import Recipe
+from pipeline.run_folder import RunFolder
+from training.hub.export import config_of
+from training.order import Rows
+
+
+@dataclass
+class _Alone:
+    gpu: int | None
+    emit: Callable[[dict[str, Any]], None]
+    broadcast: Callable[[Any], Any]
+    rank: int = 0
+    workers: int = 1
+    local_workers: int = 1
+    host: str = "127.0.0.1"
+
+
+class _Turns:
+    """Reports the time of the step just taken, and waits for the next turn."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe, self._began = pipe, time.perf_counter()
+
+    def next(self, **more: Any) -> None:
+        import torch
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+            peak = torch.cuda.max_memory_allocated()
+        self._pipe.send({"seconds": time.perf_counter() - self._began, "peak": peak, **more})
+        if not self._pipe.recv():
+            os._exit(0)
+        self._began = time.perf_counter()
+
+
+def lacuna(recipe: Recipe, pipe: Connection) -> None:
+    """The product's own worker, with its loop, loader and metrics."""
+    import torch
+
+    from training.worker import work
+
+    run, turns = RunFolder.at(recipe.out), _Turns(pipe)
+
+    def emit(event: dict[str, Any]) -> None:
+        if record := event.get("step"):
+            turns.next(record=record)
+
+    place = _Alone(0 if torch.cuda.is_available() else None, emit, lambda value: value)
+    work(job_of(recipe, run, Manifest.load(run / "shards")), place)
+
+
+def transformers(recipe: Recipe, pipe: Connection) -> None:
+    """The same model and batches, with SDPA and fused AdamW."""
+    import torch
+    import transformers as hf
+
+    from training.tasks.pretrain import pretraining_task
+
+    run, train, turns = RunFolder.at(recipe.out), recipe.train, _Turns(pipe)
+    manifest = Manifest.load(run / "shards")
+    arch = recipe.architecture(manifest.vocabulary)
+    stored = config_of(recipe.family, arch, manifest.vocabulary)
+    config = hf.AutoConfig.for_model(**stored, use_cache=False)
+    model = getattr(hf, stored["architectures"][0])(config)
+    rows = Rows(run / "shards", manifest, recipe.seed)
+    task = pretraining_task(arch, recipe.objective, manifest.vocabulary, recipe.data.seq_len)
+
+    class Corpus(torch.utils.data.IterableDataset):
+        def __iter__(self) -> Iterator[Any]:
+            return map(rows.train, range(train.steps * train.batch_size))
+
+    class EachStep(hf.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            turns.next()
+
+    def collate(batch: list[Any]) -> dict[str, Any]:
+        arrays = task.collate(batch, len(batch)).arrays
+        return peer_inputs({name: torch.from_numpy(array) for name, array in arrays.items()})
+
+    micro = train.micro_batch_size or train.batch_size
+    arguments = hf.TrainingArguments(
+        run / "trainer",
+        max_steps=train.steps,
+        per_device_train_batch_size=micro,
+        gradient_accumulation_steps=train.batch_size // micro,
+        learning_rate=train.lr,
+        warmup_steps=train.warmup_steps,
+        weight_decay=train.weight_decay,
+        max_grad_norm=train.clip,
+        optim="adamw_torch_fused",
+        bf16=train.precision == "bf16",
+        fp16=train.precision == "fp16",
+        use_cpu=not torch.cuda.is_available(),
+        remove_unused_columns=False,
+        save_strategy="no",
+        logging_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    hf.Trainer(model, arguments, collate, Corpus(), callbacks=[EachStep()]).train()
+
+
+def peer_inputs(ours: dict[str, Any]) -> dict[str, Any]:
+    """A batch of ours, as the `transformers` class takes it."""
+    if "mask" not in ours:
+        return {"input_ids": ours["ids"], "labels": ours["ids"]}  # it shifts them itself
+    labels = ours["decoder_ids"].new_full(ours["decoder_ids"].shape, -100)
+    labels.view(-1)[ours["places"]] = ours["targets"]
+    return {"input_ids": ours["ids"], "attention_mask": ours["mask"], "labels": labels}

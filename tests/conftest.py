@@ -1,0 +1,31 @@
+import json
+
+import pytest
+from hypothesis import settings
+
+from data_prep.settings import DataSettings, TokenizerSettings
+from data_prep.sources import find_sources
+from data_prep.tokenizer.train import train
+from pipeline.sample import write_sample
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    path = tmp_path_factory.mktemp("corpus") / "sample.jsonl"
+    write_sample(str(path))
+    return path
+
+
+@pytest.fixture(scope="session")
+def texts(corpus):
+    return [json.loads(line)["text"] for line in corpus.read_text().splitlines()]
+
+
+@pytest.fixture(scope="session")
+def pieces(corpus):
+    """A SentencePiece model of 600 pieces."""
+    data = DataSettings(input=str(corpus))
+    return train(find_sources(data, "out", print), data, TokenizerSettings(vocab_size=600))

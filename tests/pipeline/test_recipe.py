@@ -1,0 +1,76 @@
+import pytest
+
+from data_prep.errors import InputError
+from pipeline import reference
+from pipeline.recipe import load
+from pipeline.recipe_files import shipped
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_a_stored_recipe_reads_back_the_same(tmp_path, name):
+    recipe = load(name, ["data.input=[a b, 'null', '007']", "data.language=no"])
+    (tmp_path / "mine.yaml").write_text(recipe.to_yaml())
+    assert load(str(tmp_path / "mine.yaml")) == recipe
+    assert (recipe.data.input, recipe.data.language) == (["a b", "null", "007"], "no")
+
+
+def test_a_file_extends_its_neighbour_and_overrides_win(tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: bart-tiny\ntrain: {lr: 1e-5, steps: 7}")
+    (tmp_path / "mine.yaml").write_text("extends: base.yaml\ntrain:\n  steps: 8\ndata:", "utf-16")
+    recipe = load(str(tmp_path / "mine.yaml"), ["train.compile=false", "data.input=[ab]*.txt"])
+    assert (recipe.train.lr, recipe.train.steps, recipe.train.compile) == (1e-5, 8, False)
+    assert (recipe.model.family, recipe.data.input, recipe.out) == (
+        "bart",
+        "[ab]*.txt",
+        "runs/mine",
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stepz=3", "unknown key train.stepz. Did you mean train.steps?"),
+        ("steps=3", "Did you mean train.steps?"),
+        ("trian.lr=3", "Did you mean train.lr?"),
+        ("objective.infil=0", "Did you mean objective.infill?"),
+        ("train.steps=many", "train.steps cannot be 'many': it should be a valid integer"),
+        ("train.steps=true", "train.steps cannot be 'true'"),
+        ("train.steps=null", "train.steps cannot be null"),
+        ("train.zero=4", "less than or equal to 3"),
+        ("train.lr=nan", "train.lr cannot be 'nan'"),
+        ("train.compile=perhaps", "auto, true or false"),
+        ("train=3", "train is a section"),
+        ("model.family=llama", "The families are gpt"),
+        ("model.heads=7", "multiple of model.heads=7"),
+        ("data.seq_len=9999", "model.max_positions"),
+        ("b.txt", "KEY=VALUE"),
+    ],
+)
+def test_a_mistake_is_named(override, message):
+    with pytest.raises(InputError) as error:
+        load("bart-tiny", [override])
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("seed: 1\nseed: 2", "line 2: seed is set twice"),
+        ("train:\n\tsteps: 1", "line 2"),
+        ("extends: mine.yaml", "circle"),
+        ("extends: bart-tiyn", "Did you mean bart-tiny"),
+        ("version: 99", "Upgrade"),
+        ("", "not a recipe"),
+        ("seed: !!python/object/apply:os.getpid []", "line 1"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, content, message):
+    (tmp_path / "mine.yaml").write_text(content)
+    with pytest.raises(InputError, match=message):
+        load(str(tmp_path / "mine.yaml"))
+
+
+def test_the_reference_page_is_current():
+    stored = (ROOT / "docs/recipe-keys.md").read_text()
+    assert stored == reference.page(), "run: python -m pipeline.reference > docs/recipe-keys.md"

@@ -1,0 +1,71 @@
+"""What tests of several packages share."""
+
+import json
+from pathlib import Path
+
+from data_prep.job import Job
+from data_prep.sources import find_sources
+from data_prep.tokenizer import folder as tokenizers
+from pipeline import recipe as recipes
+from pipeline.run_folder import RunFolder
+
+ROOT = Path(__file__).parent.parent
+SMALL = {
+    "tokenizer.vocab_size": 600,
+    "data.seq_len": 32,
+    "data.holdout": 0.05,
+    "model.hidden": 30,
+    "model.heads": 3,
+    "model.max_positions": 64,
+    "train.batch_size": 7,
+    "train.warmup_steps": 3,
+    "train.precision": "fp32",
+    "train.eval_examples": 9,
+    "cluster.device": "cpu",
+}
+"""Sizes that divide by no worker count."""
+
+
+def words(settings):
+    return [f"{key}={json.dumps(value, default=str)}" for key, value in settings.items()]
+
+
+def small_recipe(family, settings):
+    return recipes.load(f"{family}-tiny", words(SMALL | settings))
+
+
+def write_jsonl(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def job_for(recipe, pieces):
+    """A preparation job, with its tokenizer in place."""
+    run = RunFolder.at(recipe.out)
+    tokenizers.save(tokenizers.from_pieces(pieces), recipe.objective, run / "tokenizer", "test")
+    Path(run / "recipe.yaml").write_text(recipe.to_yaml())
+    return Job(
+        find_sources(recipe.data, run.url, print),
+        recipe.data,
+        recipe.objective,
+        recipe.seed,
+        run / "tokenizer",
+        tokenizers.vocabulary(run / "tokenizer"),
+        run / "shards",
+    )
+
+
+def prepare(recipe, pieces):
+    """The work that Beam would hand out, done in this process."""
+    job = job_for(recipe, pieces)
+    job.begin()
+    for part in range(len(job.parts)):
+        job.tokenize(part)
+    for work in job.plan():
+        job.write(work)
+    return job.finish()
+
+
+def tree_bytes(folder):
+    files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}

@@ -1,0 +1,74 @@
+import itertools
+from dataclasses import dataclass, replace
+
+import pytest
+
+from data_prep.manifest import Manifest
+from pipeline.learning import job_of
+from pipeline.recipe import Recipe
+from pipeline.run_folder import RunFolder
+from tests.support import prepare, small_recipe
+from tests.training.pool import Pool, run_loop
+from training import checkpoint
+from training.job import Job
+from training.metrics import read_metrics
+
+
+@pytest.fixture(scope="package")
+def pool(tmp_path_factory):
+    pools = {}
+
+    def get(workers, on_gpus=False):
+        key = workers, on_gpus
+        if key in pools and pools[key].broken:
+            pools.pop(key).close()
+        if key not in pools:
+            pools[key] = Pool(workers, str(tmp_path_factory.mktemp("group") / "store"), on_gpus)
+        return pools[key]
+
+    yield get
+    for each in pools.values():
+        each.close()
+
+
+@dataclass
+class Run:
+    recipe: Recipe
+    manifest: Manifest
+    job: Job
+
+    def changed(self, **train):
+        job = replace(self.job, train=self.job.train.model_copy(update=train))
+        return replace(self, job=job)
+
+    def train(self, pool, function=run_loop, *arguments):
+        saved = checkpoint.newest_sound(self.job.checkpoints, print)
+        job = replace(self.job, resume=saved.step if saved else 0)
+        self.notes = pool.call(function, job, *arguments)[0]
+        return self
+
+    def column(self, name):
+        return [record.get(name) for record in read_metrics(self.job.metrics)]
+
+    def weights(self, step=None):
+        saved = checkpoint.Checkpoint.open(self.job.checkpoints, step or self.job.train.steps)
+        return {name: saved.weight(name) for name in saved.shapes}
+
+
+@pytest.fixture
+def new_run(tmp_path, corpus, pieces):
+    """Makes prepared runs of a small model."""
+    numbers = itertools.count()
+
+    def make(family, settings=None, **train):
+        recipe = small_recipe(
+            family,
+            {"data.input": corpus, "data.max_documents": 40, "model.dropout": 0}
+            | {"out": tmp_path / f"run{next(numbers)}", "train.steps": 20}
+            | (settings or {})
+            | {f"train.{key}": value for key, value in train.items()},
+        )
+        manifest = prepare(recipe, pieces)
+        return Run(recipe, manifest, job_of(recipe, RunFolder.at(recipe.out), manifest))
+
+    return make

@@ -1,0 +1,82 @@
+"""Workers that stay alive between tests, without Ray: starting one takes ten seconds."""
+
+import multiprocessing
+import os
+import traceback
+from dataclasses import dataclass, field
+
+from training.group import joined
+
+
+@dataclass
+class Place:
+    rank: int
+    workers: int
+    local_workers: int
+    gpu: int | None
+    store: str
+    host: str = "127.0.0.1"
+    events: list = field(default_factory=list)
+
+    def broadcast(self, _):
+        return self.store
+
+    def emit(self, event):
+        self.events.append(event)
+
+
+def _serve(place, pipe):
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    import torch
+
+    torch.set_num_threads(1)
+    with joined(place) as device:
+        while call := pipe.recv():
+            place.events.clear()
+            try:
+                pipe.send((call[0](place, device, *call[1:]), None))
+            except Exception as error:
+                error.add_note(traceback.format_exc())
+                pipe.send((None, error))
+
+
+class Pool:
+    def __init__(self, workers, store, on_gpus=False):
+        context = multiprocessing.get_context("spawn")
+        self._pipes, self._processes, self.broken = [], [], False
+        for rank in range(workers):
+            ours, theirs = context.Pipe()
+            place = Place(rank, workers, workers, rank if on_gpus else None, store)
+            process = context.Process(target=_serve, args=(place, theirs))
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def call(self, function, *arguments):
+        """Each worker's `function(place, device, *arguments)`."""
+        self.broken = True
+        for pipe in self._pipes:
+            pipe.send((function, *arguments))
+        results = []
+        for pipe in self._pipes:
+            assert pipe.poll(300), "a worker hangs"
+            result, error = pipe.recv()
+            if error:
+                raise error
+            results.append(result)
+        self.broken = False
+        return results
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+
+def run_loop(place, device, job):
+    from training import loop
+    from training.trainer import Trainer
+
+    loop.run(Trainer(job, place, device))
+    return [event["note"] for event in place.events if "note" in event]

@@ -1,0 +1,87 @@
+"""Each fused operation beside plain PyTorch, forward and backward."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from pytest import approx
+from torch.testing import assert_close
+
+from training.kernels import attention, dropout, linear, vocabulary
+
+
+@pytest.fixture(autouse=True, params=[False, True], ids=["mkl", "onednn"])
+def products(request, monkeypatch):
+    monkeypatch.setattr(linear, "USE_ONEDNN", request.param)
+    torch.manual_seed(0)
+
+
+def leaves(*shapes, dtype=torch.float32):
+    return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
+def assert_same(ours, plain, inputs, tolerance=1e-4):
+    assert_close(ours, plain, atol=tolerance, rtol=tolerance)
+    weight = torch.randn_like(ours)
+    grads = (torch.autograd.grad(result, inputs, weight) for result in (ours, plain))
+    assert_close(*grads, atol=tolerance, rtol=tolerance)
+
+
+def test_linear():
+    inputs = leaves((3, 5, 7), (11, 7), (11,))
+    assert_same(linear.linear(*inputs), F.linear(*inputs), inputs)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 23])
+@pytest.mark.parametrize("scale", [1, 100])  # at 100, probabilities underflow
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.1)])
+def test_cross_entropy(monkeypatch, rows, scale, dtype, tolerance):
+    monkeypatch.setitem(vocabulary.CHUNK_LOGITS, "cpu", 5 * 50)
+    hidden, weight, bias = inputs = leaves((rows, 8), (50, 8), (50,), dtype=dtype)
+    targets = torch.randint(50, (rows,))
+    logits = F.linear(hidden, weight, bias * scale).float()
+    plain = F.cross_entropy(logits, targets, reduction="sum") / scale
+    with torch.no_grad():
+        quiet = vocabulary.cross_entropy(hidden, weight, bias * scale, targets) / scale
+    assert_close(quiet, plain, atol=tolerance, rtol=tolerance)
+    ours = vocabulary.cross_entropy(hidden, weight, bias * scale, targets) / scale
+    assert_same(ours, plain, inputs, tolerance)
+
+
+def test_cross_entropy_never_holds_all_logits(monkeypatch):
+    monkeypatch.setitem(vocabulary.CHUNK_LOGITS, "cpu", 10 * 500)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        loss = vocabulary.cross_entropy(*leaves((90, 4), (500, 4)), None, torch.zeros(90).long())
+        loss.backward()
+    shapes = [shape for event in profile.events() for shape in event.input_shapes]
+    assert max(shape[0] for shape in shapes if shape[1:] == [500] and shape[0] != 4) == 10
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5])
+def test_dropout_drops_its_share_and_keeps_the_mean(p):
+    x, residual = leaves((1000, 301), (1000, 301))
+    torch.manual_seed(1)
+    dropped = dropout.dropout(x, p)
+    kept = dropped != 0
+    assert kept.float().mean().item() == approx(1 - p, abs=0.003)
+    assert_same(dropped, x * kept / (1 - p), [x])
+    assert not torch.equal(dropout.dropout(x, p) != 0, kept)
+    torch.manual_seed(1)
+    assert_same(dropout.dropout_add(x, residual, p), residual + x * kept / (1 - p), [x, residual])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_with_dropout(monkeypatch, causal):
+    monkeypatch.setattr(attention, "_QUERY_CHUNK", 4)
+    q, k, v = inputs = leaves(*[(2, 3, 10, 8)] * 3)
+    mask = None if causal else (torch.arange(10) < torch.tensor([[10], [6]]))[:, None, None]
+    keys = torch.arange(10) % 3 != 1
+
+    def keep_mask(scores, p):
+        return keys[: scores.shape[-1]].float().expand_as(scores), 1 / (1 - p)
+
+    with mock.patch.object(attention, "keep_mask", keep_mask):
+        ours = attention.attention(q, k, v, mask, causal, 0.25)
+    plain = F.scaled_dot_product_attention(q, k, v * keys[:, None] / 0.75, mask, 0, causal)
+    assert_same(ours, plain, inputs)

@@ -1,0 +1,41 @@
+from collections import Counter
+from unittest import mock
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from data_prep import packing, storage
+from training.batches import Split
+from training.order import Rows
+
+
+@given(st.integers(1, 200), st.integers(1, 9), st.integers(1, 40))
+def test_a_split_deals_each_row_once(rows, workers, most):
+    split = Split.of(rows, workers, most)
+    dealt = [split.places(rows, rank) for rank in range(workers)]
+    assert [place for parts in dealt for part in parts for place in part] == list(range(rows))
+    assert len({len(parts) for parts in dealt}) == 1
+    assert max(len(part) for parts in dealt for part in parts) <= split.size <= most
+
+
+def test_each_pass_has_every_example_once_in_a_new_order(new_run, monkeypatch):
+    monkeypatch.setattr(packing, "_MIN_SHARD_TOKENS", 5000)
+    run = new_run("bart", {"data.noised_copies": 2})
+    assert len(run.manifest.train[0]) > 2
+    rows = Rows(run.job.shards, run.manifest, 0)
+    passes = [[rows.train(p * rows.per_pass + i) for i in range(rows.per_pass)] for p in range(5)]
+    clean, noised = (
+        [tuple(row[field].tobytes() for row in each) for each in passes]
+        for field in ("original", "input")
+    )
+    assert len(set(clean)) == 5
+    assert all(Counter(each) == Counter(clean[0]) for each in clean)
+    assert len(set(noised[0]) & set(noised[1])) <= 1
+    assert set(noised[0]) == set(noised[2]) == set(noised[4])
+
+
+def test_a_late_row_takes_one_read(new_run):
+    run = new_run("gpt2")
+    with mock.patch.object(storage, "read", wraps=storage.read) as read:
+        Rows(run.job.shards, run.manifest, 0).train(10**12)
+    assert read.call_count == 1

@@ -1,0 +1,107 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pytest import approx
+from safetensors.numpy import load_file
+
+from data_prep.errors import InputError
+from data_prep.storage import NewerFormatError
+from training import checkpoint
+from training.families import FAMILIES
+
+FEW = {"data.max_documents": 6, "data.holdout": 0.2, "data.noised_copies": 2}
+
+
+def assert_same(run, whole):
+    for name in ("step", "loss", "lr", "grad_norm", "batch", "tokens_seen", "valid_loss"):
+        assert run.column(name) == whole.column(name)
+    for name, weight in whole.weights().items():
+        assert np.array_equal(run.weights()[name], weight), name
+
+
+@pytest.mark.parametrize(
+    ("family", "zero"), [*((family, 2) for family in FAMILIES), *(("bart", z) for z in (0, 1, 3))]
+)
+def test_stops_change_no_bit(new_run, pool, family, zero):
+    def make():
+        settings = FEW | {"model.dropout": 0.1}
+        return new_run(family, settings, zero=zero, steps=30, micro_batch_size=2, eval_every=7)
+
+    whole, run = make().train(pool(2)), make()
+    assert 1.5 * run.manifest.splits["train"]["rows"] < 30 * 7
+    for stop in (10, 20, None):
+        run.changed(stop_at=stop).train(pool(2))
+    assert_same(run, whole)
+
+
+def test_another_worker_count_and_stage_go_on_alike(new_run, pool):
+    whole, run = new_run("bart", zero=0, weight_decay=0.5), new_run("bart", weight_decay=0.5)
+    for workers, zero, stop in [(2, 3, 4), (1, 1, 8), (3, 2, 12), (2, 0, 16), (3, 3, None)]:
+        run.changed(zero=zero, stop_at=stop).train(pool(workers))
+    assert run.column("loss") == approx(whole.train(pool(1)).column("loss"), abs=1e-4)
+    assert run.column("batch") == whole.column("batch")
+
+
+@pytest.fixture
+def run(new_run, pool):
+    return new_run("gpt2", steps=6, checkpoint_every=2).train(pool(2))
+
+
+def folder(run, step):
+    return Path(checkpoint.folder_of(run.job.checkpoints, step))
+
+
+def flip(path):
+    content = bytearray(path.read_bytes())
+    content[-20] ^= 1
+    path.write_bytes(content)
+
+
+def test_each_worker_writes_a_safetensors_file_with_its_share(run):
+    files = [load_file(path) for path in sorted(folder(run, 6).glob("*.safetensors"))]
+    sizes = [sum(values.size for values in file.values()) for file in files]
+    assert sum(sizes) == 3 * run.job.arch.parameters
+    assert sizes == approx([sum(sizes) / 2] * 2, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda step: (step / "checkpoint.json").unlink(),
+        lambda step: (step / "checkpoint.json").write_text("{"),
+        lambda step: flip(step / "checkpoint.json"),
+        lambda step: (step / "worker-00001.safetensors").unlink(),
+        lambda step: (step / "worker-00000.safetensors").write_bytes(b"short"),
+        lambda step: flip(step / "worker-00001.safetensors"),
+    ],
+)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, pool, damage):
+    losses = run.column("loss")
+    damage(folder(run, 6))
+    with open(run.job.metrics, "a") as file:
+        file.write('{"step": 7, "lo')
+    notes = []
+    assert checkpoint.newest_sound(run.job.checkpoints, notes.append).step == 4
+    assert "step-00000006" in notes[0]
+    assert run.train(pool(2)).column("loss") == losses
+    assert checkpoint.newest_sound(run.job.checkpoints, print).step == 6
+
+
+def test_with_every_checkpoint_damaged_nothing_starts_again(run):
+    for step in (2, 4, 6):
+        flip(folder(run, step) / "worker-00000.safetensors")
+    with pytest.raises(InputError, match="no older one is sound"):
+        checkpoint.newest_sound(run.job.checkpoints, print)
+
+
+def test_a_later_format_is_not_taken_for_damage(run):
+    (folder(run, 6) / "checkpoint.json").write_text(json.dumps({"version": 99}))
+    with pytest.raises(NewerFormatError, match="Upgrade"):
+        checkpoint.newest_sound(run.job.checkpoints, print)
+
+
+def test_only_the_newest_are_kept(new_run, pool):
+    run = new_run("gpt2", steps=5, checkpoint_every=1, keep_checkpoints=2).train(pool(1))
+    assert checkpoint.steps_in(run.job.checkpoints) == [4, 5]
