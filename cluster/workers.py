@@ -119,7 +119,7 @@ def _work(function: Callable[[Place], None], mailbox: Any, on_gpus: bool) -> Non
     gpu = None
     if on_gpus:
         gpu = os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(ray.get_gpu_ids()[0]))
-    sent = []
+    sent: list[Any] = []
 
     def emit(event: Event) -> None:
         sent[:] = [mailbox.put.remote(event)]

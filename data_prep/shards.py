@@ -58,7 +58,7 @@ def write_shard(
 
 
 def _pack(rows: list[Row], widths: dict[str, int], dtype: np.dtype) -> bytes:
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for field, width in widths.items():
         lengths = np.array([len(row[field]) for row in rows], "<u4")
         padded = np.zeros((len(rows), width), dtype)

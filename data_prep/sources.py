@@ -50,7 +50,8 @@ def _expand(pattern: str, out: str, note: Callable[[str], None]) -> list[Source]
             matches = fs.glob(path, detail=True)
         else:
             raise InputError(f"data.input: {pattern} does not exist")
-        files, skipped = {}, set()
+        files: dict[str, dict[str, Any]] = {}
+        skipped: set[str] = set()
         for match, info in matches.items():
             if fs.isdir(match) if info.get("islink") else info["type"] == "directory":
                 inside = dict(_walk(fs, match))

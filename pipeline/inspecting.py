@@ -27,7 +27,7 @@ def examples(run: RunFolder, count: int) -> list[Example]:
 
 def show(run: RunFolder, found: list[Example], console: Console) -> None:
     manifest, tokenizer = Manifest.load(run / "shards"), load_pipeline(run / "tokenizer")
-    special = [tokenizer.id_to_token(index) for index in manifest.vocabulary.special]
+    special = [str(tokenizer.id_to_token(index)) for index in manifest.vocabulary.special]
     for number, example in enumerate(found, 1):
         console.rule(f"Example {number}")
         for name, ids in example.items():

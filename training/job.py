@@ -1,6 +1,5 @@
 """All that a worker is told. It needs no torch, so a driver can make one."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -33,7 +32,9 @@ class Place(Protocol):
     gpu: int | None
     host: str
     """The address at which the others reach this worker."""
-    broadcast: Callable[[Any], Any]
-    """Gives every worker what the first one passed."""
-    emit: Callable[[dict[str, Any]], None]
-    """Tells the driver of a `note`, or of a finished `step`."""
+
+    def broadcast(self, value: Any, /) -> Any:
+        """Give every worker what the first one passed."""
+
+    def emit(self, event: dict[str, Any], /) -> None:
+        """Tell the driver of a `note`, or of a finished `step`."""

@@ -109,7 +109,7 @@ def save(draft: Draft, objective: Objective, folder: str, origin: str) -> None:
     for role, token in roles.items():
         # The mask stands for a word with the space before it.
         pipeline.add_special_tokens([AddedToken(token, lstrip=role == "mask", normalized=False)])
-    ids = {role: pipeline.token_to_id(token) for role, token in roles.items()}
+    ids: dict[str, Any] = {role: pipeline.token_to_id(token) for role, token in roles.items()}
     before, after = (["bos"], ["eos"]) if objective.wraps else ([], [])
     pipeline.post_processor = processors.TemplateProcessing(
         single=[*before, "$A", *after],

@@ -63,12 +63,13 @@ class Shell:
             assert time.monotonic() < deadline
             time.sleep(0.05)
 
-    def processes(self):
+    def processes(self, title=""):
         """The live ones that these commands started."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get("TEST_MARK") == self._mark:
+                ours = process.environ().get("TEST_MARK") == self._mark
+                if ours and title in " ".join(process.cmdline()):
                     found.append(process)
         return found
 

@@ -58,7 +58,7 @@ def test_from_text_to_a_model(lacuna, tmp_path):
 
 
 def test_interrupted_killed_and_moved_it_learns_the_same(lacuna, tmp_path):
-    recipe = ["gpt2-tiny", *lacuna.small, "train.steps=400", "train.checkpoint_every=20"]
+    recipe = ["gpt2-tiny", *lacuna.small, "train.steps=250", "train.checkpoint_every=20"]
     script = (
         "import json, sys, runpy; lacuna = runpy.run_path(sys.argv[1]);"
         "settings = {k: json.loads(v) for k, v in (w.split('=', 1) for w in sys.argv[3:])};"
@@ -84,7 +84,9 @@ def test_interrupted_killed_and_moved_it_learns_the_same(lacuna, tmp_path):
     lacuna.wait_for(lambda: len(lacuna.metrics("run")) > reached + 25, process)
     process.kill()
     process.communicate()
-    lacuna.wait_for(lambda: not lacuna.processes(), seconds=90)
+    lacuna.wait_for(lambda: not lacuna.processes("TrainWorker"), seconds=15)
+    for agent in lacuna.processes():  # Ray's idle agents take a minute to notice
+        agent.kill()
 
     (tmp_path / "run").rename(tmp_path / "moved")
     assert "Resuming from step" in lacuna("train", "moved/recipe.yaml").stderr

@@ -36,7 +36,8 @@ def write_weights(
     family: Family, arch: Architecture, weight: Callable[[str], np.ndarray], folder: str
 ) -> None:
     single = 4 * arch.parameters <= FILE_BYTES
-    files, total = {}, 0
+    files: dict[str, str] = {}
+    total = 0
     for number, tensors in enumerate(_groups(family, arch, weight), 1):
         name = "model.safetensors" if single else f"model-{number:05d}.safetensors"
         with storage.writing(storage.join(folder, name)) as path:
