@@ -5,6 +5,7 @@ import resource
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -63,20 +64,21 @@ def lacuna(recipe: Recipe, pipe: Connection) -> None:
 
 
 def transformers(recipe: Recipe, pipe: Connection) -> None:
-    """The same model and batches, with SDPA and fused AdamW."""
+    """The same model and batches, with fused AdamW, and SDPA where the class has it."""
     import torch
     import transformers as hf
 
-    from training.tasks.pretrain import pretraining_task
+    from benchmarks.peer import peer_batch
 
     run, train, turns = RunFolder.at(recipe.out), recipe.train, _Turns(pipe)
     manifest = Manifest.load(run / "shards")
     arch = recipe.architecture(manifest.vocabulary)
     stored = config_of(recipe.family, arch, manifest.vocabulary)
-    config = hf.AutoConfig.for_model(**stored, use_cache=False)
+    config = hf.AutoConfig.for_model(**stored)
+    config.use_cache = False
     model = getattr(hf, stored["architectures"][0])(config)
-    rows = Rows(run / "shards", manifest, recipe.seed)
-    task = pretraining_task(arch, recipe.objective, manifest.vocabulary, recipe.data.seq_len)
+    rows = Rows(run / "shards", manifest, recipe.objective, recipe.seed)
+    collate = partial(peer_batch, config.model_type, recipe.objective, manifest.vocabulary)
 
     class Corpus(torch.utils.data.IterableDataset):
         def __iter__(self) -> Iterator[Any]:
@@ -85,10 +87,6 @@ def transformers(recipe: Recipe, pipe: Connection) -> None:
     class EachStep(hf.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             turns.next()
-
-    def collate(batch: list[Any]) -> dict[str, Any]:
-        arrays = task.collate(batch, len(batch)).arrays
-        return peer_inputs({name: torch.from_numpy(array) for name, array in arrays.items()})
 
     micro = train.micro_batch_size or train.batch_size
     arguments = hf.TrainingArguments(
@@ -111,12 +109,3 @@ def transformers(recipe: Recipe, pipe: Connection) -> None:
         disable_tqdm=True,
     )
     hf.Trainer(model, arguments, collate, Corpus(), callbacks=[EachStep()]).train()
-
-
-def peer_inputs(ours: dict[str, Any]) -> dict[str, Any]:
-    """A batch of ours, as the `transformers` class takes it."""
-    if "mask" not in ours:
-        return {"input_ids": ours["ids"], "labels": ours["ids"]}  # it shifts them itself
-    labels = ours["decoder_ids"].new_full(ours["decoder_ids"].shape, -100)
-    labels.view(-1)[ours["places"]] = ours["targets"]
-    return {"input_ids": ours["ids"], "attention_mask": ours["mask"], "labels": labels}

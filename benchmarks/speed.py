@@ -11,6 +11,7 @@ import os
 import statistics
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -19,19 +20,23 @@ import numpy as np
 from benchmarks import sides
 from data_prep import seeds
 from data_prep.manifest import Manifest
+from data_prep.noise import online
 from data_prep.noise.base import Vocabulary, Window
 from data_prep.shards import write_shard
 from pipeline.capacity import ALLOCATOR
 from pipeline.recipe import Recipe, load
+from training.families import FAMILIES
 
 _SMALL = [
     *("model.layers=4", "model.hidden=256", "model.heads=4", "tokenizer.vocab_size=50000"),
     *("data.seq_len=128", "train.batch_size=16"),
 ]
 CASES = {
-    "gpt2": ["gpt2-tiny", *_SMALL],
-    "bart": ["bart-tiny", *_SMALL],
+    **{name: [f"{name}-tiny", *_SMALL, "train.optimizer=adamw"] for name in FAMILIES},
+    # The Trainer carries no memory from one segment to the next.
+    "xlnet": ["xlnet-tiny", *_SMALL, "objective.segments=1"],
     "gpt2-small": ["gpt2-small", "train.batch_size=2"],
+    "bert-base": ["bert-base", "train.batch_size=4"],
     "bart-base": ["bart-base", "train.batch_size=4"],
 }
 _WARM_UP = 2
@@ -46,12 +51,17 @@ def _write_shards(recipe: Recipe) -> None:
 
     def window() -> Window:
         tokens = 4 + np.exp(rng.uniform(0, np.log(vocabulary.size - 4), length)).astype(np.int32)
-        return Window(tokens, rng.random(length) < 1 / 25)
+        return Window(tokens, rng.random(length) < 1 / 25, rng.random(length) < 0.8)
 
     count = 64 * recipe.train.batch_size
-    rows = (objective.row(window(), vocabulary, rng) for _ in range(count))
+    windows = (window()._replace(other=window()) for _ in range(count))
+    if objective.online:
+        rows, widths = map(online.to_row, windows), online.widths(objective, seq_len)
+    else:
+        noise = partial(objective.row, vocabulary=vocabulary, rng=rng)
+        rows, widths = map(noise, windows), objective.widths(seq_len)
     folder = f"{recipe.out}/shards"
-    shard = write_shard(folder, "train-0.tar", rows, objective.widths(seq_len), vocabulary.size)
+    shard = write_shard(folder, "train-0.tar", rows, widths, vocabulary.size)
     splits = {"train": {"rows": count}, "valid": {"rows": 0}}
     Manifest(0, 0, splits, "none", [], seq_len, vocabulary, [[shard]], []).save(folder)
 

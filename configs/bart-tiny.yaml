@@ -1,4 +1,4 @@
-# A BART of 2.1M parameters that trains in minutes on a laptop.
+# A small BART that trains in minutes on a laptop.
 data: {seq_len: 128, noised_copies: 4}
 tokenizer: {vocab_size: 8000}
 model: {family: bart, layers: 2, hidden: 128, heads: 4}

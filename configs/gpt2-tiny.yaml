@@ -1,4 +1,4 @@
-# A GPT-2 of 1.5M parameters that trains in minutes on a laptop.
+# A small GPT-2 that trains in minutes on a laptop.
 data: {seq_len: 128, noised_copies: 1}
 tokenizer: {vocab_size: 8000}
 model: {family: gpt2, layers: 2, hidden: 128, heads: 4}

@@ -7,20 +7,32 @@ again, progress can be watched from outside, and a restarted job skips it.
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from data_prep import seeds, storage
 from data_prep.errors import InputError, RunError
 from data_prep.manifest import Manifest
-from data_prep.noise.base import Objective, Vocabulary
-from data_prep.packing import Packing
+from data_prep.noise import online
+from data_prep.noise.base import CutAtSentences, Objective, Vocabulary
+from data_prep.packing import shard_count, shard_windows
 from data_prep.settings import DataSettings
 from data_prep.shards import Shard, write_shard
 from data_prep.sources import Source
-from data_prep.stream import SPLITS, Extent, Stream, encode_document, is_held_out, write_streams
+from data_prep.stream import (
+    SPLITS,
+    Extent,
+    Stream,
+    encode_document,
+    is_held_out,
+    sentence_lengths,
+    write_streams,
+)
 from data_prep.tokenizer.encoder import Encoder, load_encoder
+from data_prep.tokenizer.folder import load_pipeline
+from data_prep.tokenizer.words import word_starts
+from data_prep.windows import Listed, Strided, Windows, write_cuts
 
 _PART_BYTES = 1 << 22
 _WORK = ".work"
@@ -44,8 +56,8 @@ class Progress(NamedTuple):
 
 
 @lru_cache(maxsize=1)
-def _encoder(folder: str, job: str) -> Encoder:
-    return load_encoder(folder)
+def _tokenizer(folder: str, size: int, job: str) -> tuple[Encoder, np.ndarray]:
+    return load_encoder(folder), word_starts(load_pipeline(folder), size)
 
 
 @dataclass(frozen=True)
@@ -91,71 +103,112 @@ class Job:
             storage.remove(self.folder)
         storage.remove(self._marker("error"))
 
-    def tokenize(self, part: int) -> None:
-        marker = self._marker(f"part-{part}")
-        if not storage.exists(marker):
-            urls = {split: self._tokens(part, split) for split in SPLITS}
-            counts = write_streams(self._documents(part), self.vocabulary.eos, urls)
-            storage.write_json(marker, counts)
+    @property
+    def _copies(self) -> int:
+        return 1 if self.objective.online else self.data.noised_copies
 
-    def _documents(self, part: int) -> Iterator[tuple[str, np.ndarray]]:
-        encoder = _encoder(self.tokenizer, self._work)
-        language = self.data.language if self.objective.uses_sentences else None
+    def tokenize(self, part: int) -> None:
+        marker, objective = self._marker(f"part-{part}"), self.objective
+        if storage.exists(marker):
+            return
+        outlines: dict[str, list[tuple[np.ndarray, int]]] = {split: [] for split in SPLITS}
+
+        def documents() -> Iterator[tuple[str, np.ndarray]]:
+            for split, tokens, source in self._documents(part):
+                if isinstance(objective, CutAtSentences):
+                    outlines[split].append((sentence_lengths(tokens), source.entry))
+                yield split, tokens
+
+        urls = {split: self._tokens(part, split) for split in SPLITS}
+        counts = write_streams(documents(), self.vocabulary.eos, urls)
+        if isinstance(objective, CutAtSentences):
+            most, _ = objective.window(self.data.seq_len)
+            for split, outline in outlines.items():
+                rng = seeds.generator(self.seed, "cuts", split, part)
+                cuts = objective.cuts([lengths for lengths, _ in outline], most, rng)
+                counts[split]["cuts"] = write_cuts(urls[split], cuts, [e for _, e in outline])
+        storage.write_json(marker, counts)
+
+    def _documents(self, part: int) -> Iterator[tuple[str, np.ndarray, Source]]:
+        encoder, words = _tokenizer(self.tokenizer, self.vocabulary.size, self._work)
         for source in self.parts[part]:
+            language = None
+            if self.objective.uses_sentences:
+                language = self.objective.language(source.entry, self.data.language)
             for text in source.documents(self.data):
                 split = "valid" if is_held_out(text, self.data.holdout, self.seed) else "train"
-                yield split, encode_document(text, encoder, language)
+                if len(tokens := encode_document(text, encoder, words, language)):
+                    yield split, tokens, source
 
     @cached_property
     def _counts(self) -> list[dict[str, dict[str, int]]]:
         return [storage.read_json(self._marker(f"part-{part}")) for part in range(len(self.parts))]
 
+    def _total(self, name: str, *splits: str) -> int:
+        return sum(counts[split][name] for counts in self._counts for split in splits or SPLITS)
+
+    def _windows_of(self, split: str) -> Windows:
+        length, stride = self.objective.window(self.data.seq_len)
+        parts = [(self._tokens(part, split), c[split]) for part, c in enumerate(self._counts)]
+        if isinstance(self.objective, CutAtSentences):
+            return Listed(Stream(Extent(url, 0, c["cuts"]) for url, c in parts), stride)
+        extents = (Extent(url, 0, c["tokens"] + c["documents"]) for url, c in parts)
+        return Strided(Stream(extents), length, stride)
+
     @cached_property
-    def _packings(self) -> tuple[dict[str, Packing], str]:
-        """Each split's rows, and how validation was held out."""
-        train, valid = (
-            Stream(
-                Extent(self._tokens(part, split), 0, sum(counts[split].values()))
-                for part, counts in enumerate(self._counts)
-            )
-            for split in SPLITS
-        )
-        total, share = len(train) + len(valid), self.data.holdout
-        if total < 8:
+    def _splits(self) -> tuple[dict[str, Windows], str]:
+        """Each split's windows, and how validation was held out."""
+        train, valid = map(self._windows_of, SPLITS)
+        total, share = self._total("tokens"), self.data.holdout
+        if total < 8 or not train.rows + valid.rows:
             raise InputError(f"the corpus is too small: it has {total} tokens. Add more text.")
-        holdout = "documents" if share else "none"
-        if share and (not valid or len(valid) > max(0.5, (1 + share) / 2) * total):
+        holdout, learnt = "documents" if share else "none", ["train"]
+        too_much = self._total("tokens", "valid") > max(0.5, (1 + share) / 2) * total
+        if share and (too_much or not valid.rows or not train.rows):
             # Too few documents to hold out by chance: take the end of the text.
-            whole, holdout = Stream(train.extents + valid.extents), "tail"
-            cut = max(2, total - max(round(share * total), min(self.data.seq_len, total // 4)))
-            train, valid = whole.part(0, cut), whole.part(cut, total)
-        window = self.objective.window(self.data.seq_len)
-        return {"train": Packing(train, *window), "valid": Packing(valid, *window)}, holdout
+            (train, valid), holdout, learnt = train.split_tail(valid, share), "tail", list(SPLITS)
+        self.objective.check(self._total("documents", *learnt), self._total("sentences", *learnt))
+        return {"train": train, "valid": valid}, holdout
 
     def plan(self) -> list[ShardWork]:
         """The shards to write. Every part must be tokenized."""
-        packings, _ = self._packings
+        windows, _ = self._splits
         works = [
             ShardWork(split, copy, number)
-            for split, copies in (("train", self.data.noised_copies), ("valid", 1))
+            for split, copies in (("train", self._copies), ("valid", 1))
             for copy in range(copies)
-            for number in range(packings[split].shards)
+            for number in range(shard_count(windows[split]))
         ]
         storage.write_json(self._marker("plan"), len(works))
         return works
 
     def write(self, work: ShardWork) -> None:
-        marker = self._marker(f"shard-{work.name}")
+        marker, objective = self._marker(f"shard-{work.name}"), self.objective
         if storage.exists(marker) and storage.exists(storage.join(self.folder, work.name)):
             return
         key = (self.seed, work.split, work.copy)
-        rows = (
-            self.objective.row(window, self.vocabulary, seeds.generator(*key, "noise", example))
-            for example, window in self._packings[0][work.split].windows(work.number, *key)
-        )
-        widths = self.objective.widths(self.data.seq_len)
-        shard = write_shard(self.folder, work.name, rows, widths, self.vocabulary.size)
-        storage.write_json(marker, asdict(shard))
+        windows = self._splits[0][work.split]
+        numbered = shard_windows(windows, work.number, objective.wants_other, *key)
+        if objective.online:
+            rows = (online.to_row(window) for _, window in numbered)
+            widths = online.widths(objective, self.data.seq_len)
+        else:
+            rows = (
+                objective.row(window, self.vocabulary, seeds.generator(*key, "noise", example))
+                for example, window in numbered
+            )
+            widths = objective.widths(self.data.seq_len)
+        limit = max(self.vocabulary.size, self.data.seq_len)  # rows hold ids and places
+        storage.write_json(marker, asdict(write_shard(self.folder, work.name, rows, widths, limit)))
+
+    def run_here(self) -> Manifest:
+        """All of the work in this process, for a corpus too small to be worth a runner."""
+        self.begin()
+        for part in range(len(self.parts)):
+            self.tokenize(part)
+        for work in self.plan():
+            self.write(work)
+        return self.finish()
 
     def report(self, error: Exception) -> None:
         """Leave a worker's error where the driver finds it: runners mangle exceptions."""
@@ -176,35 +229,31 @@ class Job:
 
     def finish(self) -> Manifest:
         """Write the manifest, which makes the shards count, and drop the work files."""
-        packings, holdout = self._packings
+        windows, holdout = self._splits
         copies: dict[tuple[str, int], list[Shard]] = {}
         for work in self.plan():
             shard = Shard(**storage.read_json(self._marker(f"shard-{work.name}")))
             copies.setdefault((work.split, work.copy), []).append(shard)
-        splits: dict[str, Any] = {
-            split: {
-                name: sum(counts[split][name] for counts in self._counts)
-                for name in ("documents", "tokens")
-            }
-            for split in SPLITS
-        }
-        documents, tokens = (sum(splits[s][n] for s in SPLITS) for n in ("documents", "tokens"))
+        documents, tokens = self._total("documents"), self._total("tokens")
+        held = {name: self._total(name, "valid") for name in ("documents", "tokens")}
         if holdout == "tail":
-            tail = packings["valid"].stream
-            ends = int((tail.read(0, len(tail)).tokens == self.vocabulary.eos).sum())
-            splits = {
-                "train": {"documents": documents, "tokens": tokens - len(tail) + ends},
-                "valid": {"documents": 0, "tokens": len(tail) - ends},
+            tail = windows["valid"]
+            found = (window.tokens[: tail.stride] for window, _ in tail.read(0, tail.rows))
+            held = {
+                "documents": 0,
+                "tokens": sum(int((t != self.vocabulary.eos).sum()) for t in found),
             }
+        rest = {"documents": documents - held["documents"], "tokens": tokens - held["tokens"]}
+        splits = {"train": rest, "valid": held}
         manifest = Manifest(
             documents=documents,
             tokens=tokens,
-            splits={split: {**splits[split], "rows": packings[split].rows} for split in SPLITS},
+            splits={split: {**splits[split], "rows": windows[split].rows} for split in SPLITS},
             holdout=holdout,
             sources=[{"url": source.url, "size": source.size} for source in self.sources],
             seq_len=self.data.seq_len,
             vocabulary=self.vocabulary,
-            train=[copies["train", copy] for copy in range(self.data.noised_copies)],
+            train=[copies["train", copy] for copy in range(self._copies)],
             valid=copies.get(("valid", 0), []),
         )
         manifest.save(self.folder)

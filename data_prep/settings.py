@@ -49,8 +49,8 @@ class DataSettings(Settings):
 class TokenizerSettings(Settings):
     vocab_size: int = Field(8000, ge=300)
     """Pieces in the vocabulary, with 5 special tokens and 256 bytes among them."""
-    algorithm: Literal["unigram", "bpe"] = "unigram"
-    """The kind of SentencePiece model to train."""
+    algorithm: Literal["unigram", "bpe", "byte_bpe"] = "unigram"
+    """The kind to train: one of SentencePiece's two, or byte-level BPE."""
     sample_chars: int | None = Field(None, ge=1000)
     """Characters of text to train on; 500 for each piece, and at least 2 million, when null."""
     path: str | None = None

@@ -39,9 +39,9 @@ def _key(name: str, block: int) -> str:
 
 
 def write_shard(
-    folder: str, name: str, rows: Iterable[Row], widths: dict[str, int], vocab_size: int
+    folder: str, name: str, rows: Iterable[Row], widths: dict[str, int], limit: int
 ) -> Shard:
-    dtype = np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
+    dtype = np.dtype("<u2" if limit <= 1 << 16 else "<u4")
     rows = iter(rows)
     count = block_bytes = 0
     with storage.writing(storage.join(folder, name)) as path:

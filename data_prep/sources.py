@@ -20,6 +20,8 @@ class Source:
     """Changes when the file does."""
     limit: int | None = None
     """Read only this many documents."""
+    entry: int = 0
+    """Which entry of `data.input` named it."""
 
     def documents(self, data: DataSettings) -> Iterator[str]:
         return islice(readers.documents(self.url, data), self.limit)
@@ -30,7 +32,11 @@ def find_sources(data: DataSettings, out: str, note: Callable[[str], None]) -> l
     patterns = [data.input] if isinstance(data.input, str) else data.input
     if not patterns or not all(patterns):
         raise InputError("data.input is not set. Name your text: data.input=my-text/")
-    found = {s.url: s for pattern in patterns for s in _expand(pattern, out, note)}
+    found = {
+        source.url: replace(source, entry=entry)
+        for entry, pattern in enumerate(patterns)
+        for source in _expand(pattern, out, note)
+    }
     sources = list(found.values())
     if not any(next(source.documents(data), None) for source in sources):
         raise InputError(f"the corpus is empty: there is no text in {', '.join(patterns)}")

@@ -1,7 +1,7 @@
 """The tokenized corpus as one stream a split, kept in files and read by position.
 
 A file is raw little-endian uint32, with an end token after each document. The top bit marks a
-token that starts a sentence.
+token that starts a sentence, and the next one a token that starts a word.
 """
 
 import bisect
@@ -21,6 +21,7 @@ from data_prep.tokenizer.encoder import Encoder
 SPLITS = ("train", "valid")
 _DTYPE = np.dtype("<u4")
 _SENTENCE = np.uint32(1 << 31)
+_WORD = np.uint32(1 << 30)
 
 
 def is_held_out(text: str, share: float, seed: int) -> bool:
@@ -29,30 +30,38 @@ def is_held_out(text: str, share: float, seed: int) -> bool:
     return int.from_bytes(digest[:8], "little") < share * 2**64
 
 
-def encode_document(text: str, encoder: Encoder, language: str | None) -> np.ndarray:
-    """A document's tokens; with its sentences marked if a `language` is given."""
+def encode_document(
+    text: str, encoder: Encoder, word_starts: np.ndarray, language: str | None
+) -> np.ndarray:
+    """A document's marked tokens. Sentences are marked only if a `language` is given."""
     if language is None:
-        return encoder.encode(text)
+        tokens = encoder.encode(text)
+        return tokens | word_starts[tokens] * _WORD
     tokens, ends = encoder.encode_with_ends(text)
-    first = ends.searchsorted(sentence_starts(text, language), side="right")
+    tokens |= word_starts[tokens] * _WORD
+    first = np.append(0, ends.searchsorted(sentence_starts(text, language), side="right"))
     tokens[first[first < len(tokens)]] |= _SENTENCE
     return tokens
+
+
+def sentence_lengths(tokens: np.ndarray) -> np.ndarray:
+    return np.diff(np.flatnonzero(tokens >= _SENTENCE), append=len(tokens))
 
 
 def write_streams(
     documents: Iterable[tuple[str, np.ndarray]], eos: int, urls: dict[str, str]
 ) -> dict[str, dict[str, int]]:
-    """Write (split, tokens) pairs to each split's file, and count its documents and tokens."""
-    counts = {split: {"documents": 0, "tokens": 0} for split in SPLITS}
+    """Write (split, tokens) pairs to each split's file, and count what is in it."""
+    counts = {split: {"documents": 0, "sentences": 0, "tokens": 0} for split in SPLITS}
     end = np.array([eos], _DTYPE).tobytes()
     with ExitStack() as stack:
         paths = {split: stack.enter_context(storage.writing(urls[split])) for split in SPLITS}
         files = {split: stack.enter_context(open(paths[split], "wb")) for split in SPLITS}
         for split, tokens in documents:
-            if len(tokens):
-                files[split].write(tokens.astype(_DTYPE, copy=False).tobytes() + end)
-                counts[split]["documents"] += 1
-                counts[split]["tokens"] += len(tokens)
+            files[split].write(tokens.astype(_DTYPE, copy=False).tobytes() + end)
+            counts[split]["documents"] += 1
+            counts[split]["sentences"] += int((tokens >= _SENTENCE).sum())
+            counts[split]["tokens"] += len(tokens)
     return counts
 
 
@@ -63,7 +72,7 @@ class Extent(NamedTuple):
 
 
 class Stream:
-    """Parts of token files, end to end."""
+    """Parts of files, end to end."""
 
     def __init__(self, extents: Iterable[Extent]) -> None:
         self.extents = [extent for extent in extents if extent.length]
@@ -81,11 +90,12 @@ class Stream:
             extents.append(Extent(extent.url, extent.start + low, high - low))
         return Stream(extents)
 
-    def read(self, start: int, end: int) -> Window:
-        width = _DTYPE.itemsize
-        chunks = [
-            storage.read(url, first * width, (first + length) * width)
-            for url, first, length in self.part(start, end).extents
-        ]
-        values = np.frombuffer(b"".join(chunks), _DTYPE)
-        return Window((values & ~_SENTENCE).astype(np.int32), values >= _SENTENCE)
+
+def read_tokens(stream: Stream, start: int, end: int) -> Window:
+    width = _DTYPE.itemsize
+    chunks = [
+        storage.read(url, first * width, (first + length) * width)
+        for url, first, length in stream.part(start, end).extents
+    ]
+    values = np.frombuffer(b"".join(chunks), _DTYPE)
+    return Window((values % _WORD).astype(np.int32), values >= _SENTENCE, values & _WORD > 0)

@@ -44,8 +44,7 @@ def check(recipe: Recipe, vocabulary: Vocabulary | None = None) -> None:
             f"cluster.workers={workers} is more than this machine can hold: it has {cores} cores, "
             f"enough for {most}. Lower it, or name a cluster in cluster.address."
         )
-    size = 0 if recipe.tokenizer.path else recipe.tokenizer.vocab_size
-    arch = recipe.architecture(vocabulary or Vocabulary(size, (), 0, 0, 0))
+    arch = recipe.architecture(vocabulary or recipe.expected_vocabulary)
     needed = workers * (memory.PROCESS + memory.state(arch, recipe.train.zero, workers))
     if needed > host.memory():
         raise InputError(

@@ -144,6 +144,40 @@ def generate(
     answer(json.dumps(output) if as_json else output)
 
 
+@app.command("eval")
+def evaluate(
+    task: Annotated[str, typer.Argument(metavar="TASK", help="lm: the pretraining loss.")],
+    model: Model,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Text, as for data.input.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[data.KEY=VALUE]...", help="How to read it.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Score a model on a file."""
+    from data_prep.errors import InputError
+    from pipeline.recipe import data_settings
+
+    if task != "lm":
+        raise InputError(f"there is no task {task!r} to score. This works: lm.")
+    data = data_settings(file, overrides or ())
+    from pipeline import display, scoring
+
+    scores = scoring.score(model, data, display.Display())
+    lines = (f"{name}: {round(value, 4):,}" for name, value in scores.items())
+    answer(json.dumps(scores) if as_json else "\n".join(lines))
+
+
+@app.command()
+def plan(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Give a recipe's size, without training."""
+    loaded = _recipe(recipe, overrides)
+    from pipeline import planning
+
+    figures = planning.plan(loaded)
+    answer(json.dumps(figures) if as_json else planning.describe(figures))
+
+
 @app.command()
 def recipes(as_json: Json = False) -> None:
     """List the shipped recipes."""

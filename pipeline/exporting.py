@@ -20,8 +20,15 @@ def export(recipe: Recipe, run: RunFolder, saved: Checkpoint, folder: str) -> No
     hub.write_tokenizer(run / "tokenizer", arch, folder)
     storage.write(storage.join(folder, "README.md"), _card(recipe, run, saved, arch.parameters))
     # The folder counts as finished once it has this file.
-    config = hub.config_of(recipe.family, arch, vocabulary)
+    config = hub.config_of(recipe.family, arch, vocabulary) | {"lacuna_family": _kind(recipe)}
     storage.write_json(storage.join(folder, hub.CONFIG), config)
+
+
+def _kind(recipe: Recipe) -> str:
+    """BART and MASS share a class, and how to use one depends on its objective."""
+    return {"denoising": "bart", "masked_span": "mass"}.get(
+        recipe.objective.name, recipe.model.family
+    )
 
 
 def export_step(run: RunFolder, step: int | None, to: str, note: Callable[[str], None]) -> int:
@@ -46,6 +53,7 @@ def _card(recipe: Recipe, run: RunFolder, saved: Checkpoint, parameters: int) ->
     losses = {record["step"]: record.get("valid_loss") for record in records}
     loss = losses.get(saved.step)
     auto, model = recipe.family.auto_class, recipe.model
+    start = "another model's" if model.init else "random"
     return f"""---
 library_name: transformers
 tags: [{model.family}, lacuna]
@@ -53,7 +61,7 @@ tags: [{model.family}, lacuna]
 
 # A {model.family} model with {parameters:,} parameters
 
-Pretrained with Lacuna. It has learnt from its corpus alone, and will repeat what is in it.
+Pretrained with Lacuna, from {start} weights. It will repeat what is in its corpus.
 
 | | |
 |---|---|

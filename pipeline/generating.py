@@ -1,4 +1,4 @@
-"""Trying a model, through `transformers`, just as its users will load it."""
+"""Trying a model: through `transformers` where that can generate with it."""
 
 from typing import Any
 
@@ -6,12 +6,23 @@ import torch
 import transformers
 
 from data_prep.errors import InputError
+from pipeline.filling import fill
+from pipeline.loading import load
 from training.hub.folders import located
+from training.hub.importing import read_architecture
 
 
 def generate(name: str, text: str, max_new_tokens: int, temperature: float, seed: int) -> str:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    family, arch = read_architecture(name)
+    torch.manual_seed(seed)
+    if family == "mass" or not arch.decoder_layers:
+
+        def pick(logits: torch.Tensor) -> torch.Tensor:
+            return (
+                (logits / temperature).softmax(0).multinomial(1) if temperature else logits.argmax()
+            )
+
+        return fill(load(name), text, max_new_tokens, pick)
     with located(name) as folder:
         tokenizer, model = _load(folder, name)
     ids = tokenizer(text)["input_ids"] or [model.config.bos_token_id]
@@ -19,7 +30,6 @@ def generate(name: str, text: str, max_new_tokens: int, temperature: float, seed
     rewrites = model.config.is_encoder_decoder
     if len(ids) > positions - (not rewrites):
         raise InputError(f"the text has {len(ids)} tokens, too many for {positions} positions")
-    torch.manual_seed(seed)
     sampling = {"temperature": temperature} if temperature else {}
     output = model.generate(
         torch.tensor([ids]),

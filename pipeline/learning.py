@@ -27,6 +27,7 @@ def job_of(recipe: Recipe, run: RunFolder, manifest: Manifest, resume: int = 0) 
         shards=run / "shards",
         checkpoints=run / "checkpoints",
         metrics=run / "metrics.jsonl",
+        init=run / "init" if recipe.imported else None,
         resume=resume,
     )
 
@@ -54,10 +55,10 @@ def train(recipe: Recipe, run: RunFolder, display: Display) -> int:
 
 def _note_passes(recipe: Recipe, manifest: Manifest, display: Display) -> None:
     passes = recipe.train.steps * recipe.train.batch_size / manifest.splits["train"]["rows"]
-    if recipe.objective.noisy and passes > len(manifest.train):
+    if recipe.objective.noisy and not recipe.objective.online and passes > len(manifest.train):
         display.note(
             f"Training makes {passes:.1f} passes and outlasts data.noised_copies="
-            f"{len(manifest.train)}, so noise will repeat. More copies or more text avoid that."
+            f"{len(manifest.train)}, so noise will repeat. objective.online=true avoids that."
         )
 
 

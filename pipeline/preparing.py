@@ -13,7 +13,7 @@ from data_prep.manifest import Manifest
 from data_prep.noise.base import Vocabulary
 from data_prep.sources import Source, find_sources
 from data_prep.tokenizer import folder as tokenizers
-from data_prep.tokenizer.train import train
+from data_prep.tokenizer.train import train_draft
 from pipeline.display import Display
 from pipeline.recipe import Recipe
 from pipeline.run_folder import RunFolder
@@ -28,7 +28,7 @@ def prepare(
         from data_prep.beam.runner import parse_options
 
         parse_options(options, 1)  # a mistake in them should not wait for the tokenizer
-    vocabulary = _tokenizer(recipe, run, sources, display)
+    vocabulary = tokenizer(recipe, run, sources, display)
     job = Job(
         sources,
         recipe.data,
@@ -58,12 +58,13 @@ def prepare(
     return manifest
 
 
-def _tokenizer(
+def tokenizer(
     recipe: Recipe, run: RunFolder, sources: list[Source], display: Display
 ) -> Vocabulary:
     settings, folder = recipe.tokenizer, run / "tokenizer"
     reading = recipe.data.model_dump(include={"text_field", "text_unit", "encoding"})
-    origin = f"{seeds.derive(repr((settings, recipe.model.family, reading, sources))):016x}"
+    made_of = settings, recipe.objective.name, recipe.objective.tags, reading, sources
+    origin = f"{seeds.derive(repr(made_of)):016x}"
     found = tokenizers.describe(folder)
     if not found or (found["origin"] != origin and not run.has_learnt):
         with display.bar("Tokenizer") as update:
@@ -71,8 +72,7 @@ def _tokenizer(
                 draft = tokenizers.from_path(settings.path)
             else:
                 update(0, None, f"training on a sample of {len(sources):,} file(s)")
-                pieces = _interruptibly(lambda: train(sources, recipe.data, settings))
-                draft = tokenizers.from_pieces(pieces)
+                draft = _interruptibly(lambda: train_draft(sources, recipe.data, settings))
             tokenizers.save(draft, recipe.objective, folder, origin)
             update(1, 1, f"{draft.pipeline.get_vocab_size():,} pieces")
     return tokenizers.vocabulary(folder)

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import yaml
@@ -11,7 +12,7 @@ from cluster.settings import ClusterSettings
 from data_prep.errors import InputError
 from data_prep.noise.base import Objective, Vocabulary
 from data_prep.settings import DataSettings, Settings, TokenizerSettings
-from pipeline.recipe_files import VERSION, Tree, nearest, read_tree
+from pipeline.recipe_files import VERSION, Tree, nearest, overridden, read_tree
 from training.families import FAMILIES
 from training.families.base import Family
 from training.models.architecture import Architecture
@@ -37,12 +38,20 @@ class Recipe(Settings):
     objective: SerializeAsAny[Objective]
     train: TrainSettings
     cluster: ClusterSettings
+    imported: Architecture | None = Field(None, exclude=True)
 
     @property
     def family(self) -> Family:
         return FAMILIES[self.model.family]
 
+    @property
+    def expected_vocabulary(self) -> Vocabulary:
+        """That of a tokenizer which is yet to be trained."""
+        return Vocabulary(self.tokenizer.vocab_size + len(set(self.objective.tags)), (), 2, 0, 1)
+
     def architecture(self, vocabulary: Vocabulary) -> Architecture:
+        if self.imported:
+            return replace(self.imported, vocab_size=max(self.imported.vocab_size, vocabulary.size))
         return self.family.architecture(self.model, vocabulary)
 
     def flat(self) -> dict[str, Any]:
@@ -57,6 +66,15 @@ def load(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
     return from_tree(read_tree(recipe, overrides))
 
 
+def data_settings(file: str, overrides: Sequence[str]) -> DataSettings:
+    """For a command that reads text without a recipe."""
+    tree = overridden({"data": {"input": file}}, overrides)
+    if list(tree) != ["data"] or not isinstance(tree["data"], dict):
+        raise InputError("only keys of data can be set here, as in data.text_field=body")
+    _check_keys(tree, {"data": DataSettings})
+    return _validate(DataSettings, tree["data"], "data.")
+
+
 def from_tree(tree: Tree) -> Recipe:
     tree = dict(tree)
     for name in [*SECTIONS, "objective"]:
@@ -65,19 +83,49 @@ def from_tree(tree: Tree) -> Recipe:
             raise InputError(f"{name} is a section: set a key in it, as {name}.KEY=VALUE")
     family = tree["model"].get("family")
     named = FAMILIES.get(family) if isinstance(family, str) else None
-    sections = SECTIONS | ({"objective": named.objective} if named else {})
+    sections = SECTIONS | ({"objective": _objective(tree)} if named else {})
     _check_keys(tree, sections)
     if not named:
         problem = "is not set" if family is None else f"cannot be {reprlib.repr(family)}"
         raise InputError(f"model.family {problem}. The families are {', '.join(FAMILIES)}.")
     parts = {name: _validate(kind, tree[name], f"{name}.") for name, kind in sections.items()}
     recipe = _validate(Recipe, tree | parts, "")
-    if recipe.data.seq_len > recipe.model.max_positions:
+    _check_family(recipe)
+    return recipe if recipe.model.init else check_lengths(recipe)
+
+
+def check_lengths(recipe: Recipe) -> Recipe:
+    length, model = recipe.data.seq_len, recipe.model
+    if length > model.max_positions and model.family != "xlnet":  # whose positions are relative
         raise InputError(
-            f"data.seq_len={recipe.data.seq_len} is above "
-            f"model.max_positions={recipe.model.max_positions}. Lower the one or raise the other."
+            f"data.seq_len={length} is above model.max_positions={model.max_positions}. "
+            f"Lower it{'' if model.init else ', or raise the other'}."
         )
     return recipe
+
+
+def _objective(tree: Tree) -> type[Objective]:
+    family = tree["model"]["family"]
+    fitting = {kind.model_fields["name"].default: kind for kind in FAMILIES[family].objectives}
+    name = tree["objective"].get("name", next(iter(fitting)))
+    if not isinstance(name, str) or name not in fitting:
+        raise InputError(
+            f"model.family={family} does not fit objective.name={reprlib.repr(name)}. "
+            f"It takes {' or '.join(fitting)}."
+        )
+    return fitting[name]
+
+
+def _check_family(recipe: Recipe) -> None:
+    for name, family in FAMILIES.items():
+        for key in set(family.own_keys) - set(recipe.family.own_keys):
+            if getattr(recipe.model, key) is not None:
+                raise InputError(f"model.{key} works for {name}, not {recipe.model.family}")
+    if not recipe.model.init and (problem := recipe.family.problem(recipe.model)):
+        raise InputError(problem)
+    entries, tags = recipe.data.input, recipe.objective.tags
+    if tags and entries and len(tags) != (1 if isinstance(entries, str) else len(entries)):
+        raise InputError("objective.languages must name one language for each entry of data.input")
 
 
 def _flatten(tree: Tree) -> Iterator[tuple[str, Any]]:
@@ -89,7 +137,7 @@ def _flatten(tree: Tree) -> Iterator[tuple[str, Any]]:
 
 
 def _check_keys(tree: Tree, sections: dict[str, type[BaseModel]]) -> None:
-    known = [name for name in Recipe.model_fields if name not in sections]
+    known = [name for name in Recipe.model_fields if name not in (*sections, "imported")]
     known += [f"{name}.{key}" for name, kind in sections.items() for key in kind.model_fields]
     for key, _ in _flatten(tree):
         section, _, last = key.rpartition(".")
@@ -97,9 +145,15 @@ def _check_keys(tree: Tree, sections: dict[str, type[BaseModel]]) -> None:
             continue
         elsewhere = [name for name in known if name.endswith(f".{last}")]
         hint = f" Did you mean {elsewhere[0]}?" if elsewhere else nearest(key, [*known, "extends"])
-        if not hint and section in sections:
+        if section == "objective" and (owners := _families_with(last)):
+            hint = f" It works for {', '.join(owners)}."
+        elif not hint and section in sections:
             hint = f" Here {section} has {', '.join(sections[section].model_fields) or 'no keys'}."
         raise InputError(f"unknown key {key}.{hint}")
+
+
+def _families_with(key: str) -> list[str]:
+    return [name for name, f in FAMILIES.items() if key in f.objectives[0].model_fields]
 
 
 def _validate(kind: Any, values: Tree, prefix: str) -> Any:

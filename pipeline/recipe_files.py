@@ -63,6 +63,10 @@ def read_tree(recipe: str, overrides: Sequence[str]) -> Tree:
     if name == STORED and storage.exists(storage.join(folder, "tokenizer")):
         tree["out"] = folder  # a run's own recipe means that run, wherever it has been moved
     tree.setdefault("out", f"runs/{posixpath.splitext(name)[0]}")
+    return overridden(tree, overrides)
+
+
+def overridden(tree: Tree, overrides: Sequence[str]) -> Tree:
     for override in overrides:
         key, equals, text = override.partition("=")
         if not (key and equals):

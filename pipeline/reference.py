@@ -33,10 +33,12 @@ def _table(kind: type[BaseModel], prefix: str) -> str:
 def page() -> str:
     parts = [_HEAD, _table(Recipe, "")]
     parts += [f"## {name}\n\n{_table(kind, f'{name}.')}" for name, kind in SECTIONS.items()]
-    for kind in dict.fromkeys(family.objective for family in FAMILIES.values()):
-        if kind.model_fields:
-            names = ", ".join(name for name, f in FAMILIES.items() if f.objective is kind)
-            parts.append(f"## objective ({names})\n\n{_table(kind, 'objective.')}")
+    for kind in dict.fromkeys(family.objectives[0] for family in FAMILIES.values()):
+        own = ", ".join(name for name, f in FAMILIES.items() if f.objectives[0] is kind)
+        others = ", ".join(name for name, f in FAMILIES.items() if kind in f.objectives[1:])
+        use = f"The default of {own}" + (f"; it also fits {others}." if others else ".")
+        name = kind.model_fields["name"].default
+        parts.append(f"## objective.name: {name}\n\n{use}\n\n{_table(kind, 'objective.')}")
     return "\n".join(parts)
 
 

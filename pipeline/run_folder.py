@@ -4,7 +4,7 @@ import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,10 @@ from data_prep import manifest, storage
 from data_prep.errors import InputError
 from pipeline.recipe import Recipe, from_tree
 from pipeline.recipe_files import STORED, parse
-from training import checkpoint
+from training import checkpoint, imported
 from training.hub.export import CONFIG
 
-_PARTS = ("tokenizer", "shards", "checkpoints", "metrics.jsonl", "model")
+_PARTS = ("tokenizer", "shards", "checkpoints", "metrics.jsonl", "model", "init")
 # These change how the work is done, and not what is learnt.
 _FREE = (
     "out",
@@ -32,7 +32,7 @@ _FREE = (
     "train.stop_at",
 )
 _IN_SHARDS = ("seed", "data.", "tokenizer.", "objective.", "model.family")
-_PATHS = ("data.input", "tokenizer.path")
+_PATHS = ("data.input", "tokenizer.path", "model.init")
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,10 @@ class RunFolder:
     def recipe(self) -> Recipe:
         if not storage.exists(self / STORED):
             raise InputError(f"{self.shown} is not a run's folder: it has no {STORED}")
-        return from_tree(parse(self / STORED))
+        recipe = from_tree(parse(self / STORED))
+        if arch := imported.architecture(self / "init", recipe.model.init or ""):
+            arch = replace(arch, dropout=recipe.model.dropout)
+        return recipe.model_copy(update={"imported": arch})
 
     def reconcile(self, recipe: Recipe) -> Recipe:
         """The recipe to go on with, unless it differs in a key that finished work rests on."""

@@ -1,15 +1,16 @@
 """Decides which stages of a run are left, and does them under its lock."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from data_prep import storage
 from data_prep.errors import InputError
 from data_prep.manifest import Manifest
+from data_prep.noise.custom import load_noiser
 from data_prep.sources import Source, find_sources
-from pipeline import capacity, exporting, learning
+from pipeline import capacity, exporting, learning, starting
 from pipeline.display import Display, send_chatter_to
 from pipeline.recipe import Recipe
 from pipeline.recipe_files import STORED
@@ -37,18 +38,22 @@ def train(recipe: Recipe, display: Display) -> dict[str, Any]:
 
 
 def run(recipe: Recipe, display: Display) -> dict[str, Any]:
-    capacity.check(recipe)
-    with _opened(recipe, display) as (recipe, folder, sources):
+    with _opened(recipe, display, capacity.check) as (recipe, folder, sources):
         if not folder.has_model:
             _shards(recipe, folder, sources, (), display)
         return _model(recipe, folder, display)
 
 
 @contextmanager
-def _opened(recipe: Recipe, display: Display) -> Iterator[tuple[Recipe, RunFolder, list[Source]]]:
+def _opened(
+    recipe: Recipe, display: Display, check: Callable[[Recipe], None] = lambda _: None
+) -> Iterator[tuple[Recipe, RunFolder, list[Source]]]:
     """Nothing is written before the checks that need no long work have passed."""
     folder = RunFolder.at(recipe.out)
-    recipe = folder.reconcile(recipe)
+    recipe = folder.reconcile(starting.with_shape(recipe, folder))
+    check(recipe)
+    if noiser := getattr(recipe.objective, "noiser", None):
+        load_noiser(noiser)
     finished = folder.has_shards or (folder.has_model and not recipe.data.input)
     sources = [] if finished else find_sources(recipe.data, folder.url, display.note)
     with folder.locked():
@@ -56,6 +61,7 @@ def _opened(recipe: Recipe, display: Display) -> Iterator[tuple[Recipe, RunFolde
         storage.write(folder / STORED, recipe.to_yaml())
         send_chatter_to(folder / LOG)
         try:
+            starting.store_weights(recipe, folder, display)
             yield recipe, folder, sources
         except Exception as error:
             error.add_note(f"The log is {storage.join(folder.shown, LOG)}.")

@@ -31,7 +31,8 @@ def words(settings):
 
 
 def small_recipe(family, settings):
-    return recipes.load(f"{family}-tiny", words(SMALL | settings))
+    own = {"gpt3": {"model.window": 5}, "albert": {"model.embedding": 10}}.get(family, {})
+    return recipes.load(f"{family}-tiny", words(SMALL | own | settings))
 
 
 def write_jsonl(path, texts):
@@ -57,13 +58,7 @@ def job_for(recipe, pieces):
 
 def prepare(recipe, pieces):
     """The work that Beam would hand out, done in this process."""
-    job = job_for(recipe, pieces)
-    job.begin()
-    for part in range(len(job.parts)):
-        job.tokenize(part)
-    for work in job.plan():
-        job.write(work)
-    return job.finish()
+    return job_for(recipe, pieces).run_here()
 
 
 def tree_bytes(folder):

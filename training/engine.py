@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from training.lamb import Lamb
+from training.models.architecture import matrices_in
 from training.optim import make_optimizer
 from training.precision import DTYPES
 from training.settings import TrainSettings
@@ -53,10 +55,27 @@ class Engine:
         self._engine, self._zero, *_ = deepspeed.initialize(
             model=self.model, optimizer=self._optimizer, config=config, dist_init_required=False
         )
+        if not self.stage and dist.get_world_size() == 1:
+            self._engine.enable_backward_allreduce = False  # it would copy every gradient twice
         for flat in self._masters():  # so that there is something to load into
             step = torch.zeros((), device=flat.device)
             self._optimizer.state[flat] = {m: torch.zeros_like(flat) for m in MOMENTS}
             self._optimizer.state[flat]["step"] = step
+        if isinstance(self._optimizer, Lamb):
+            self._show_matrices(self._optimizer)
+
+    def _show_matrices(self, lamb: Lamb) -> None:
+        """ZeRO hands an optimizer flat tensors, in which LAMB must know each matrix."""
+        lamb.sharded = self.stage > 0
+        for name, parameter in self.model.named_parameters():
+            master, offset, start, count = self._locate(parameter)
+            size = getattr(parameter, "ds_numel", parameter.numel()) // matrices_in(name)
+            for part in range(matrices_in(name)):
+                low, high = max(part * size - start, 0), min((part + 1) * size - start, count)
+                if low < high:
+                    span = slice(offset + low, offset + high)
+                    lamb.spans.setdefault(master, []).append((lamb.matrices, span))
+                lamb.matrices += 1
 
     def __call__(self, *arguments: Any) -> Tensor:
         return self._engine(*arguments)

@@ -18,6 +18,8 @@ class Job:
     shards: str
     checkpoints: str
     metrics: str
+    init: str | None = None
+    """The folder of the imported weights that it starts from."""
     resume: int = 0
     """The step of the checkpoint to go on from; 0 starts anew."""
 

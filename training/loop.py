@@ -59,6 +59,6 @@ def _describe(trainer: Trainer) -> str:
     return (
         f"Training {job.arch.parameters:,} parameters on {split.workers} "
         f"{'GPU' if trainer.device.type == 'cuda' else 'CPU'} worker{'s' * (split.workers > 1)}: "
-        f"{trainer.precision}, ZeRO {job.train.zero}, {split.accumulation} × {split.size} "
+        f"{trainer.precision}, ZeRO {trainer.engine.stage}, {split.accumulation} × {split.size} "
         f"sequences each{', compiled' * trainer.compiled}."
     )

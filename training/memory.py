@@ -23,6 +23,7 @@ def activations(arch: Architecture, seq_len: int, recompute: bool, device: str) 
     """What one sequence keeps for the backward pass."""
     on_cpu = device == "cpu"
     attention = 7 * arch.hidden + (3 * arch.heads * seq_len if on_cpu and arch.dropout else 0)
+    attention += 6 * arch.heads * seq_len * arch.relative
     layer = attention + 3 * arch.hidden + (3 if arch.ffn_dropout else 2) * arch.ffn
     layers = arch.encoder_layers + arch.decoder_layers
     if recompute:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import nn
 
+from training.lamb import Lamb
 from training.models.architecture import is_norm_or_bias
 from training.settings import TrainSettings
 
@@ -13,10 +14,13 @@ def make_optimizer(model: nn.Module, train: TrainSettings) -> torch.optim.Optimi
     named = dict(model.named_parameters())
     groups = [
         {"params": [p for name, p in named.items() if is_norm_or_bias(name) == exempt]}
-        | {"weight_decay": 0.0 if exempt else train.weight_decay}
+        | {"weight_decay": 0.0 if exempt else train.weight_decay, "adaptive": not exempt}
         for exempt in (False, True)
     ]
-    return torch.optim.AdamW(groups, train.lr, (train.beta1, train.beta2), train.eps, fused=True)
+    betas = train.beta1, train.beta2
+    if train.optimizer == "lamb":
+        return Lamb(groups, train.lr, betas, train.eps)
+    return torch.optim.AdamW(groups, train.lr, betas, train.eps, fused=True)
 
 
 def learning_rate(step: int, train: TrainSettings) -> float:

@@ -2,7 +2,8 @@
 
 Step N's global batch is the positions from (N - 1) × batch_size on. Pass P over the corpus reads
 copy P of the shards as it is stored. When the copies run out they are read again, with their
-shards, blocks and each block's rows in a new order.
+shards, blocks and each block's rows in a new order. An online objective's rows are stored clean,
+and get their noise here, from the pass and the position in it.
 """
 
 import bisect
@@ -11,12 +12,14 @@ from itertools import accumulate
 
 from data_prep import seeds
 from data_prep.manifest import Manifest
-from data_prep.noise.base import Row
+from data_prep.noise import online
+from data_prep.noise.base import Objective, Row
 from data_prep.shards import Shard, read_block
 
 
 class Rows:
-    def __init__(self, folder: str, manifest: Manifest, seed: int) -> None:
+    def __init__(self, folder: str, manifest: Manifest, objective: Objective, seed: int) -> None:
+        self._objective = objective
         self._folder, self._manifest, self._seed = folder, manifest, seed
         self.per_pass = manifest.splits["train"]["rows"]
         self._block = lru_cache(4)(self._read)
@@ -24,11 +27,18 @@ class Rows:
 
     def train(self, position: int) -> Row:
         number, index = divmod(position, self.per_pass)
-        return self._row(*self._shards_of(number), index, number)
+        return self._noised(self._row(*self._shards_of(number), index, number), number, index)
 
     def valid(self, index: int) -> Row:
         shards = self._manifest.valid
-        return self._row(shards, [0, *accumulate(shard.rows for shard in shards)], index, 0)
+        stored = self._row(shards, [0, *accumulate(shard.rows for shard in shards)], index, 0)
+        return self._noised(stored, "valid", index)
+
+    def _noised(self, stored: Row, *key: int | str) -> Row:
+        if not self._objective.online:
+            return stored
+        rng = seeds.generator(self._seed, "online", *key)
+        return self._objective.row(online.to_window(stored), self._manifest.vocabulary, rng)
 
     def _order_shards(self, number: int) -> tuple[list[Shard], list[int]]:
         copies = self._manifest.train

@@ -22,6 +22,14 @@ class ModelSettings(Settings):
     """Every dropout in the model."""
     max_positions: int = Field(512, ge=8)
     """The longest sequence that the model will ever take."""
+    init: str | None = None
+    """Start from this run, `transformers` folder or hub name, with its shape and tokenizer."""
+    window: int | None = Field(None, ge=1)
+    """GPT-3: every second layer sees only so many tokens; all layers are dense when null."""
+    embedding: int | None = Field(None, ge=1)
+    """ALBERT: the embeddings' width; 128 when null."""
+    share: Literal["all", "attention", "ffn", "none"] | None = None
+    """ALBERT: what all layers share: `all` (as when null), `attention`, `ffn` or `none`."""
 
     @model_validator(mode="after")
     def _heads_divide_hidden(self) -> Self:
@@ -47,6 +55,8 @@ class TrainSettings(Settings):
     """How the learning rate falls after the warm-up."""
     final_lr_share: float = Field(0.1, ge=0, le=1)
     """The share of its peak to which the learning rate falls."""
+    optimizer: Literal["adamw", "lamb"] = "adamw"
+    """LAMB scales each matrix's Adam step to the matrix's own norm."""
     beta1: float = Field(0.9, ge=0, lt=1)
     """Adam's decay of the mean gradient."""
     beta2: float = Field(0.98, ge=0, lt=1)

@@ -22,6 +22,7 @@ class Progress:
 
 def restore(engine: Engine, job: Job) -> Progress:
     saved = Checkpoint.open(job.checkpoints, job.resume) if job.resume else None
+    first = Checkpoint.open(job.init, 0) if job.init and not saved else None
     shapes = job.arch.shapes()
     for name, start, tensors in engine.pieces():
         count = len(tensors["weight"])
@@ -30,6 +31,9 @@ def restore(engine: Engine, job: Job) -> Progress:
                 tensor.copy_(torch.from_numpy(saved.read(f"{name}/{kind}", start, count)))
         else:
             whole = initial_weight(job.arch, name, shapes[name], job.seed).ravel()
+            if first and name in first.shapes:
+                known = first.weight(name).ravel()
+                whole[: len(known)] = known  # tokens that were added to the vocabulary come last
             tensors["weight"].copy_(torch.from_numpy(whole[start : start + count]))
     engine.publish()
     if not saved:

@@ -34,9 +34,12 @@ class Trainer:
         self.manifest = Manifest.load(job.shards)
         self.task = pretraining_task(job.arch, job.objective, self.manifest.vocabulary, job.seq_len)
         self.precision = choose_precision(train.precision, device)
+        if place.workers == 1 and self.precision == "fp32":
+            # There is nothing to shard and no master copy to keep: ZeRO would only copy buffers.
+            train = train.model_copy(update={"zero": 0})
         self.compiled = choose_compile(job, self.precision, device, self.note)
         self.split = Split.of(train.batch_size, place.workers, self._most_rows())
-        self._rows = Rows(job.shards, self.manifest, job.seed)
+        self._rows = Rows(job.shards, self.manifest, job.objective, job.seed)
         self.engine = Engine(
             lambda: Transformer(job.arch, self.compiled, train.activation_checkpointing),
             train,
@@ -101,7 +104,7 @@ class Trainer:
         count = min(self.job.train.eval_examples, self.manifest.splits["valid"]["rows"])
         if not count:
             return None
-        rows = Rows(self.job.shards, self.manifest, self.job.seed)
+        rows = Rows(self.job.shards, self.manifest, self.job.objective, self.job.seed)
         split = Split.of(count, self.place.workers, self.split.size)
         places = split.places(count, self.place.rank)
         return make_share(rows.valid, places, split.size, self.task, False)

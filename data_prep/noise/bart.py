@@ -9,13 +9,15 @@ import numpy as np
 from numpy.random import Generator
 from pydantic import Field
 
-from data_prep.noise.base import Objective, Row, Vocabulary, Window
+from data_prep.noise.base import Row, Vocabulary, Window, round_at_random
+from data_prep.noise.custom import Customizable
 
 
-class Denoising(Objective):
+class Denoising(Customizable):
     needs: ClassVar[tuple[str, ...]] = ("bos", "eos", "pad", "mask")
     wraps: ClassVar[bool] = True
 
+    name: str = "denoising"
     permute: float = Field(1.0, ge=0, le=1)
     """Sentence permutation: the share of a document's sentences that are shuffled."""
     rotate: float = Field(0.0, ge=0, le=1)
@@ -31,7 +33,7 @@ class Denoising(Objective):
 
     @property
     def uses_sentences(self) -> bool:
-        return self.permute > 0
+        return self.permute > 0 and not self.noiser
 
     def window(self, seq_len: int) -> tuple[int, int]:
         return seq_len - 2, seq_len - 2
@@ -40,12 +42,21 @@ class Denoising(Objective):
         return {"original": seq_len, "input": seq_len}
 
     def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
-        bos, eos, mask = vocabulary.bos, vocabulary.eos, vocabulary.mask
-        assert mask is not None
-        # The row's own start and end tokens stand in for an end token at the window's edge.
-        inner = slice(int(window.tokens[0] == eos), -1 if window.tokens[-1] == eos else None)
-        clean, starts_sentence = window.tokens[inner], window.starts_sentence[inner]
+        window = window.without_edges(vocabulary.eos)
+        if self.noiser:
+            noised = self.custom_noise(window.tokens, vocabulary, rng, same_length=False)
+        else:
+            noised = self._noise(window, vocabulary, rng)
+        start, end = [vocabulary.bos], [vocabulary.eos]
+        return {
+            "original": np.concatenate([start, window.tokens, end]),
+            "input": np.concatenate([start, noised, end]),
+        }
 
+    def _noise(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> np.ndarray:
+        clean, starts_sentence = window.tokens, window.starts_sentence
+        eos, mask = vocabulary.eos, vocabulary.mask
+        assert mask is not None
         tokens = clean.copy()
         ends = [*np.flatnonzero(clean == eos).tolist(), len(clean)]
         for start, end in zip([0, *(end + 1 for end in ends)], ends, strict=False):
@@ -61,20 +72,21 @@ class Denoising(Objective):
         if self.delete:
             doomed = (rng.random(len(tokens)) < self.delete) & (tokens != eos) & (tokens != mask)
             tokens = tokens[~doomed]
-        return {
-            "original": np.concatenate([[bos], clean, [eos]]),
-            "input": np.concatenate([[bos], tokens, [eos]]),
-        }
+        return tokens
 
     def input_and_target(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
         return row["input"], row["original"]
+
+    def decoder_start(self, row: Row, vocabulary: Vocabulary) -> tuple[int, int]:
+        """The decoder's first token, and its position."""
+        return vocabulary.eos, 0
 
 
 def permute(tokens: np.ndarray, starts: np.ndarray, share: float, rng: Generator) -> np.ndarray:
     """Shuffle `share` of the sentences among their own places."""
     edges = [0, *(np.flatnonzero(starts[1:]) + 1).tolist(), len(tokens)]
     order = np.arange(len(edges) - 1)
-    moving = rng.permutation(order)[: _round(share * len(order), rng)]
+    moving = rng.permutation(order)[: round_at_random(share * len(order), rng)]
     order[np.sort(moving)] = moving
     return np.concatenate([tokens[edges[i] : edges[i + 1]] for i in order.tolist()])
 
@@ -87,7 +99,7 @@ def infill(
     A span of length 0 inserts a mask, as long as the result is no longer than `tokens`.
     """
     places = np.flatnonzero(plain)
-    budget = _round(share * len(places), rng)
+    budget = round_at_random(share * len(places), rng)
     if not budget:
         return tokens
     lengths = _span_lengths(budget, mean, rng)  # [spans]
@@ -118,8 +130,3 @@ def _span_lengths(budget: int, mean: float, rng: Generator) -> np.ndarray:
     last = totals.searchsorted(budget)
     lengths[last] -= totals[last] - budget
     return rng.permutation(lengths[: last + 1])
-
-
-def _round(value: float, rng: Generator) -> int:
-    """Round up or down at random, so that shares hold on average for short texts too."""
-    return int(value + rng.random())

@@ -1,15 +1,21 @@
-"""What an objective is: a pure function from a window of the corpus to a stored row."""
+"""What an objective is: a pure function from a window of the corpus to a row."""
 
 from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 from data_prep.settings import Settings
 
 Row = dict[str, np.ndarray]
-"""One example: named sequences of token ids without padding. `original` is the clean one."""
+"""One example: named sequences of numbers without padding. `original` is the clean text."""
+
+IGNORED = -100
+"""A target where nothing is predicted."""
 
 
 @dataclass(frozen=True)
@@ -21,10 +27,21 @@ class Vocabulary:
     pad: int | None = None
     unk: int | None = None
     mask: int | None = None
+    tags: tuple[int, ...] = ()
+    """The ids of the objective's `tags`."""
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Vocabulary":
-        return cls(**{**stored, "special": tuple(stored["special"])})
+        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()})
+
+    @cached_property
+    def is_plain(self) -> np.ndarray:
+        """For each id, whether it is text and not a special token."""
+        return ~np.isin(np.arange(self.size), self.special)
+
+    @cached_property
+    def plain(self) -> np.ndarray:
+        return np.flatnonzero(self.is_plain)
 
 
 class Window(NamedTuple):
@@ -32,6 +49,28 @@ class Window(NamedTuple):
 
     tokens: np.ndarray
     starts_sentence: np.ndarray
+    starts_word: np.ndarray
+    source: int = 0
+    """Which entry of `data.input` it is from, where the objective cuts its own windows."""
+    other: "Window | None" = None
+    """A window of another document, where the objective asks for one."""
+
+    def part(self, span: slice) -> "Window":
+        arrays = self.tokens[span], self.starts_sentence[span], self.starts_word[span]
+        return Window(*arrays, self.source)
+
+    def without_edges(self, eos: int) -> "Window":
+        """A row's own start and end tokens stand in for an end token at the window's edge."""
+        return self.part(slice(int(self.tokens[0] == eos), -1 if self.tokens[-1] == eos else None))
+
+
+class Cut(NamedTuple):
+    """Where a window lies in a run of documents."""
+
+    start: int
+    length: int
+    document: int
+    """The one in which it starts."""
 
 
 class Objective(Settings):
@@ -41,24 +80,80 @@ class Objective(Settings):
     """The special tokens that it uses."""
     wraps: ClassVar[bool] = False
     """Whether a sequence stands between a start and an end token."""
+    pairs: ClassVar[bool] = False
+    """Whether a sequence is two segments, with a `label` to predict of them."""
+    wants_other: ClassVar[bool] = False
     noisy: ClassVar[bool] = True
     """Whether a row depends on the generator."""
+
+    name: str
+    online: bool = False
+    """Store one clean copy and make new noise in the loader, for every pass."""
 
     @property
     def uses_sentences(self) -> bool:
         return False
 
+    @property
+    def tags(self) -> list[str]:
+        """Special tokens of its own."""
+        return []
+
+    def language(self, source: int, default: str) -> str:
+        return default
+
+    def check(self, documents: int, sentences: int) -> None:
+        """Refuse a corpus that this objective cannot learn from."""
+
     @abstractmethod
     def window(self, seq_len: int) -> tuple[int, int]:
-        """The length of a window, and the distance from one to the next."""
+        """The greatest length of a window, and the distance from one to the next."""
 
     @abstractmethod
     def widths(self, seq_len: int) -> dict[str, int]:
         """The greatest length of each sequence of a row."""
 
     @abstractmethod
-    def row(self, window: Window, vocabulary: Vocabulary, rng: np.random.Generator) -> Row: ...
+    def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row: ...
 
     @abstractmethod
     def input_and_target(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
         """What the model is given, and what it must produce."""
+
+
+class CutAtSentences(Objective):
+    """An objective whose windows end where sentences do, not at fixed distances."""
+
+    wraps: ClassVar[bool] = True
+
+    @property
+    def uses_sentences(self) -> bool:
+        return True
+
+    @abstractmethod
+    def cuts(self, documents: Sequence[np.ndarray], most: int, rng: Generator) -> Iterator[Cut]:
+        """Windows of up to `most` tokens. A document is the lengths of its sentences."""
+
+
+def sentences(documents: Sequence[np.ndarray], most: int) -> Iterator[Cut]:
+    """Each sentence; one that is longer than `most` in even parts."""
+    start = 0
+    for number, lengths in enumerate(documents):
+        for length in lengths.tolist():
+            parts = -(-length // most)
+            for part in range(parts):
+                size = (part + 1) * length // parts - part * length // parts
+                yield Cut(start, size, number)
+                start += size
+        start += 1  # the end token
+
+
+def round_at_random(value: float, rng: Generator) -> int:
+    """So that shares hold on average for short texts too."""
+    return int(value + rng.random())
+
+
+def in_place_target(original: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    target = np.full(len(original), IGNORED)
+    target[chosen] = original[chosen]
+    return target

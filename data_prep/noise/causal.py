@@ -10,6 +10,8 @@ from data_prep.noise.base import Objective, Row, Vocabulary, Window
 class NextToken(Objective):
     noisy: ClassVar[bool] = False
 
+    name: str = "next_token"
+
     def window(self, seq_len: int) -> tuple[int, int]:
         # Neighbours share a token, so that every token is a target once.
         return seq_len + 1, seq_len

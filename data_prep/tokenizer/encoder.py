@@ -69,6 +69,9 @@ class _Tokenizers:
         return self.encode_with_ends(text)[0]
 
     def encode_with_ends(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        encoding = self._pipeline.encode(text, add_special_tokens=False)
+        if self._special.isdisjoint(found := encoding.ids):
+            return np.array(found, np.uint32), np.array([end for _, end in encoding.offsets], int)
         tokens = list(self._tokens(text, 0))
         ids, ends = np.array(tokens, dtype=np.int64).reshape(-1, 2).T
         return ids.astype(np.uint32), ends

@@ -20,7 +20,7 @@ PIECES = "tokenizer.model"
 PIPELINE = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
 
-_USUAL = {"bos": "<s>", "eos": "</s>", "pad": "<pad>", "unk": "<unk>", "mask": "<mask>"}
+USUAL = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>", "mask": "<mask>"}
 
 
 @dataclass
@@ -91,40 +91,41 @@ def _from_transformers(name: str, shown: str) -> Draft:
         raise InputError(f"tokenizer.path: {shown} holds no vocabulary")
     tokens = loaded.special_tokens_map
     roles = {"bos": tokens.get("cls_token"), "eos": tokens.get("sep_token")}
-    roles |= {role: tokens[f"{role}_token"] for role in _USUAL if f"{role}_token" in tokens}
+    roles |= {role: tokens[f"{role}_token"] for role in USUAL if f"{role}_token" in tokens}
     return Draft(pipeline, {role: token for role, token in roles.items() if token})
 
 
-def save(draft: Draft, objective: Objective, folder: str, origin: str) -> None:
-    """Store a tokenizer with the special tokens that `objective` needs, appended if it lacks them.
-
-    `origin` says what it was made from, so that a later command can tell whether it still fits.
-    """
+def fitted(draft: Draft, objective: Objective) -> tuple[Tokenizer, dict[str, str], Vocabulary]:
+    """The tokenizer with the special tokens that `objective` needs, appended if it lacks them."""
     pipeline = Tokenizer.from_str(draft.pipeline.to_str())
     pipeline.no_padding()
     pipeline.no_truncation()
-    roles = {role: _USUAL[role] for role in objective.needs} | draft.roles
+    roles = {role: USUAL[role] for role in objective.needs} | draft.roles
     if not objective.wraps:
         roles["bos"] = roles["eos"]  # in a packed stream, a document starts after an end token
-    for role, token in roles.items():
+    for role, token in [*roles.items(), *(("tag", tag) for tag in objective.tags)]:
         # The mask stands for a word with the space before it.
         pipeline.add_special_tokens([AddedToken(token, lstrip=role == "mask", normalized=False)])
     ids: dict[str, Any] = {role: pipeline.token_to_id(token) for role, token in roles.items()}
     before, after = (["bos"], ["eos"]) if objective.wraps else ([], [])
+    second = ["$B:1", "eos:1"] if objective.pairs else [*after, "$B", *after]
     pipeline.post_processor = processors.TemplateProcessing(
         single=[*before, "$A", *after],
-        pair=[*before, "$A", *after, *after, "$B", *after],
+        pair=[*before, "$A", *after, *second],
         special_tokens=[
             {"id": role, "ids": [ids[role]], "tokens": [roles[role]]} for role in before + after
         ],
     )
-    added = pipeline.get_added_tokens_decoder()
-    known = Vocabulary(
-        size=max(pipeline.get_vocab().values()) + 1,
-        special=tuple(sorted(index for index, token in added.items() if token.special)),
-        **ids,
-    )
+    added, known = pipeline.get_added_tokens_decoder(), pipeline.get_vocab()
+    special = tuple(sorted(index for index, token in added.items() if token.special))
+    tags = tuple(known[tag] for tag in objective.tags)
+    return pipeline, roles, Vocabulary(max(known.values()) + 1, special, tags=tags, **ids)
 
+
+def save(draft: Draft, objective: Objective, folder: str, origin: str) -> None:
+    """`origin` says what it was made from, so that a later command can tell if it still fits."""
+    pipeline, roles, known = fitted(draft, objective)
+    inputs = ["input_ids", *["token_type_ids"] * objective.pairs, "attention_mask"]
     storage.remove(storage.join(folder, DESCRIPTION))
     storage.remove(folder)
     if draft.pieces:
@@ -134,7 +135,7 @@ def save(draft: Draft, objective: Objective, folder: str, origin: str) -> None:
         storage.join(folder, CONFIG),
         {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_input_names": ["input_ids", "attention_mask"],
+            "model_input_names": inputs,
             "clean_up_tokenization_spaces": False,
             **{f"{role}_token": roles[role] for role in sorted(roles)},
         },

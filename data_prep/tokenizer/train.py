@@ -1,4 +1,4 @@
-"""Training a lossless SentencePiece model on a sample of the corpus."""
+"""Training a lossless tokenizer on a sample of the corpus."""
 
 import io
 import math
@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2 as pb
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from data_prep.errors import InputError
 from data_prep.settings import DataSettings, TokenizerSettings
 from data_prep.sources import Source
 from data_prep.tokenizer.convert import SCORE_GRID
+from data_prep.tokenizer.folder import USUAL, Draft, from_pieces
 
 # Unigram training gives other ids on another thread count, so the count is fixed.
 _THREADS = 16
@@ -54,10 +56,33 @@ def _lines(source: Source, data: DataSettings) -> Iterator[str]:
             yield match[0]
 
 
+def _sample_for(
+    sources: list[Source], data: DataSettings, settings: TokenizerSettings
+) -> list[str]:
+    return sample(sources, data, settings.sample_chars or max(2_000_000, 500 * settings.vocab_size))
+
+
+def train_draft(sources: list[Source], data: DataSettings, settings: TokenizerSettings) -> Draft:
+    if settings.algorithm != "byte_bpe":
+        return from_pieces(train(sources, data, settings))
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=settings.vocab_size,
+        special_tokens=list(USUAL.values()),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(_sample_for(sources, data, settings), trainer)
+    if tokenizer.get_vocab_size() < settings.vocab_size:
+        raise _too_large(settings.vocab_size, tokenizer.get_vocab_size())
+    return Draft(tokenizer, dict(USUAL))
+
+
 def train(sources: list[Source], data: DataSettings, settings: TokenizerSettings) -> bytes:
-    """The serialised model. Its first ids are BART's: <s>, <pad>, </s>, <unk>; then <mask>."""
-    chars = settings.sample_chars or max(2_000_000, 500 * settings.vocab_size)
-    lines = sample(sources, data, chars)
+    """A serialised SentencePiece model. Its first ids are <s>, <pad>, </s>, <unk> and <mask>."""
+    lines = _sample_for(sources, data, settings)
     written = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -86,12 +111,16 @@ def train(sources: list[Source], data: DataSettings, settings: TokenizerSettings
     return model.SerializeToString()
 
 
+def _too_large(vocab_size: int, most: int) -> InputError:
+    way_out = f"Set it to {most} or less, or add" if most >= 300 else "Add"
+    return InputError(
+        f"tokenizer.vocab_size={vocab_size} is too large for this corpus. {way_out} more text."
+    )
+
+
 def _explain(message: str, vocab_size: int) -> InputError:
     if match := re.search(r"too high.*<= (\d+)", message):
-        way_out = f"Set it to {match[1]} or less, or add" if int(match[1]) >= 300 else "Add"
-        return InputError(
-            f"tokenizer.vocab_size={vocab_size} is too large for this corpus. {way_out} more text."
-        )
+        return _too_large(vocab_size, int(match[1]))
     if match := re.search(r"smaller than required_chars\. \d+ vs (\d+)", message):
         return InputError(
             f"tokenizer.vocab_size={vocab_size} is too small for this corpus's characters. "

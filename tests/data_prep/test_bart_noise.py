@@ -14,7 +14,7 @@ MASK, TOKENS = 4, np.arange(10, 136)
 
 def noised(count=300, **noisers):
     objective = Denoising(**{"permute": 0, "infill": 0} | noisers)
-    window = Window(TOKENS, np.arange(126) % 21 == 0)
+    window = Window(TOKENS, np.arange(126) % 21 == 0, TOKENS > 0)
     rng = np.random.default_rng(0)
     return [objective.row(window, VOCABULARY, rng)["input"][1:-1] for _ in range(count)]
 
@@ -59,7 +59,7 @@ shares = st.sampled_from([0, 0.3, 1])
     st.integers(0, 99),
 )
 def test_any_combination_fits_and_keeps_the_ends_of_documents(tokens, noisers, seed):
-    window = Window(np.array(tokens), np.array(tokens) == 10)
+    window = Window(np.array(tokens), np.array(tokens) == 10, np.array(tokens) > 0)
     first, again = (
         Denoising(**noisers).row(window, VOCABULARY, np.random.default_rng(seed)) for _ in range(2)
     )

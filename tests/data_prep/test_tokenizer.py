@@ -14,7 +14,7 @@ from data_prep.settings import DataSettings, TokenizerSettings
 from data_prep.sources import find_sources
 from data_prep.tokenizer import folder
 from data_prep.tokenizer.encoder import load_encoder
-from data_prep.tokenizer.train import sample, train
+from data_prep.tokenizer.train import sample, train, train_draft
 
 AWKWARD = "Lei nº 5,  3.0,\n\n\tthe   class 日本語 🙂 <0x41> <b> "
 any_text = st.lists(
@@ -33,12 +33,16 @@ def saved(draft, where, objective=None):
     return load_encoder(str(where)), AutoTokenizer.from_pretrained(where)
 
 
-@pytest.fixture(scope="module", params=["unigram", "bpe"])
+@pytest.fixture(scope="module", params=["unigram", "bpe", "byte_bpe"])
 def both(request, corpus, tmp_path_factory):
-    model = trained(corpus, vocab_size=1500, algorithm=request.param)
+    data = DataSettings(input=str(corpus))
+    settings = TokenizerSettings(vocab_size=1500, algorithm=request.param)
+    draft, again = (train_draft(find_sources(data, "out", print), data, settings) for _ in range(2))
+    assert draft.pipeline.to_str() == again.pipeline.to_str()
     where = tmp_path_factory.mktemp("tokenizer")
-    encoder, exported = saved(folder.from_pieces(model), where)
-    assert folder.describe(str(where))["encoder"] == "sentencepiece"
+    encoder, exported = saved(draft, where)
+    fast = folder.describe(str(where))["encoder"] == "sentencepiece"
+    assert fast == (request.param != "byte_bpe")
     return encoder, exported
 
 

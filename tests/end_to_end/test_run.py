@@ -33,8 +33,9 @@ def test_from_text_to_a_model(lacuna, tmp_path):
 
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(result["model"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(result["model"])
-    rows = Rows(str(run / "shards"), Manifest.load(str(run / "shards")), 0)
-    loss = their_loss(model, Denoising(), list(map(rows.valid, range(9))))
+    manifest = Manifest.load(str(run / "shards"))
+    rows = Rows(str(run / "shards"), manifest, Denoising(), 0)
+    loss = their_loss(model, Denoising(), manifest.vocabulary, list(map(rows.valid, range(9))))
     assert loss.item() == approx(result["valid_loss"], abs=1e-4)
     assert transformers.pipeline("fill-mask", model, tokenizer=tokenizer)("It is <mask>.")
 
@@ -139,3 +140,15 @@ def test_quick_answers_load_no_large_library(lacuna, words, status):
     loaded = {line.rpartition("|")[2].strip() for line in lines}
     assert "typer" in loaded
     assert not loaded & {"torch", "ray", "apache_beam", "transformers", "deepspeed"}
+
+
+def test_the_documented_noiser_in_beam_and_in_the_loader(lacuna, tmp_path):
+    page = (ROOT / "docs/families.md").read_text()
+    (tmp_path / "my_noise.py").write_text(page.split("```python\n")[1].split("```")[0])
+    recipe = ["bart-tiny", *lacuna.small, "objective.noiser=my_noise.py:swap_neighbours"]
+    lacuna("prepare", *recipe, "out=stored")
+    lacuna("run", *recipe, "out=online", "objective.online=true", "train.steps=2")
+    for out in ("stored", "online"):
+        examples = lacuna.json("inspect", out, "-n", "20")
+        assert all(sorted(e["input"]) == sorted(e["original"]) for e in examples)
+        assert any(e["input"] != e["original"] for e in examples)

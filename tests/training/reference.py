@@ -6,8 +6,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import pad_sequence
 
+from benchmarks.peer import peer_batch, permuted
 from data_prep import storage
 from training.hub import export
 from training.models.initial import initial_weight
@@ -44,44 +46,99 @@ def their_model(family, arch, vocabulary, weights):
     return model
 
 
-def _padded(sequences, fill):
-    return pad_sequence([torch.tensor(s) for s in sequences], True, fill)
+def their_loss(model, objective, vocabulary, rows, seq_len=32):
+    """Each term's mean over all targets of `rows`, taken as one batch, added up."""
+    kind = model.config.model_type
+    batch = peer_batch(kind, objective, vocabulary, rows)
+    if "gpt" in kind:  # their own shift would lose each row's last target
+        targets = pad_sequence([torch.tensor(row["original"][1:]) for row in rows], True, -100)
+        return F.cross_entropy(model(batch["input_ids"]).logits.flatten(0, 1), targets.flatten())
+    if kind == "xlnet":
+        return _with_memory(model, objective, vocabulary, rows, batch, seq_len)
+    if objective.name != "masked_span":
+        return model(**batch).loss
+    # Their decoder takes no position ids, so its position table is answered for.
+    first = (batch["input_ids"] == vocabulary.mask).long().argmax(1, keepdim=True)
+    places = (first + 1 + torch.arange(batch["labels"].shape[1])).clamp(max=seq_len)
+    table = model.model.decoder.embed_positions
+    with table.register_forward_hook(lambda *_: table.weight[places]):
+        return model(**batch).loss
 
 
-def their_loss(model, objective, rows):
-    """The mean over all targets of `rows`, taken as one batch."""
-    inputs, targets = zip(*map(objective.input_and_target, rows), strict=True)
-    ids, labels = _padded(inputs, 1), _padded(targets, -100)
-    mask = _padded([np.ones_like(sequence) for sequence in inputs], 0)
-    if model.config.is_encoder_decoder:
-        return model(ids, attention_mask=mask, labels=labels).loss
-    logits = model(ids, attention_mask=mask).logits
-    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+def _with_memory(model, objective, vocabulary, rows, batch, seq_len):
+    length = objective.segment_length(seq_len)
+    model.transformer.mem_len = objective.memory or length
+    total, memory = 0, None
+    for start in range(0, batch["input_ids"].shape[1], length):
+        part = {
+            name: batch[name][:, start : start + length] for name in ("input_ids", "attention_mask")
+        }
+        orders = [[p - start for p in r["order"].tolist() if 0 <= p - start < length] for r in rows]
+        part |= permuted(part, orders, vocabulary)
+        labels = part.pop("labels").flatten()
+        output = model(**part, mems=memory, use_mems=True)
+        total += F.cross_entropy(output.logits.flatten(0, 1), labels, reduction="sum")
+        memory = output.mems
+    return total / sum(len(row["order"]) for row in rows)
+
+
+class PlainLamb(torch.optim.AdamW):
+    """Algorithm 2 of the paper: AdamW's step, scaled to the learning rate times the norm."""
+
+    @torch.no_grad()
+    def step(self):
+        matrices, lr = self.param_groups[0]["params"], self.param_groups[0]["lr"]
+        before = [matrix.clone() for matrix in matrices]
+        super().step()
+        for matrix, old in zip(matrices, before, strict=True):
+            move = matrix - old
+            matrix.copy_(old + move * lr * old.norm() / move.norm())
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.scale = scale
+
+    def forward(self, weight):
+        return weight * self.scale
+
+    def right_inverse(self, weight):
+        return weight / self.scale
 
 
 def plain_loop(run):
     """Each step's loss and gradient norm, and the held-out loss at the end."""
-    job, train = run.job, run.job.train
+    job, train, vocabulary = run.job, run.job.train, run.manifest.vocabulary
     weights = first_weights(job.arch, job.seed)
-    model = their_model(run.recipe.family, job.arch, run.manifest.vocabulary, weights).train()
+    model = their_model(run.recipe.family, job.arch, vocabulary, weights).train()
+    for name, layer in list(model.named_modules()):
+        if job.arch.window and name.endswith("q_proj"):  # GPT-3 learns Q before its scale
+            scale = Scaled((job.arch.hidden // job.arch.heads) ** -0.5)
+            parametrize.register_parametrization(layer, "weight", scale)
+    exempt = {p: p.ndim == 1 or name.endswith("bias") for name, p in model.named_parameters()}
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1]},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0},
+        {"params": [p for p in exempt if not exempt[p]]},
+        {"params": [p for p in exempt if exempt[p]], "weight_decay": 0},
     ]
-    betas = train.beta1, train.beta2
-    optimizer = torch.optim.AdamW(groups, train.lr, betas, train.eps, train.weight_decay)
-    rows, losses, norms = Rows(job.shards, run.manifest, job.seed), [], []
+    kind = PlainLamb if train.optimizer == "lamb" else torch.optim.AdamW
+    optimizer = kind(groups, train.lr, (train.beta1, train.beta2), train.eps, train.weight_decay)
+    rows, losses, norms = Rows(job.shards, run.manifest, job.objective, job.seed), [], []
     for index in range(train.steps):
         done = (index - train.warmup_steps) / (train.steps - train.warmup_steps)
         share = (index + 1) / train.warmup_steps if done < 0 else 0.55 + 0.45 * np.cos(np.pi * done)
         for group in optimizer.param_groups:
             group["lr"] = train.lr * share
         batch = [rows.train(index * train.batch_size + i) for i in range(train.batch_size)]
-        loss = their_loss(model, job.objective, batch)
+        loss = their_loss(model, job.objective, vocabulary, batch, job.seq_len)
         loss.backward()
         norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip)))
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
     held_out = [rows.valid(index) for index in range(train.eval_examples)]
-    return losses, norms, their_loss(model.eval(), job.objective, held_out).item()
+    return (
+        losses,
+        norms,
+        their_loss(model.eval(), job.objective, vocabulary, held_out, job.seq_len).item(),
+    )

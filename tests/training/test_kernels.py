@@ -71,17 +71,19 @@ def test_dropout_drops_its_share_and_keeps_the_mean(p):
     assert_same(dropout.dropout_add(x, residual, p), residual + x * kept / (1 - p), [x, residual])
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_attention_with_dropout(monkeypatch, causal):
+@pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (True, 4)])
+def test_attention_with_dropout(monkeypatch, causal, window):
     monkeypatch.setattr(attention, "_QUERY_CHUNK", 4)
     q, k, v = inputs = leaves(*[(2, 3, 10, 8)] * 3)
     mask = None if causal else (torch.arange(10) < torch.tensor([[10], [6]]))[:, None, None]
-    keys = torch.arange(10) % 3 != 1
+    keys = torch.arange(10) % 3 != 1 if not window else torch.ones(10)
 
     def keep_mask(scores, p):
         return keys[: scores.shape[-1]].float().expand_as(scores), 1 / (1 - p)
 
     with mock.patch.object(attention, "keep_mask", keep_mask):
-        ours = attention.attention(q, k, v, mask, causal, 0.25)
-    plain = F.scaled_dot_product_attention(q, k, v * keys[:, None] / 0.75, mask, 0, causal)
-    assert_same(ours, plain, inputs)
+        ours = attention.attention(q, k, v, mask, causal, 0.25, window)
+    if causal:
+        behind = torch.arange(10)[:, None] - torch.arange(10)
+        mask = (behind >= 0) & (behind < (window or 10))
+    assert_same(ours, F.scaled_dot_product_attention(q, k, v * keys[:, None] / 0.75, mask), inputs)

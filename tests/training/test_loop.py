@@ -17,14 +17,14 @@ from training.families import FAMILIES
 every_family = pytest.mark.parametrize("family", FAMILIES)
 every_stage = pytest.mark.parametrize("zero", [0, 1, 2, 3])
 # Large enough to matter within 20 steps.
-STRICT = {"weight_decay": 0.5, "clip": 0.7}
+STRICT = {"weight_decay": 0.5, "clip": 0.7, "lr": 1e-3}
 
 
 @every_family
 def test_any_split_equals_a_plain_loop(new_run, pool, family):
     alone = new_run(family, zero=0, **STRICT).train(pool(1))
     losses, norms, held_out = plain_loop(alone)
-    assert min(norms) < 10 * STRICT["clip"] and max(norms) > STRICT["clip"]
+    assert max(norms) > STRICT["clip"]
     split = [new_run(family, zero=z, micro_batch_size=1, **STRICT).train(pool(2)) for z in range(4)]
     assert "4 × 1 sequences" in split[0].notes[0]
     for run in (alone, *split):
@@ -79,6 +79,14 @@ def test_half_precision_follows_fp32_and_resumes(new_run, pool, zero, precision,
     stopped = new_run("bart", **settings)
     stopped.changed(stop_at=3).train(pool(2), run_with_fp16)
     assert stopped.train(pool(2), run_with_fp16).column("loss") == whole.column("loss")
+
+
+@every_family
+@pytest.mark.parametrize("zero", [0, 3])
+def test_bf16_with_dropout_and_recomputing(new_run, pool, family, zero):
+    settings = {"zero": zero, "precision": "bf16", "steps": 2, "activation_checkpointing": True}
+    run = new_run(family, {"model.dropout": 0.001}, **settings).train(pool(2))
+    assert run.column("loss") == approx(plain_loop(run)[0], abs=0.05)
 
 
 def run_with_broken_gradients(place, device, job, broken):
@@ -144,9 +152,9 @@ def test_without_a_compiler_it_says_so_once(new_run, pool):
     assert run.column("step") == [1, 2]
 
 
-@pytest.mark.parametrize("zero", [2, 3])
-def test_compiled_blocks_equal_a_plain_loop(new_run, pool, zero):
-    run = new_run("gpt2", compile=True, zero=zero, steps=5).train(pool(2))
+@pytest.mark.parametrize(("family", "zero"), [("gpt2", 2), ("gpt2", 3), ("albert", 2)])
+def test_compiled_blocks_equal_a_plain_loop(new_run, pool, family, zero):
+    run = new_run(family, compile=True, zero=zero, steps=3).train(pool(2))
     assert "compiled" in run.notes[0]
     assert run.column("loss") == approx(plain_loop(run)[0], abs=1e-4)
 

@@ -6,12 +6,13 @@ import torch
 from pytest import approx
 from torch.testing import assert_close
 
-from data_prep.noise.base import Vocabulary
+from pipeline.planning import plan
 from pipeline.recipe import load
 from tests.training.reference import our_model, rough_weights, their_loss, their_model
 from training.families import FAMILIES
 from training.hub import export
-from training.hub.names import to_theirs
+from training.hub.importing import read_architecture, read_weights
+from training.hub.names import to_ours
 from training.optim import learning_rate
 from training.order import Rows
 from training.settings import TrainSettings
@@ -25,7 +26,13 @@ class Subject:
         self.ours = our_model(job.arch, weights)
         self.theirs = their_model(run.recipe.family, job.arch, vocabulary, weights)
         self.task = pretraining_task(job.arch, job.objective, vocabulary, job.seq_len)
-        self.rows = list(map(Rows(job.shards, run.manifest, 0).train, range(5)))
+        self.rows = list(map(Rows(job.shards, run.manifest, job.objective, 0).train, range(5)))
+
+    def their_loss(self, rows):
+        job = self.run.job
+        return their_loss(
+            self.theirs, job.objective, self.run.manifest.vocabulary, rows, job.seq_len
+        )
 
     def sums(self, rows, size=None):
         arrays, counts, _ = self.task.collate(rows, size or len(rows))
@@ -33,23 +40,41 @@ class Subject:
         return self.task.losses(self.ours, inputs), torch.tensor(counts)
 
 
-@pytest.fixture(params=FAMILIES)
+VARIANTS = {
+    **{family: (family, {}) for family in FAMILIES},
+    **{f"albert-{x}": ("albert", {"model.share": x}) for x in ("attention", "ffn", "none")},
+    "gpt3-dense": ("gpt3", {"model.window": None}),
+    "xlnet-odd": ("xlnet", {"data.seq_len": 31, "objective.segments": 3, "objective.memory": 15}),
+}
+
+
+@pytest.fixture(params=VARIANTS)
 def subject(request, new_run):
-    return Subject(new_run(request.param))
+    return Subject(new_run(*VARIANTS[request.param]))
 
 
 def test_loss_and_gradients(subject):
     sums, counts = subject.sums(subject.rows)
-    ours, job = (sums / counts).sum(), subject.run.job
-    theirs = their_loss(subject.theirs, job.objective, subject.rows)
+    ours, theirs, arch = (sums / counts).sum(), subject.their_loss(subject.rows), subject.ours.arch
     assert_close(ours, theirs, atol=1e-4, rtol=0)
     (ours + theirs).backward()
-    grads = {name: p.grad.numpy() for name, p in subject.ours.named_parameters()}
-    for link in subject.run.recipe.family.links(job.arch):
-        for name, grad in to_theirs(link, grads.__getitem__).items():
-            assert_close(
-                torch.tensor(grad), subject.theirs.get_parameter(name).grad, atol=1e-4, rtol=0
-            )
+    grads = {name: p.grad.numpy() for name, p in subject.theirs.named_parameters()}
+    expected = dict.fromkeys(arch.shapes(), 0)
+    for link in subject.run.recipe.family.exporter(arch).links(arch):  # copies' gradients add up
+        back = link._replace(scale=1 / link.scale)
+        expected[link.ours] += to_ours(back, grads.__getitem__, arch.shapes()[link.ours])
+    for name, parameter in subject.ours.named_parameters():
+        assert_close(parameter.grad, torch.tensor(expected[name]), atol=1e-4, rtol=0)
+
+
+def test_an_export_is_imported_whole(subject, tmp_path):
+    subject.theirs.save_pretrained(tmp_path)
+    family, arch = read_architecture(str(tmp_path))
+    weights, lacking = read_weights(str(tmp_path), FAMILIES[family], arch)
+    expected = subject.sums(subject.rows)
+    subject.ours = our_model(arch, weights).eval()
+    assert not lacking
+    assert_close(subject.sums(subject.rows), expected)
 
 
 def test_filler_rows_add_nothing(subject):
@@ -64,12 +89,12 @@ def test_filler_rows_add_nothing(subject):
 def test_rows_of_10_and_100_targets_weigh_as_much(new_run):
     subject = Subject(new_run("gpt2", {"data.seq_len": 128, "model.max_positions": 128}))
     rows = [{"original": subject.rows[0]["original"][:length]} for length in (11, 101)]
-    a, b = (their_loss(subject.theirs, subject.run.job.objective, [row]).item() for row in rows)
+    a, b = (subject.their_loss([row]).item() for row in rows)
     sums, counts = subject.sums(rows)
     assert (sums / counts).item() == approx((10 * a + 100 * b) / 110, abs=1e-5)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "bart"])
+@pytest.mark.parametrize("family", ["gpt1", "gpt2", "gpt3", "bart"])
 def test_logits_agree_and_do_not_see_later_tokens(new_run, family):
     subject = Subject(new_run(family))
     model = subject.ours
@@ -97,15 +122,79 @@ def test_a_large_model_is_exported_in_several_files(new_run, monkeypatch, tmp_pa
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
 
 
-@pytest.mark.parametrize(
-    ("name", "count"), [("gpt2-small", 124_439_808), ("bart-base", 139_420_416)]
-)
-def test_published_sizes(name, count):
-    recipe = load(name)
-    assert (
-        recipe.architecture(Vocabulary(recipe.tokenizer.vocab_size, (), 2, 0, 1)).parameters
-        == count
+PUBLISHED = {
+    "gpt1": 116_534_784,
+    "gpt2-small": 124_439_808,
+    "gpt2-medium": 354_823_168,
+    "gpt2-large": 774_030_080,
+    "gpt2-xl": 1_557_611_200,
+    "gpt3-6.7b": 6_658_404_352 - 32 * 3 * 4096,  # banded, so without QKV biases
+    "gpt3-175b": 174_604_259_328 - 96 * 3 * 12288,
+    "bert-base": 110_106_428,
+    "bert-large": 336_226_108,
+    "roberta-base": 124_697_433,
+    "roberta-large": 355_412_057,
+    "albert-base": 11_813_810,
+    "albert-xxlarge": 223_158_450,
+    "xlnet-base": 116_750_336,
+    "xlnet-large": 360_300_800,
+    "bart-base": 139_420_416,
+    "bart-large": 406_291_456,
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_sizes(name):
+    assert plan(load(name))["parameters"] == PUBLISHED[name]
+
+
+def test_xlnets_second_target_sees_the_first_and_berts_does_not(new_run):
+    """It also sees neither itself nor padding, and the first does not see the second."""
+
+    def logits(subject, row):
+        inputs = {k: torch.from_numpy(v) for k, v in subject.task.collate([row], 1).arrays.items()}
+        inputs["ids"].view(-1)[len(row["original"]) :] = padding
+        states = subject.task.states(subject.ours, inputs).flatten(0, 1)[inputs["places"]]
+        return subject.ours.token_logits(states)
+
+    def changed(place):
+        return np.where(np.arange(13) == place, 99, np.arange(10, 23))
+
+    xlnet, padding = Subject(new_run("xlnet")), 1
+    plain, first, second = (
+        logits(xlnet, {"original": changed(p), "order": np.array([4, 5])}) for p in (None, 4, 5)
     )
+    assert torch.equal(first[0], plain[0])
+    assert not torch.allclose(first[1], plain[1], atol=1e-3)
+    assert torch.equal(second, plain)
+    padding = 77
+    assert torch.equal(logits(xlnet, {"original": changed(None), "order": np.array([4, 5])}), plain)
+
+    bert, masked = Subject(new_run("roberta")), {"chosen": np.array([4, 5])}
+    rows = [{"original": changed(p), "input": changed(p)} | masked for p in (None, 4)]
+    for row in rows:
+        row["input"][row["chosen"]] = 4
+    assert torch.equal(*(logits(bert, row) for row in rows))
+
+
+def test_mass_is_berts_task_at_one_token_and_gpts_at_all(new_run):
+    def batch(k):
+        subject = Subject(new_run("mass", {"objective.k": k}))
+        row = max(subject.rows, key=lambda row: len(row["original"]))
+        arrays = subject.task.collate([row], 1).arrays
+        shown = arrays["ids"][0, 1 : len(row["original"]) - 1]
+        return row["original"][1:-1].tolist(), shown, arrays
+
+    sentence, shown, arrays = batch(1)
+    (place,) = np.flatnonzero(shown != sentence)
+    assert (shown[place], arrays["targets"].tolist()) == (4, [sentence[place]])
+    assert (arrays["decoder_ids"][0, 0], arrays["decoder_positions"][0, 0]) == (2, place)
+
+    sentence, shown, arrays = batch(999)
+    assert set(shown) == {4}
+    assert arrays["targets"].tolist() == sentence
+    assert arrays["decoder_ids"][0, : len(sentence)].tolist() == [2, *sentence[:-1]]
+    assert arrays["decoder_positions"][0, : len(sentence)].tolist() == list(range(len(sentence)))
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def test_each_pass_has_every_example_once_in_a_new_order(new_run, monkeypatch):
     monkeypatch.setattr(packing, "_MIN_SHARD_TOKENS", 5000)
     run = new_run("bart", {"data.noised_copies": 2})
     assert len(run.manifest.train[0]) > 2
-    rows = Rows(run.job.shards, run.manifest, 0)
+    rows = Rows(run.job.shards, run.manifest, run.job.objective, 0)
     passes = [[rows.train(p * rows.per_pass + i) for i in range(rows.per_pass)] for p in range(5)]
     clean, noised = (
         [tuple(row[field].tobytes() for row in each) for each in passes]
@@ -37,5 +37,14 @@ def test_each_pass_has_every_example_once_in_a_new_order(new_run, monkeypatch):
 def test_a_late_row_takes_one_read(new_run):
     run = new_run("gpt2")
     with mock.patch.object(storage, "read", wraps=storage.read) as read:
-        Rows(run.job.shards, run.manifest, 0).train(10**12)
+        Rows(run.job.shards, run.manifest, run.job.objective, 0).train(10**12)
     assert read.call_count == 1
+
+
+def test_online_noise_is_new_in_each_pass_and_a_function_of_the_position(new_run):
+    run = new_run("bert", {"objective.online": True, "data.noised_copies": 4})
+    assert len(run.manifest.train) == 1
+    rows, again = (Rows(run.job.shards, run.manifest, run.job.objective, 0) for _ in range(2))
+    noised = [rows.train(position)["input"].tobytes() for position in range(3 * rows.per_pass)]
+    assert len(set(noised)) > 0.95 * len(noised)
+    assert again.train(len(noised) - 1)["input"].tobytes() == noised[-1]

@@ -38,7 +38,14 @@ def test_stops_change_no_bit(new_run, pool, family, zero):
 
 def test_another_worker_count_and_stage_go_on_alike(new_run, pool):
     whole, run = new_run("bart", zero=0, weight_decay=0.5), new_run("bart", weight_decay=0.5)
-    for workers, zero, stop in [(2, 3, 4), (1, 1, 8), (3, 2, 12), (2, 0, 16), (3, 3, None)]:
+    for workers, zero, stop in [
+        (2, 3, 4),
+        (1, 1, 6),
+        (2, 1, 8),
+        (3, 2, 12),
+        (2, 0, 16),
+        (3, 3, None),
+    ]:
         run.changed(zero=zero, stop_at=stop).train(pool(workers))
     assert run.column("loss") == approx(whole.train(pool(1)).column("loss"), abs=1e-4)
     assert run.column("batch") == whole.column("batch")

@@ -1,7 +1,19 @@
-"""The model families. Each is an objective, an architecture and a `transformers` class."""
+"""The model families. Each is its objectives, an architecture and a `transformers` class."""
 
-from training.families.bart import Bart
+from training.families.bart import Bart, Mass
 from training.families.base import Family
-from training.families.gpt import Gpt2
+from training.families.bert import Albert, Bert, Roberta
+from training.families.gpt import Gpt1, Gpt2, Gpt3
+from training.families.xlnet import Xlnet
 
-FAMILIES: dict[str, Family] = {"gpt2": Gpt2(), "bart": Bart()}
+FAMILIES: dict[str, Family] = {
+    "gpt1": Gpt1(),
+    "gpt2": Gpt2(),
+    "gpt3": Gpt3(),
+    "bert": Bert(),
+    "roberta": Roberta(),
+    "albert": Albert(),
+    "xlnet": Xlnet(),
+    "bart": Bart(),
+    "mass": Mass(),
+}

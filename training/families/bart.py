@@ -1,10 +1,11 @@
-"""BART."""
+"""BART, and MASS, which is the same model under another objective."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import ClassVar
 
 from data_prep.noise.bart import Denoising
-from data_prep.noise.base import Vocabulary
+from data_prep.noise.base import Objective, Vocabulary
+from data_prep.noise.mass import MaskedSpan
 from training.families.base import Family, common
 from training.hub.names import Link, module
 from training.models.architecture import Architecture
@@ -12,8 +13,22 @@ from training.settings import ModelSettings
 
 
 class Bart(Family):
-    objective = Denoising
+    objectives: ClassVar[tuple[type[Objective], ...]] = (Denoising, MaskedSpan)
+    model_type, model_class = "bart", "BartForConditionalGeneration"
     auto_class = "AutoModelForSeq2SeqLM"
+    keys = {
+        "d_model": "hidden",
+        "max_position_embeddings": "positions",
+        "activation_function": "activation",
+        "encoder_layers": "encoder_layers",
+        "decoder_layers": "decoder_layers",
+        "encoder_attention_heads": "heads",
+        "decoder_attention_heads": "heads",
+        "encoder_ffn_dim": "ffn",
+        "decoder_ffn_dim": "ffn",
+    }
+    fixed = {"is_encoder_decoder": True, "scale_embedding": False}
+    dropouts = ("dropout", "attention_dropout", "activation_dropout")
 
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
         return Architecture(
@@ -23,22 +38,6 @@ class Bart(Family):
             ffn_dropout=True,
             position_offset=2,
         )
-
-    def config(self, arch: Architecture) -> dict[str, Any]:
-        config = {
-            "architectures": ["BartForConditionalGeneration"],
-            "model_type": "bart",
-            "is_encoder_decoder": True,
-            "d_model": arch.hidden,
-            "max_position_embeddings": arch.positions,
-            "activation_function": "gelu",
-            **dict.fromkeys(["dropout", "attention_dropout", "activation_dropout"], arch.dropout),
-        }
-        for stack, layers in arch.stacks.items():
-            config[f"{stack}_layers"] = layers
-            config[f"{stack}_attention_heads"] = arch.heads
-            config[f"{stack}_ffn_dim"] = arch.ffn
-        return config
 
     def links(self, arch: Architecture) -> Iterator[Link]:
         yield Link("tokens", ("model.shared.weight",))
@@ -59,3 +58,7 @@ class Bart(Family):
                 yield from module(f"{ours}.ffn_in", f"{theirs}.fc1")
                 yield from module(f"{ours}.ffn_out", f"{theirs}.fc2")
                 yield from module(f"{ours}.ffn_norm", f"{theirs}.final_layer_norm")
+
+
+class Mass(Bart):
+    objectives = (MaskedSpan, Denoising)

@@ -1,48 +1,111 @@
-"""GPT-2."""
+"""GPT-1, GPT-2 and GPT-3."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
 from data_prep.noise.base import Vocabulary
 from data_prep.noise.causal import NextToken
-from training.families.base import Family, common
+from training.families.base import Config, Family, common
 from training.hub.names import Link, module
 from training.models.architecture import Architecture
 from training.settings import ModelSettings
 
+_KEYS = {
+    "n_layer": "decoder_layers",
+    "n_embd": "hidden",
+    "n_head": "heads",
+    "n_positions": "positions",
+    "layer_norm_epsilon": "eps",
+}
+
 
 class Gpt2(Family):
-    objective = NextToken
-    auto_class = "AutoModelForCausalLM"
+    objectives = (NextToken,)
+    model_type, model_class, auto_class = "gpt2", "GPT2LMHeadModel", "AutoModelForCausalLM"
+    keys = _KEYS | {"n_inner": "ffn", "activation_function": "activation"}
+    fixed = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
+    dropouts = ("embd_pdrop", "attn_pdrop", "resid_pdrop")
 
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
         return Architecture(
-            **common(model, vocabulary), decoder_layers=model.layers, pre_norm=True, gelu="tanh"
+            **common(model, vocabulary),
+            decoder_layers=model.layers,
+            pre_norm=True,
+            activation="gelu_new",
+            window=model.window,
         )
 
-    def config(self, arch: Architecture) -> dict[str, Any]:
-        return {
-            "architectures": ["GPT2LMHeadModel"],
-            "model_type": "gpt2",
-            "n_layer": arch.decoder_layers,
-            "n_embd": arch.hidden,
-            "n_head": arch.heads,
-            "n_inner": arch.ffn,
-            "n_positions": arch.positions,
-            "activation_function": "gelu_new",
-            "layer_norm_epsilon": arch.eps,
-            **dict.fromkeys(["embd_pdrop", "attn_pdrop", "resid_pdrop"], arch.dropout),
-        }
-
     def links(self, arch: Architecture) -> Iterator[Link]:
-        yield Link("tokens", ("transformer.wte.weight",))
-        yield Link("decoder_positions", ("transformer.wpe.weight",))
-        yield from module("decoder_norm", "transformer.ln_f")
+        yield from _outer("wte", "wpe", arch)
         for layer in range(arch.decoder_layers):
             ours, theirs = f"decoder.{layer}", f"transformer.h.{layer}"
-            yield from module(f"{ours}.self_norm", f"{theirs}.ln_1")
             yield from module(f"{ours}.self_qkv", f"{theirs}.attn.c_attn", transposed=True)
             yield from module(f"{ours}.self_out", f"{theirs}.attn.c_proj", transposed=True)
-            yield from module(f"{ours}.ffn_norm", f"{theirs}.ln_2")
-            yield from module(f"{ours}.ffn_in", f"{theirs}.mlp.c_fc", transposed=True)
-            yield from module(f"{ours}.ffn_out", f"{theirs}.mlp.c_proj", transposed=True)
+            yield from _rest(ours, theirs, transposed=True)
+
+
+class Gpt1(Gpt2):
+    model_type, model_class = "openai-gpt", "OpenAIGPTLMHeadModel"
+    keys = _KEYS
+    fixed = {"afn": "gelu"}
+
+    def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
+        return replace(super().architecture(model, vocabulary), pre_norm=False, stack_norm=False)
+
+    def problem(self, model: ModelSettings) -> str | None:
+        wide = model.ffn in (None, 4 * model.hidden)
+        return None if wide else "GPT-1's model.ffn must be four times model.hidden, or null"
+
+    def links(self, arch: Architecture) -> Iterator[Link]:
+        yield from _outer("tokens_embed", "positions_embed", arch)
+        yield from (link for link in super().links(arch) if link.ours.startswith("decoder."))
+
+
+class Gpt3(Gpt2):
+    """GPT-2 with a band on every second layer, which is GPT-Neo's class."""
+
+    own_keys = ("window",)
+    model_type, model_class = "gpt_neo", "GPTNeoForCausalLM"
+    keys = {
+        "num_layers": "decoder_layers",
+        "hidden_size": "hidden",
+        "num_heads": "heads",
+        "intermediate_size": "ffn",
+        "max_position_embeddings": "positions",
+        "layer_norm_epsilon": "eps",
+        "activation_function": "activation",
+        "window_size": "window",
+    }
+    fixed = {}
+    dropouts = ("embed_dropout", "attention_dropout", "resid_dropout")
+
+    def exporter(self, arch: Architecture) -> Family:
+        return self if arch.window else Gpt2()
+
+    def config(self, arch: Architecture) -> Config:
+        kinds = [("global", "local")[layer % 2] for layer in range(arch.decoder_layers)]
+        return super().config(arch) | {"attention_layers": kinds, "attention_types": [[kinds, 1]]}
+
+    def links(self, arch: Architecture) -> Iterator[Link]:
+        yield from _outer("wte", "wpe", arch)
+        for layer in range(arch.decoder_layers):
+            ours, theirs = f"decoder.{layer}", f"transformer.h.{layer}"
+            names = tuple(f"{theirs}.attn.attention.{x}_proj.weight" for x in "qkv")
+            # That class does not scale its attention, so the scale goes into Q.
+            yield Link(f"{ours}.self_qkv_weight", names, scale=(arch.hidden // arch.heads) ** -0.5)
+            yield from module(f"{ours}.self_out", f"{theirs}.attn.attention.out_proj")
+            yield from _rest(ours, theirs, transposed=False)
+
+
+def _outer(tokens: str, positions: str, arch: Architecture) -> Iterator[Link]:
+    yield Link("tokens", (f"transformer.{tokens}.weight",))
+    yield Link("decoder_positions", (f"transformer.{positions}.weight",))
+    if arch.stack_norm:
+        yield from module("decoder_norm", "transformer.ln_f")
+
+
+def _rest(ours: str, theirs: str, transposed: bool) -> Iterator[Link]:
+    yield from module(f"{ours}.self_norm", f"{theirs}.ln_1")
+    yield from module(f"{ours}.ffn_norm", f"{theirs}.ln_2")
+    yield from module(f"{ours}.ffn_in", f"{theirs}.mlp.c_fc", transposed=transposed)
+    yield from module(f"{ours}.ffn_out", f"{theirs}.mlp.c_proj", transposed=transposed)

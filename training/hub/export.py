@@ -19,16 +19,19 @@ FILE_BYTES = 4 << 30
 
 
 def config_of(family: Family, arch: Architecture, vocabulary: Vocabulary) -> dict[str, Any]:
-    config = family.config(arch) | {
-        "vocab_size": arch.vocab_size,
-        "tie_word_embeddings": True,
+    family = family.exporter(arch)
+    config = family.config(arch) | dict.fromkeys(family.dropouts, arch.dropout)
+    config |= {
+        "architectures": [family.model_class],
+        "model_type": family.model_type,
         "dtype": "float32",
         "bos_token_id": vocabulary.bos,
         "eos_token_id": vocabulary.eos,
         "pad_token_id": vocabulary.pad,
     }
     if config.get("is_encoder_decoder"):
-        config |= dict.fromkeys(["decoder_start_token_id", "forced_eos_token_id"], vocabulary.eos)
+        config["decoder_start_token_id"] = (*vocabulary.tags, vocabulary.eos)[0]
+        config["forced_eos_token_id"] = vocabulary.eos
     return config
 
 
@@ -53,7 +56,7 @@ def _groups(
     family: Family, arch: Architecture, weight: Callable[[str], np.ndarray]
 ) -> Iterator[dict[str, np.ndarray]]:
     group: dict[str, np.ndarray] = {}
-    for link in family.links(arch):
+    for link in family.exporter(arch).links(arch):
         if sum(tensor.nbytes for tensor in group.values()) > FILE_BYTES:
             yield group
             group = {}
@@ -66,5 +69,6 @@ def write_tokenizer(source: str, arch: Architecture, folder: str) -> None:
         if storage.exists(url := storage.join(source, name)):
             storage.write(storage.join(folder, name), storage.read(url))
     config = storage.read_json(storage.join(source, tokenizer_files.CONFIG))
-    config["model_max_length"] = arch.positions
+    if not arch.relative:
+        config["model_max_length"] = arch.positions
     storage.write_json(storage.join(folder, tokenizer_files.CONFIG), config)

@@ -12,6 +12,10 @@ class Link(NamedTuple):
     ours: str
     theirs: tuple[str, ...]
     transposed: bool = False
+    shape: tuple[int, ...] | None = None
+    """Theirs, where it has other axes than ours."""
+    scale: float = 1
+    """The first of theirs is ours times this."""
 
 
 def module(ours: str, *theirs: str, transposed: bool = False) -> Iterator[Link]:
@@ -22,7 +26,17 @@ def module(ours: str, *theirs: str, transposed: bool = False) -> Iterator[Link]:
 
 def to_theirs(link: Link, weight: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
     parts = np.split(weight(link.ours), len(link.theirs))
-    return {
-        name: np.ascontiguousarray(part.T if link.transposed else part)
-        for name, part in zip(link.theirs, parts, strict=True)
-    }
+    if link.scale != 1:
+        parts[0] = parts[0] * link.scale
+    parts = [np.ascontiguousarray(part.T if link.transposed else part) for part in parts]
+    return {n: p.reshape(link.shape or p.shape) for n, p in zip(link.theirs, parts, strict=True)}
+
+
+def to_ours(link: Link, weight: Callable[[str], np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    each = (shape[0] // len(link.theirs), *shape[1:])
+    parts = [
+        weight(name).reshape(each[::-1]).T if link.transposed else weight(name).reshape(each)
+        for name in link.theirs
+    ]
+    parts[0] = parts[0] / link.scale
+    return np.ascontiguousarray(np.concatenate(parts))

@@ -10,28 +10,44 @@ _QUERY_CHUNK = 128
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, p: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    p: float,
+    window: int | None = None,
 ) -> Tensor:
-    """[batch, heads, length, width] each. `mask` is true where a query may see a key."""
+    """[batch, heads, length, width] each.
+
+    `mask` is true where a query may see a key, or is added to the scores. Causal attention takes
+    none, and may be limited to the last `window` keys.
+    """
+    length = q.shape[2]
     if not (p and q.is_cpu):
+        if window and window < length:
+            mask, causal = _band(length, window, q.device), False
         return F.scaled_dot_product_attention(q, k, v, mask, p, causal)
     q, k, v = (q * q.shape[-1] ** -0.5).contiguous(), k.contiguous(), v.contiguous()
     if not causal:
         return _with_dropout(q, k, v, mask, p)
     # A chunk of queries needs no key after its own last, which saves up to half of the work.
-    length = q.shape[2]
-    earlier = torch.ones(length, length, dtype=torch.bool).tril()
+    band = _band(length, window or length, q.device)
     parts = []
     for index, queries in enumerate(q.split(_QUERY_CHUNK, 2)):
         start, end = index * _QUERY_CHUNK, (index + 1) * _QUERY_CHUNK
-        seen = earlier[start:end, :end]
-        parts.append(_with_dropout(queries, k[:, :, :end], v[:, :, :end], seen, p))
+        keys = slice(max(0, start + 1 - (window or length)), end)
+        parts.append(_with_dropout(queries, k[:, :, keys], v[:, :, keys], band[start:end, keys], p))
     return torch.cat(parts, 2) if len(parts) > 1 else parts[0]
+
+
+def _band(length: int, window: int, device: torch.device) -> Tensor:
+    return torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(1 - window)
 
 
 def _with_dropout(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) -> Tensor:
     scores = q @ k.mT  # [batch, heads, queries, keys]
     if mask is not None:
-        scores += torch.where(mask, 0.0, -torch.inf).to(scores.dtype)
+        scores += mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
     keep, scale = keep_mask(scores, p)
     return (scores.softmax(-1) * keep) @ v * scale

@@ -57,5 +57,5 @@ class _Linear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     bias = None if bias is None else autocast(bias)
-    flat = _Linear.apply(autocast(x).flatten(0, -2), autocast(weight), bias)
+    flat = _Linear.apply(autocast(x).reshape(-1, x.shape[-1]), autocast(weight), bias)
     return flat.view(*x.shape[:-1], len(weight))

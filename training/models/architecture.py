@@ -6,6 +6,9 @@ from typing import Literal
 
 Shapes = dict[str, tuple[int, ...]]
 Stack = Literal["encoder", "decoder"]
+Sharing = Literal["all", "attention", "ffn", "none"]
+
+_SHARED = {"all": ("self", "ffn"), "attention": ("self",), "ffn": ("ffn",), "none": ()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,30 +24,84 @@ class Architecture:
     """Causal layers, which attend to the encoder if there is one."""
     pre_norm: bool = False
     """Norms before each sublayer and after the stack, not after each and before the stack."""
-    gelu: Literal["none", "tanh"] = "none"
-    """GELU's approximation."""
+    stack_norm: bool = True
+    """Whether there is that norm before or after the stack."""
+    activation: str = "gelu"
+    """As `transformers` names it: `gelu`, or `gelu_new` for the tanh approximation."""
     ffn_dropout: bool = False
     """Dropout after the activation too."""
     position_offset: int = 0
     """Unused rows at the start of a position table."""
     eps: float = 1e-5
+    window: int | None = None
+    """Every second layer sees only so many tokens, and no layer has a QKV bias."""
+    embedding: int | None = None
+    """The embeddings' own width, from which they are projected up."""
+    share: Sharing = "none"
+    """The sublayers whose weights serve all layers."""
+    segment_types: int = 0
+    masked_head: bool = False
+    """A feed-forward layer and a norm before the output projection, and a bias after it."""
+    pair_head: bool = False
+    relative: bool = False
+    """XLNet's attention, in place of position embeddings."""
 
     @property
     def stacks(self) -> dict[Stack, int]:
         layers: dict[Stack, int] = {"encoder": self.encoder_layers, "decoder": self.decoder_layers}
         return {stack: count for stack, count in layers.items() if count}
 
-    def outer_shapes(self) -> Shapes:
-        """The weights outside the blocks. `tokens` is also the output projection."""
-        shapes: Shapes = {"tokens": (self.vocab_size, self.hidden)}
-        for stack in self.stacks:
-            shapes[f"{stack}_positions"] = (self.positions + self.position_offset, self.hidden)
-            shapes |= _norm(f"{stack}_norm", self.hidden)
-        return shapes
+    @property
+    def position_rows(self) -> int:
+        return self.positions + self.position_offset
 
-    def block_shapes(self, stack: Stack) -> Shapes:
+    def is_shared(self, name: str) -> bool:
+        return name.startswith(_SHARED[self.share])
+
+    def layer_weight(self, stack: Stack, layer: int, name: str) -> str:
+        """The full name of what a layer knows as `name`."""
+        return f"shared_{name}" if self.is_shared(name) else f"{stack}.{layer}.{name}"
+
+    def outer_shapes(self) -> Shapes:
+        """The weights that no one layer owns. `tokens` is also the output projection."""
+        hidden, width = self.hidden, self.embedding or self.hidden
+        shapes: Shapes = {"tokens": (self.vocab_size, width)}
+        for stack in self.stacks:
+            if not self.relative:
+                shapes[f"{stack}_positions"] = (self.position_rows, width)
+            if self.stack_norm:
+                shapes |= _norm(f"{stack}_norm", width)
+            block = self._block_shapes(stack)
+            shapes |= {f"shared_{name}": block[name] for name in block if self.is_shared(name)}
+        if self.segment_types:
+            shapes["segments"] = (self.segment_types, width)
+        if self.embedding:
+            shapes |= _linear("embedding_up", width, hidden)
+        if self.masked_head:
+            shapes |= _linear("head", hidden, width) | _norm("head_norm", width)
+        if self.masked_head or self.relative:
+            shapes["output_bias"] = (self.vocab_size,)
+        if self.pair_head:
+            shapes |= _linear("pooler", hidden, hidden) | _linear("pair", hidden, 2)
+        return shapes | ({"query": (hidden,)} if self.relative else {})
+
+    def layer_shapes(self, stack: Stack) -> Shapes:
+        block = self._block_shapes(stack)
+        return {name: shape for name, shape in block.items() if not self.is_shared(name)}
+
+    def _block_shapes(self, stack: Stack) -> Shapes:
         hidden = self.hidden
-        shapes = _linear("self_qkv", hidden, 3 * hidden) | _linear("self_out", hidden, hidden)
+        shapes: Shapes = {}
+        if self.relative:
+            for name, parts in {"q": 1, "kv": 2, "r": 1, "out": 1}.items():
+                shapes[f"self_{name}_weight"] = (parts * hidden, hidden)
+            for name in ("content", "position", "segment"):
+                shapes[f"self_{name}_bias"] = (hidden,)
+            shapes["self_segments"] = (2, hidden)
+        else:
+            shapes = _linear("self_qkv", hidden, 3 * hidden) | _linear("self_out", hidden, hidden)
+        if self.window:
+            del shapes["self_qkv_bias"]
         shapes |= _norm("self_norm", hidden)
         if stack == "decoder" and self.encoder_layers:
             shapes |= _linear("cross_q", hidden, hidden) | _linear("cross_kv", hidden, 2 * hidden)
@@ -57,16 +114,25 @@ class Architecture:
             f"{stack}.{layer}.{name}": shape
             for stack, layers in self.stacks.items()
             for layer in range(layers)
-            for name, shape in self.block_shapes(stack).items()
+            for name, shape in self.layer_shapes(stack).items()
         }
 
     @property
     def parameters(self) -> int:
-        return sum(map(math.prod, self.shapes().values()))
+        def count(shapes: Shapes) -> int:
+            return sum(map(math.prod, shapes.values()))
+
+        layers = sum(n * count(self.layer_shapes(stack)) for stack, n in self.stacks.items())
+        return count(self.outer_shapes()) + layers
 
 
 def is_norm_or_bias(name: str) -> bool:
     return name.endswith(("bias", "norm_weight"))
+
+
+def matrices_in(name: str) -> int:
+    """How many projections a weight holds, one after another."""
+    return 3 if "_qkv_" in name else 2 if "_kv_" in name else 1
 
 
 def _linear(name: str, inputs: int, outputs: int) -> Shapes:

@@ -10,6 +10,7 @@ from training.kernels.attention import attention
 from training.kernels.dropout import dropout, dropout_add
 from training.kernels.linear import linear
 from training.models.architecture import Architecture
+from training.models.relative import Relative, relative_attention
 
 Weights = dict[str, Tensor]
 
@@ -21,6 +22,10 @@ class Context(NamedTuple):
     mask: Tensor | None = None
     encoded: Tensor | None = None
     encoded_mask: Tensor | None = None
+    window: int | None = None
+    keys: Tensor | None = None
+    """The states to attend to, where they are not the layer's own input."""
+    relative: Relative | None = None
 
 
 def project(x: Tensor, weights: Weights, name: str) -> Tensor:
@@ -31,24 +36,43 @@ def normalize(x: Tensor, weights: Weights, name: str, eps: float) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], weights[f"{name}_weight"], weights[f"{name}_bias"], eps)
 
 
+def activate(x: Tensor, arch: Architecture) -> Tensor:
+    return F.gelu(x, approximate="tanh" if arch.activation == "gelu_new" else "none")
+
+
 def block(x: Tensor, weights: Weights, context: Context, arch: Architecture, p: float) -> Tensor:
     """[batch, length, hidden] to the same, with dropout `p`."""
 
-    def heads(x: Tensor, name: str) -> tuple[Tensor, ...]:
-        split = project(x, weights, name).unflatten(-1, (-1, arch.heads, arch.hidden // arch.heads))
+    def heads(x: Tensor) -> tuple[Tensor, ...]:
+        split = x.unflatten(-1, (-1, arch.heads, arch.hidden // arch.heads))
         return tuple(part.transpose(1, 2) for part in split.unbind(2))  # [batch, heads, length, d]
 
     def attend_to_self(x: Tensor) -> Tensor:
-        q, k, v = heads(x, "self_qkv")
-        return attention(q, k, v, context.mask, context.causal, p).transpose(1, 2).flatten(2)
+        if context.keys is None:
+            q, k, v = heads(project(x, weights, "self_qkv"))
+        elif context.relative:
+            return join(
+                relative_attention(x, context.keys, weights, context.relative, arch.heads, p)
+            )
+        else:
+            parts = (weights[f"self_qkv_{name}"] for name in ("weight", "bias"))
+            of_q, of_kv = zip(
+                *(part.split([arch.hidden, 2 * arch.hidden]) for part in parts), strict=True
+            )
+            q, k, v = *heads(linear(x, *of_q)), *heads(linear(context.keys, *of_kv))
+        return join(attention(q, k, v, context.mask, context.causal, p, context.window))
 
     def attend_to_encoder(x: Tensor) -> Tensor:
         assert context.encoded is not None
-        q, k, v = *heads(x, "cross_q"), *heads(context.encoded, "cross_kv")
-        return attention(q, k, v, context.encoded_mask, False, p).transpose(1, 2).flatten(2)
+        (q,) = heads(project(x, weights, "cross_q"))
+        k, v = heads(project(context.encoded, weights, "cross_kv"))
+        return join(attention(q, k, v, context.encoded_mask, False, p))
+
+    def join(x: Tensor) -> Tensor:
+        return x.transpose(1, 2).flatten(2)
 
     def feed_forward(x: Tensor) -> Tensor:
-        inner = F.gelu(project(x, weights, "ffn_in"), approximate=arch.gelu)  # [batch, length, ffn]
+        inner = activate(project(x, weights, "ffn_in"), arch)  # [batch, length, ffn]
         return dropout(inner, p) if arch.ffn_dropout else inner
 
     def residual(x: Tensor, name: str, sublayer: Callable[[Tensor], Tensor]) -> Tensor:

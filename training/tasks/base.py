@@ -6,11 +6,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-from data_prep.noise.base import Row
+from data_prep.noise.base import IGNORED, Row
 from training.models.transformer import Transformer
 
 Inputs = dict[str, Tensor]
-IGNORED = -100
 
 
 class MicroBatch(NamedTuple):
@@ -27,6 +26,9 @@ class Task(Protocol):
 
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
         """`rows`, of which there may be none, filled up to `size` with rows of no weight."""
+
+    def states(self, model: Transformer, inputs: Inputs) -> Tensor:
+        """The last layer's output."""
 
     def losses(self, model: Transformer, inputs: Inputs) -> Tensor:
         """Each term's sum over its targets."""

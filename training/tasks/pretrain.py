@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from data_prep.noise.base import Objective, Row, Vocabulary
+from data_prep.noise.base import IGNORED, Objective, Row, Vocabulary
 from training.models.architecture import Architecture
 from training.models.transformer import Transformer
 from training.tasks.base import (
-    IGNORED,
     Inputs,
     MicroBatch,
     Task,
@@ -24,10 +25,25 @@ from training.tasks.base import (
 
 @dataclass(frozen=True)
 class _Pretraining:
-    objective: Objective
+    objective: Any
     vocabulary: Vocabulary
     seq_len: int
-    terms: ClassVar[tuple[str, ...]] = ("token",)
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        return ("token", "pair") if self.objective.pairs else ("token",)
+
+    def states(self, model: Transformer, inputs: Inputs) -> Tensor:
+        """[batch, length, hidden], of which `places` are to predict `targets`."""
+        raise NotImplementedError
+
+    def losses(self, model: Transformer, inputs: Inputs) -> Tensor:
+        states = self.states(model, inputs)
+        sums = [model.token_loss(states, inputs["places"], inputs["targets"])]
+        if self.objective.pairs:
+            logits = model.pair_logits(states).float()
+            sums.append(F.cross_entropy(logits, inputs["labels"], reduction="sum"))
+        return torch.stack(sums)
 
     def _pairs(self, rows: Sequence[Row]) -> tuple[list[np.ndarray], list[np.ndarray]]:
         pairs = [self.objective.input_and_target(row) for row in rows]
@@ -35,6 +51,10 @@ class _Pretraining:
 
     def _padded(self, sequences: Sequence[np.ndarray], size: int, width: int) -> np.ndarray:
         return padded(sequences, size, width, self.vocabulary.pad or 0)
+
+    def _batch(self, arrays: dict[str, np.ndarray], rows: Sequence[Row]) -> MicroBatch:
+        counts = [len(arrays["targets"]), len(rows)][: len(self.terms)]
+        return MicroBatch(arrays, counts, sum(len(row["original"]) for row in rows))
 
 
 class NextTokens(_Pretraining):
@@ -45,33 +65,92 @@ class NextTokens(_Pretraining):
         arrays["ids"] = self._padded(inputs, size, width)
         return MicroBatch(arrays, [len(arrays["targets"])], len(arrays["targets"]))
 
-    def losses(self, model: Transformer, inputs: Inputs) -> Tensor:
-        states = model.decode(inputs["ids"])
-        return model.token_loss(states, inputs["places"], inputs["targets"])[None]
+    def states(self, model: Transformer, inputs: Inputs) -> Tensor:
+        return model.decode(inputs["ids"])
 
 
 class Rewriting(_Pretraining):
-    """The decoder produces the target from the encoded input, starting at the end token."""
+    """The decoder produces the target from the encoded input."""
 
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
         inputs, targets = self._pairs(rows)
-        shifted = [np.concatenate([[self.vocabulary.eos], target[:-1]]) for target in targets]
+        starts = [self.objective.decoder_start(row, self.vocabulary) for row in rows]
+        shifted = [np.append(s[0], target[:-1]) for s, target in zip(starts, targets, strict=True)]
+        places = [s[1] + np.arange(len(target)) for s, target in zip(starts, targets, strict=True)]
         width, target_width = width_of(inputs, self.seq_len), width_of(targets, self.seq_len)
         arrays = gather_targets(padded(targets, size, target_width, IGNORED)) | {
             "ids": self._padded(inputs, size, width),
             "mask": token_mask(inputs, size, width),
             "decoder_ids": self._padded(shifted, size, target_width),
+            "decoder_positions": padded(places, size, target_width, 0),
         }
-        return MicroBatch(arrays, [len(arrays["targets"])], len(arrays["targets"]))
+        return self._batch(arrays, rows)
 
-    def losses(self, model: Transformer, inputs: Inputs) -> Tensor:
+    def states(self, model: Transformer, inputs: Inputs) -> Tensor:
         encoded = model.encode(inputs["ids"], inputs["mask"])
-        states = model.decode(inputs["decoder_ids"], encoded, inputs["mask"])
-        return model.token_loss(states, inputs["places"], inputs["targets"])[None]
+        positions = inputs["decoder_positions"]
+        return model.decode(inputs["decoder_ids"], encoded, inputs["mask"], positions)
+
+
+class Unmasking(_Pretraining):
+    """The encoder predicts in place. The last layer works only where something is predicted."""
+
+    def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
+        inputs, targets = self._pairs(rows)
+        width = width_of(inputs, self.seq_len)
+        wanted = [np.append(0, np.flatnonzero(target[1:] != IGNORED) + 1) for target in targets]
+        labels = [target[places] for target, places in zip(targets, wanted, strict=True)]
+        slots = width_of(wanted, self.seq_len)
+        arrays = gather_targets(padded(labels, size, slots, IGNORED)) | {
+            "ids": self._padded(inputs, size, width),
+            "mask": token_mask(inputs, size, width),
+            "wanted": padded(wanted, size, slots, 0),
+        }
+        if self.objective.pairs:
+            ends = (
+                self._padded([row["original"] for row in rows], size, width) == self.vocabulary.eos
+            )
+            arrays["segments"] = (ends.cumsum(1) - ends > 0).astype(np.int64)
+            arrays["labels"] = padded([row["label"] for row in rows], size, 1, IGNORED)[:, 0]
+        return self._batch(arrays, rows)
+
+    def states(self, model: Transformer, inputs: Inputs) -> Tensor:
+        return model.encode(inputs["ids"], inputs["mask"], inputs.get("segments"), inputs["wanted"])
+
+
+class Permuting(_Pretraining):
+    """XLNet reads a row's segments in turn, each with a memory of those before it."""
+
+    def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
+        count, length = self.objective.segments, self.objective.segment_length(self.seq_len)
+        originals = [row["original"] for row in rows]
+        ids = self._padded(originals, size, count * length)
+        rank = np.where(token_mask(originals, size, count * length), 0, self.seq_len + 1)
+        for turns, row in zip(rank, rows, strict=False):
+            turns[row["order"]] = 1 + np.arange(len(row["order"]))
+        ids, rank = ids.reshape(size, count, length), rank.reshape(size, count, length)
+
+        is_target = (rank > 0) & (rank <= self.seq_len)
+        slots = min(length, -(-max(1, is_target.sum(2).max()) // 4) * 4)
+        wanted = np.argsort(~is_target, 2, kind="stable")[..., :slots].copy()  # the targets first
+        labels = np.take_along_axis(np.where(is_target, ids, IGNORED), wanted, 2)
+        ends = ids == self.vocabulary.eos  # each document is a segment of XLNet's encoding
+        arrays = {"ids": ids, "rank": rank, "segments": ends.cumsum(2) - ends, "wanted": wanted}
+        return self._batch(arrays | gather_targets(labels), rows)
+
+    def states(self, model: Transformer, inputs: Inputs) -> Tensor:
+        keep = self.objective.memory or inputs["ids"].shape[2]
+        memory, states = None, []
+        parts = (inputs[name].unbind(1) for name in ("ids", "rank", "segments", "wanted"))
+        for ids, rank, segments, wanted in zip(*parts, strict=True):
+            found, memory = model.permute(ids, rank, segments, wanted, memory, keep)
+            states.append(found)
+        return torch.cat(states, 1)
 
 
 def pretraining_task(
     arch: Architecture, objective: Objective, vocabulary: Vocabulary, seq_len: int
 ) -> Task:
-    kind = Rewriting if arch.encoder_layers else NextTokens
-    return kind(objective, vocabulary, seq_len)
+    if not arch.decoder_layers:
+        return (Permuting if arch.relative else Unmasking)(objective, vocabulary, seq_len)
+    return (Rewriting if arch.encoder_layers else NextTokens)(objective, vocabulary, seq_len)

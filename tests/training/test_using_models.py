@@ -1,0 +1,168 @@
+"""Starting from, scoring and trying exported models."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from pytest import approx
+
+from data_prep.errors import InputError
+from data_prep.job import Job
+from data_prep.manifest import Manifest
+from data_prep.settings import DataSettings
+from data_prep.sources import find_sources
+from data_prep.tokenizer import folder as tokenizers
+from pipeline import exporting, inspecting, preparing, starting
+from pipeline.display import Display
+from pipeline.generating import generate
+from pipeline.learning import job_of
+from pipeline.run_folder import RunFolder
+from pipeline.scoring import score
+from tests.support import small_recipe, write_jsonl
+from tests.training.conftest import Run
+from tests.training.reference import rough_weights, their_loss, their_model
+from training import checkpoint
+from training.families import FAMILIES
+from training.hub.importing import read_architecture
+from training.order import Rows
+
+
+def exported(run):
+    folder = RunFolder.at(run.recipe.out)
+    saved = checkpoint.newest_sound(run.job.checkpoints, print)
+    exporting.export(folder.recipe(), folder, saved, folder / "model")
+    return folder
+
+
+def started_from(source, family, tmp_path, corpus, **settings):
+    """A prepared run with `model.init`, by the pipeline's own steps but for Beam."""
+    usual = {"model.init": source, "out": tmp_path / "next", "data.input": corpus, "seed": 5}
+    usual |= {"data.max_documents": 12, "data.noised_copies": 1, "model.dropout": 0}
+    usual |= {"train.steps": 1, "train.lr": 0, "train.batch_size": 4, "train.eval_examples": 1}
+    run, display = RunFolder.at(str(tmp_path / "next")), Display()
+    recipe = starting.with_shape(small_recipe(family, usual | settings), run)
+    starting.store_weights(recipe, run, display)
+    (tmp_path / "next/recipe.yaml").write_text(recipe.to_yaml())
+    sources = find_sources(recipe.data, run.url, print)
+    vocabulary = preparing.tokenizer(recipe, run, sources, display)
+    parts = recipe.data, recipe.objective, 5, run / "tokenizer", vocabulary, run / "shards"
+    Job(sources, *parts).run_here()
+    manifest = Manifest.load(run / "shards")
+    return Run(recipe, manifest, job_of(recipe, run, manifest))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_trained_model_is_tried_scored_and_continued(new_run, pool, tmp_path, corpus, family):
+    first = new_run(family, steps=3).train(pool(1))
+    folder = exported(first)
+    prompt = "The class" if "gpt" in family else "The <mask> is <mask><mask>."
+    output = generate(folder.url, prompt, 5, 1.0, 0)
+    assert "<mask>" not in output
+    assert family == "bart" or (output.startswith("The") and output not in ("The class", "The is."))
+    for example in inspecting.examples(folder, 5):
+        in_place = not first.job.arch.decoder_layers
+        assert not in_place or len(example["target"]) == len(example["input"])
+    inspecting.show(folder, inspecting.examples(folder, 2), inspecting.Console(quiet=True))
+
+    scores = score(folder.url, DataSettings(input=str(corpus), max_documents=3), Display())
+    assert scores["examples"] == 3
+    assert scores["loss"] == approx(math.log(600), abs=0.4)
+
+    second = started_from(folder.url, family, tmp_path, corpus, **{"model.hidden": 60})
+    again = exported(second.train(pool(2)))
+    for name, weight in first.weights().items():
+        assert second.weights()[name] == approx(weight, abs=1e-7)
+    assert tokenizers.vocabulary(again / "tokenizer") == first.manifest.vocabulary
+
+
+def saved_with_rough_weights(run, folder):
+    arch = run.job.arch
+    model = their_model(run.recipe.family, arch, run.manifest.vocabulary, rough_weights(arch))
+    model.save_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(f"{run.recipe.out}/tokenizer")
+    tokenizer.save_pretrained(folder)
+    return model, tokenizer
+
+
+def test_a_gpts_score_is_that_of_transformers(new_run, tmp_path):
+    model, tokenizer = saved_with_rough_weights(new_run("gpt2"), tmp_path / "m")
+    text = "A class definition defines a class object."
+    ids = torch.tensor([[*tokenizer(text)["input_ids"], 2]])
+    data = DataSettings(input=str(write_jsonl(tmp_path / "a.jsonl", [text])))
+    scores = score(str(tmp_path / "m"), data, Display())
+    assert scores["loss"] == approx(model(ids, labels=ids).loss.item(), abs=1e-4)
+    assert scores["perplexity"] == approx(math.exp(scores["loss"]))
+
+
+def test_xlnet_carries_its_memory_through_a_document(new_run, tmp_path, texts):
+    model, tokenizer = saved_with_rough_weights(new_run("xlnet"), tmp_path / "m")
+    ids = torch.tensor([[2, *tokenizer(texts[0])["input_ids"]]])
+    model.transformer.mem_len, memory, logits = 8, None, []
+    for part in ids.split(8, 1):
+        eye = torch.eye(part.shape[1])[None]
+        arguments = {"perm_mask": torch.ones_like(eye).triu(), "target_mapping": eye}
+        output = model(part, **arguments, token_type_ids=0 * part, mems=memory, use_mems=True)
+        memory, logits = output.mems, [*logits, output.logits[0]]
+    expected = torch.nn.functional.cross_entropy(torch.cat(logits)[1:], ids[0, 1:]).item()
+    data = DataSettings(input=str(write_jsonl(tmp_path / "a.jsonl", texts[:1])), seq_len=16)
+    assert len(logits) > 4
+    assert score(str(tmp_path / "m"), data, Display())["loss"] == approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "llama"}, "'llama'. These can be read: openai-gpt, gpt2"),
+        ({"model_type": "bert", "hidden_act": "relu"}, "only GELU"),
+        ({"model_type": "bart", "scale_embedding": True}, "scale_embedding"),
+        ({"model_type": "gpt2", "tie_word_embeddings": False}, "tie_word_embeddings"),
+    ],
+)
+def test_what_cannot_be_read_is_refused(tmp_path, config, message):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=message):
+        read_architecture(str(tmp_path))
+
+
+def test_another_familys_model_is_refused(tmp_path, corpus):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(InputError, match="Use a recipe of gpt2 or gpt3"):
+        started_from(tmp_path, "bert", tmp_path, corpus)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("gpt2", "openai-community/gpt2"),
+        ("bert", "google-bert/bert-base-uncased"),
+        ("roberta", "FacebookAI/roberta-base"),
+        ("albert", "albert/albert-base-v2"),
+        ("bart", "facebook/bart-base"),
+    ],
+)
+def test_published_weights_in_and_out(pool, tmp_path, corpus, texts, family, name):
+    run = started_from(name, family, tmp_path, corpus, **{"train.clip": 0}).train(pool(1))
+    folder, job = exported(run) / "model", run.job
+    auto = getattr(transformers, FAMILIES[family].auto_class)
+    theirs, (ours, report) = (
+        auto.from_pretrained(name),
+        auto.from_pretrained(folder, output_loading_info=True),
+    )
+    assert not any(report.values())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = transformers.AutoTokenizer.from_pretrained(name)(texts[0][:300], return_tensors="pt")
+    assert tokenizer(texts[0][:300])["input_ids"] == ids["input_ids"][0].tolist()
+    torch.testing.assert_close(ours(**ids)[0], theirs(**ids)[0], atol=1e-4, rtol=0)
+
+    if family == "albert":  # its published weights lack the pair's head
+        theirs.sop_classifier = ours.sop_classifier
+    rows = list(map(Rows(job.shards, run.manifest, job.objective, 5).train, range(4)))
+    loss = their_loss(theirs, job.objective, run.manifest.vocabulary, rows)
+    loss.backward()
+    norm = np.sqrt(sum(p.grad.double().square().sum().item() for p in theirs.parameters()))
+    assert run.column("loss") == approx([loss.item()], abs=1e-4)
+    assert run.column("grad_norm") == approx([norm], rel=1e-4)

@@ -1,0 +1,66 @@
+"""XLNet."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from data_prep.noise.base import Vocabulary
+from data_prep.noise.permutation import Permutation
+from training.families.base import Config, Family, common
+from training.hub.names import Link, module
+from training.models.architecture import Architecture
+from training.settings import ModelSettings
+
+UNLIMITED = 1 << 20
+
+
+class Xlnet(Family):
+    objectives = (Permutation,)
+    model_type, model_class, auto_class = "xlnet", "XLNetLMHeadModel", "AutoModelForCausalLM"
+    keys = {
+        "n_layer": "encoder_layers",
+        "d_model": "hidden",
+        "n_head": "heads",
+        "d_inner": "ffn",
+        "ff_activation": "activation",
+        "layer_norm_eps": "eps",
+    }
+    fixed = {"attn_type": "bi", "bi_data": False, "clamp_len": -1}
+    dropouts = ("dropout",)
+
+    def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
+        return Architecture(
+            **common(model, vocabulary),
+            encoder_layers=model.layers,
+            stack_norm=False,
+            ffn_dropout=True,
+            eps=1e-12,
+            relative=True,
+        )
+
+    def problem(self, model: ModelSettings) -> str | None:
+        return "XLNet's model.hidden must be even" if model.hidden % 2 else None
+
+    def from_config(self, config: Config) -> Architecture:
+        return replace(super().from_config(config), positions=UNLIMITED)
+
+    def links(self, arch: Architecture) -> Iterator[Link]:
+        hidden, heads = arch.hidden, (arch.heads, arch.hidden // arch.heads)
+        yield Link("tokens", ("transformer.word_embedding.weight",))
+        yield Link("query", ("transformer.mask_emb",), shape=(1, 1, hidden))
+        yield Link("output_bias", ("lm_loss.bias",))
+        for layer in range(arch.encoder_layers):
+            ours, theirs = f"encoder.{layer}", f"transformer.layer.{layer}"
+            attention = f"{theirs}.rel_attn"
+            for name in ("q", "kv", "r"):
+                names = tuple(f"{attention}.{letter}" for letter in name)
+                yield Link(f"{ours}.self_{name}_weight", names, True, (hidden, *heads))
+            yield Link(f"{ours}.self_out_weight", (f"{attention}.o",), shape=(hidden, *heads))
+            for name, letter in {"content": "w", "position": "r", "segment": "s"}.items():
+                yield Link(
+                    f"{ours}.self_{name}_bias", (f"{attention}.r_{letter}_bias",), shape=heads
+                )
+            yield Link(f"{ours}.self_segments", (f"{attention}.seg_embed",), shape=(2, *heads))
+            yield from module(f"{ours}.self_norm", f"{attention}.layer_norm")
+            yield from module(f"{ours}.ffn_in", f"{theirs}.ff.layer_1")
+            yield from module(f"{ours}.ffn_out", f"{theirs}.ff.layer_2")
+            yield from module(f"{ours}.ffn_norm", f"{theirs}.ff.layer_norm")

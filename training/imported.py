@@ -1,0 +1,33 @@
+"""A run's `init/` folder: the model that it started from, so that it needs the original no more."""
+
+from dataclasses import asdict
+
+import numpy as np
+
+from data_prep import storage
+from training import checkpoint
+from training.checkpoint import Checkpoint
+from training.models.architecture import Architecture
+
+VERSION = 1
+_NAME = "architecture.json"
+
+
+def store(folder: str, source: str, arch: Architecture, weights: dict[str, np.ndarray]) -> None:
+    storage.remove(storage.join(folder, _NAME))
+    where = checkpoint.folder_of(folder, 0)
+    flat = {f"{name}/weight": (0, weight.ravel()) for name, weight in weights.items()}
+    pieces = checkpoint.merge([checkpoint.write_pieces(where, 0, flat)])
+    shapes = {name: list(weight.shape) for name, weight in weights.items()}
+    Checkpoint(where, 0, 0, 0, {}, "", shapes, pieces).commit()
+    description = {"version": VERSION, "source": source, "architecture": asdict(arch)}
+    storage.write_json(storage.join(folder, _NAME), description)
+
+
+def architecture(folder: str, source: str) -> Architecture | None:
+    """That of a finished folder made from `source`."""
+    if not storage.exists(url := storage.join(folder, _NAME)):
+        return None
+    stored = storage.read_json(url)
+    storage.check_version(url, stored, VERSION)
+    return Architecture(**stored["architecture"]) if stored["source"] == source else None

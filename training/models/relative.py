@@ -1,0 +1,80 @@
+"""XLNet's attention: relative positions and segments, over a memory and the current tokens.
+
+Its two streams share all weights, so they travel as one list of queries, each with its own place
+and its own row of the mask.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from training.kernels.attention import attention
+from training.kernels.linear import linear
+
+
+class Relative(NamedTuple):
+    """How [batch, queries] relate to [batch, keys]."""
+
+    encodings: Tensor
+    """[distances, hidden]"""
+    distance: Tensor
+    """[batch, 1, queries, keys]: a row of `encodings`."""
+    other_segment: Tensor
+    """[batch, 1, queries, keys]"""
+    visible: Tensor
+    """[batch, 1, queries, keys]"""
+
+    def last(self, queries: int) -> "Relative":
+        return Relative(self.encodings, *(part[:, :, -queries:] for part in self[1:]))
+
+
+def relate(
+    rank: Tensor, segments: Tensor, places: Tensor, remembered: int, hidden: int
+) -> Relative:
+    """For the content stream's [batch, length] queries, then the query stream's at `places`.
+
+    A token's `rank` is its turn in the order. Content sees its own turn; a query only earlier ones.
+    """
+    batch, length = rank.shape
+    here = torch.arange(length, device=rank.device)
+    queries = torch.cat([here.expand(batch, -1), places], 1)  # [batch, queries]
+    turn = torch.cat([rank, rank.gather(1, places) - 1], 1)
+    keys = torch.arange(-remembered, length, device=rank.device)
+
+    def of_keys(values: Tensor) -> Tensor:  # all of the memory is in the first turn and segment
+        return torch.cat([values.new_zeros(batch, remembered), values], 1)[:, None, None]
+
+    distances = torch.arange(1 - length, length + remembered, device=rank.device)
+    angles = distances[:, None] / 10000 ** (torch.arange(0, hidden, 2, device=rank.device) / hidden)
+    return Relative(
+        encodings=torch.cat([angles.sin(), angles.cos()], 1),
+        distance=queries[:, None, :, None] - keys + (length - 1),
+        other_segment=segments.gather(1, queries)[:, None, :, None] != of_keys(segments),
+        visible=of_keys(rank) <= turn[:, None, :, None],
+    )
+
+
+def relative_attention(
+    x: Tensor, keys: Tensor, weights: dict[str, Tensor], relative: Relative, heads: int, p: float
+) -> Tensor:
+    """[batch, queries, hidden] and [batch, keys, hidden] to [batch, heads, queries, width]."""
+
+    def split(x: Tensor) -> Tensor:
+        return x.unflatten(-1, (heads, -1)).transpose(-2, -3)
+
+    q = linear(x, weights["self_q_weight"])
+    k, v = map(split, linear(keys, weights["self_kv_weight"]).chunk(2, -1))
+    scale = k.shape[-1] ** -0.5
+
+    def biased(name: str) -> Tensor:
+        return split(q + weights[f"self_{name}_bias"].to(q.dtype))
+
+    r = split(linear(relative.encodings, weights["self_r_weight"]))  # [heads, distances, width]
+    by_distance = torch.einsum("bhqd,hrd->bhqr", biased("position"), r * scale)
+    bias = by_distance.gather(3, relative.distance.expand(-1, heads, -1, -1))
+    # Softmax ignores what is added to a whole row, so only the two segments' difference counts.
+    same, other = split(weights["self_segments"] * scale).unbind(1)  # [heads, width]
+    bias = bias + (biased("segment") @ (other - same)[..., None]) * relative.other_segment
+    bias = bias.masked_fill(~relative.visible, torch.finfo(bias.dtype).min / 2)
+    return attention(biased("content"), k, v, bias, False, p)
