@@ -32,7 +32,8 @@ class Vocabulary:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Vocabulary":
-        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()})
+        tuples: dict[str, Any] = {key: tuple(stored[key]) for key in ("special", "tags")}
+        return cls(**stored | tuples)
 
     @cached_property
     def is_plain(self) -> np.ndarray:

@@ -163,6 +163,7 @@ def test_published_weights_in_and_out(pool, tmp_path, corpus, texts, family, nam
     rows = list(map(Rows(job.shards, run.manifest, job.objective, 5).train, range(4)))
     loss = their_loss(theirs, job.objective, run.manifest.vocabulary, rows)
     loss.backward()
-    norm = np.sqrt(sum(p.grad.double().square().sum().item() for p in theirs.parameters()))
+    grads = [p.grad.double() for p in theirs.parameters() if p.grad is not None]
+    norm = np.sqrt(sum(grad.square().sum().item() for grad in grads))
     assert run.column("loss") == approx([loss.item()], abs=1e-4)
     assert run.column("grad_norm") == approx([norm], rel=1e-4)

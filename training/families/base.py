@@ -49,7 +49,8 @@ class Family(ABC):
 
     def from_config(self, config: Config) -> Architecture:
         """The nearest architecture; `config` of it tells whether it is the same."""
-        usual = self.architecture(ModelSettings(family=""), Vocabulary(0, (), 0, 0, 1))
+        model = ModelSettings.model_validate({"family": ""})
+        usual = self.architecture(model, Vocabulary(0, (), 0, 0, 1))
         fields = {
             field: config[key] for key, field in self.keys.items() if field != "position_rows"
         }

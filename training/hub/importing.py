@@ -72,4 +72,10 @@ def read_weights(
             lacking.append(link.ours)
         else:
             raise InputError(f"{name} lacks the weight {link.theirs[0]}")
+    # A file may hold its own copies of tied tensors, and the model then computes with those.
+    output = model.get_output_embeddings()
+    if not np.array_equal(output.weight.detach().numpy(), weights["tokens"]):
+        raise InputError(f"{name}'s output projection is not tied to its embeddings")
+    if "output_bias" in weights:
+        weights["output_bias"] = output.bias.detach().numpy()
     return weights, lacking
