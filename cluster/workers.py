@@ -68,8 +68,12 @@ def run(
     settings: ClusterSettings,
     environment: dict[str, str],
     receive: Callable[[Event], None],
+    shared: str,
 ) -> None:
-    """Return when all workers have. Raises what the function raised."""
+    """Return when all workers have. Raises what the function raised.
+
+    `shared` is a folder that every node sees, which Ray Train insists on.
+    """
     on_gpus = _uses_gpus(settings)
     mailbox = ray.remote(num_cpus=0)(_Mailbox).remote()
     finished: Future[None] = Future()
@@ -90,7 +94,8 @@ def run(
         except BaseException as error:
             finished.set_exception(error)
 
-    with tempfile.TemporaryDirectory(prefix="lacuna-", ignore_cleanup_errors=True) as scratch:
+    parent = shared if settings.address else None
+    with tempfile.TemporaryDirectory("", ".ray-", parent, ignore_cleanup_errors=True) as scratch:
         # On the main thread, Ray Train would answer Ctrl-C with exit status 0.
         threading.Thread(target=fit, args=[scratch], daemon=True).start()
         done = False

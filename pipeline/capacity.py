@@ -34,10 +34,12 @@ def placement(cluster: ClusterSettings) -> ClusterSettings:
 
 
 def check(recipe: Recipe, vocabulary: Vocabulary | None = None) -> None:
-    """Refuse more CPU workers than this machine can hold. Ray answers for GPUs and clusters."""
+    """Refuse what this machine's CPU cannot do or hold. Ray answers for GPUs and clusters."""
     cluster = placement(recipe.cluster)
     if cluster.address or cluster.device != "cpu":
         return
+    if recipe.train.precision == "fp16":
+        raise InputError("train.precision=fp16 needs a GPU. On a CPU, use auto, fp32 or bf16.")
     workers, cores = cluster.workers, host.cores()
     if workers > (most := max(4, 2 * cores)):
         raise InputError(

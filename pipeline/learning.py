@@ -90,7 +90,9 @@ def _launch(job: Job, recipe: Recipe, display: Display) -> None:
                 from cluster import workers
 
                 environment |= capacity.worker_environment(cluster)
-                workers.run(partial(work, job), cluster, environment, receive)
+                workers.run(
+                    partial(work, job), cluster, environment, receive, RunFolder.at(recipe.out).url
+                )
         except ClusterError as error:
             raise InputError(str(error)) from None
         except WorkerError as error:

@@ -60,8 +60,8 @@ def read_tree(recipe: str, overrides: Sequence[str]) -> Tree:
     url = _locate(recipe, "")
     tree = _read(url, ())
     folder, name = posixpath.split(url)
-    if name == STORED and storage.exists(storage.join(folder, "tokenizer")):
-        tree["out"] = folder  # a run's own recipe means that run, wherever it has been moved
+    if name == STORED and storage.exists(storage.join(folder, "tokenizer/lacuna.json")):
+        tree["out"] = folder or "."  # a run's own recipe means that run, wherever it is now
     tree.setdefault("out", f"runs/{posixpath.splitext(name)[0]}")
     return overridden(tree, overrides)
 

@@ -67,7 +67,8 @@ class RunFolder:
         if not storage.exists(self / STORED):
             raise InputError(f"{self.shown} is not a run's folder: it has no {STORED}")
         recipe = from_tree(parse(self / STORED))
-        if arch := imported.architecture(self / "init", recipe.model.init or ""):
+        arch = imported.architecture(self / "init") if recipe.model.init else None
+        if arch:
             arch = replace(arch, dropout=recipe.model.dropout)
         return recipe.model_copy(update={"imported": arch})
 

@@ -18,7 +18,8 @@ def with_shape(recipe: Recipe, run: RunFolder) -> Recipe:
         return recipe
     if recipe.tokenizer.path not in (None, source):
         raise InputError("model.init brings its own tokenizer, so tokenizer.path must be null")
-    arch = imported.architecture(run / "init", source)
+    # Once it has learnt, the run's own copy holds; another `model.init` is then refused by key.
+    arch = imported.architecture(run / "init", None if run.has_learnt else source)
     if arch is None:
         family, arch = read_architecture(source)
         kind = FAMILIES[family].model_type

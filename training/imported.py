@@ -24,10 +24,10 @@ def store(folder: str, source: str, arch: Architecture, weights: dict[str, np.nd
     storage.write_json(storage.join(folder, _NAME), description)
 
 
-def architecture(folder: str, source: str) -> Architecture | None:
-    """That of a finished folder made from `source`."""
+def architecture(folder: str, source: str | None = None) -> Architecture | None:
+    """That of a finished folder; if a `source` is given, only one made from that."""
     if not storage.exists(url := storage.join(folder, _NAME)):
         return None
     stored = storage.read_json(url)
     storage.check_version(url, stored, VERSION)
-    return Architecture(**stored["architecture"]) if stored["source"] == source else None
+    return Architecture(**stored["architecture"]) if source in (None, stored["source"]) else None

@@ -73,6 +73,11 @@ class Shell:
                     found.append(process)
         return found
 
+    def kill_all(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
+
 
 @pytest.fixture
 def lacuna(tmp_path, corpus):
@@ -81,7 +86,6 @@ def lacuna(tmp_path, corpus):
     try:
         shell.wait_for(lambda: not shell.processes(), seconds=3)
     finally:
-        for process in shell.processes():
-            process.kill()
+        shell.kill_all()
     calls = tmp_path / "outside-calls"
     assert not calls.exists(), calls.read_text()

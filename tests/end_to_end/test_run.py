@@ -3,8 +3,12 @@
 import ipaddress
 import json
 import os
+import secrets
+import shutil
 import signal
+import socket
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -86,8 +90,7 @@ def test_interrupted_killed_and_moved_it_learns_the_same(lacuna, tmp_path):
     process.kill()
     process.communicate()
     lacuna.wait_for(lambda: not lacuna.processes("TrainWorker"), seconds=15)
-    for agent in lacuna.processes():  # Ray's idle agents take a minute to notice
-        agent.kill()
+    lacuna.kill_all()  # Ray's idle agents take a minute to notice
 
     (tmp_path / "run").rename(tmp_path / "moved")
     assert "Resuming from step" in lacuna("train", "moved/recipe.yaml").stderr
@@ -120,6 +123,9 @@ def test_a_broken_line_that_only_beam_reads(lacuna, tmp_path, corpus, pieces):
         ("data.input=empty.txt", "corpus is empty"),
         ("data.input=null", "data.input is not set"),
         ("cluster.workers=5000", "cluster.workers=5000 is more than"),
+        ("train.precision=fp16", "needs a GPU"),
+        ("objective.noiser=absent.py:noise", "cannot load"),
+        ("model.init=./absent", "does not exist"),
         ("model.hidden=300000", "GiB"),
         ("out=empty.txt", "is a file"),
         ("out=theirs", "would overwrite"),
@@ -152,3 +158,32 @@ def test_the_documented_noiser_in_beam_and_in_the_loader(lacuna, tmp_path):
         examples = lacuna.json("inspect", out, "-n", "20")
         assert all(sorted(e["input"]) == sorted(e["original"]) for e in examples)
         assert any(e["input"] != e["original"] for e in examples)
+
+
+def test_on_a_running_cluster(lacuna, tmp_path):
+    (tmp_path / "home/ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    lacuna.environment |= {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
+        "PYTHONSAFEPATH": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = ["run", "gpt2-tiny", *lacuna.small, "train.steps=2", "out=run"]
+    command += [f"cluster.address=127.0.0.1:{port}"]
+    assert "no Ray cluster answers" in lacuna(*command, status=2).stderr
+    scratch = tempfile.mkdtemp()  # pytest's folder is too long for a socket's path
+    try:
+        options = ["--include-dashboard=false", "--disable-usage-stats", "--num-cpus=2"]
+        options += [f"--temp-dir={scratch}"]
+        ray = [sys.executable, "-m", "ray.scripts.scripts"]
+        assert (
+            lacuna.start("start", "--head", f"--port={port}", *options, program=ray).wait(99) == 0
+        )
+        assert "there are 2" in lacuna(*command, "cluster.workers=3", status=2).stderr
+        assert lacuna.json(*command, "cluster.workers=2")["step"] == 2
+    finally:
+        lacuna.kill_all()
+        shutil.rmtree(scratch, ignore_errors=True)

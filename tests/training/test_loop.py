@@ -154,7 +154,7 @@ def test_without_a_compiler_it_says_so_once(new_run, pool):
 
 @pytest.mark.parametrize(("family", "zero"), [("gpt2", 2), ("gpt2", 3), ("albert", 2)])
 def test_compiled_blocks_equal_a_plain_loop(new_run, pool, family, zero):
-    run = new_run(family, compile=True, zero=zero, steps=3).train(pool(2))
+    run = new_run(family, compile=True, zero=zero, steps=4).train(pool(2))
     assert "compiled" in run.notes[0]
     assert run.column("loss") == approx(plain_loop(run)[0], abs=1e-4)
 
