@@ -166,6 +166,7 @@ def test_on_a_running_cluster(lacuna, tmp_path):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(),
+        "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # `ray start` reports even that they are off
         "PYTHONSAFEPATH": "1",
         "GLOO_SOCKET_IFNAME": "lo",
     }

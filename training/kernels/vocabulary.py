@@ -13,7 +13,7 @@ from torch import Tensor
 
 from training.kernels.linear import autocast, product, uses_onednn
 
-CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
+CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}
 
 
 def cross_entropy(
