@@ -32,7 +32,7 @@ class Vocabulary:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Vocabulary":
-        tuples: dict[str, Any] = {key: tuple(stored[key]) for key in ("special", "tags")}
+        tuples: dict[str, Any] = {k: tuple(v) for k, v in stored.items() if isinstance(v, list)}
         return cls(**stored | tuples)
 
     @cached_property
