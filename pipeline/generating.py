@@ -3,13 +3,11 @@
 from typing import Any
 
 import torch
-import transformers
 
 from data_prep.errors import InputError
 from pipeline.filling import fill
 from pipeline.loading import load
-from training.hub.folders import located
-from training.hub.importing import read_architecture
+from training.hub.importing import load_quietly, read_architecture
 
 
 def generate(name: str, text: str, max_new_tokens: int, temperature: float, seed: int) -> str:
@@ -23,8 +21,7 @@ def generate(name: str, text: str, max_new_tokens: int, temperature: float, seed
             )
 
         return fill(load(name), text, max_new_tokens, pick)
-    with located(name) as folder:
-        tokenizer, model = _load(folder, name)
+    tokenizer, model = load_quietly(name, _load)
     ids = tokenizer(text)["input_ids"] or [model.config.bos_token_id]
     positions = model.config.max_position_embeddings
     rewrites = model.config.is_encoder_decoder
@@ -43,14 +40,10 @@ def generate(name: str, text: str, max_new_tokens: int, temperature: float, seed
     return tokenizer.decode(output[0], skip_special_tokens=True)
 
 
-def _load(folder: str, name: str) -> tuple[Any, Any]:
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        auto = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
-        return (
-            transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False),
-            getattr(transformers, auto).from_pretrained(folder, use_safetensors=True),
-        )
-    except Exception as error:  # transformers has no one type for a bad folder or name
-        cause = str(error).strip().splitlines()[0]
-        raise InputError(f"no model loads from {name}: {cause}") from None
+def _load(hf: Any, folder: str) -> tuple[Any, Any]:
+    config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    auto = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
+    return (
+        hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False),
+        auto.from_pretrained(folder, use_safetensors=True),
+    )

@@ -51,7 +51,8 @@ class Recipe(Settings):
 
     def architecture(self, vocabulary: Vocabulary) -> Architecture:
         if self.imported:
-            return replace(self.imported, vocab_size=max(self.imported.vocab_size, vocabulary.size))
+            size = max(self.imported.vocab_size, vocabulary.size)
+            return replace(self.imported, vocab_size=size, dropout=self.model.dropout)
         return self.family.architecture(self.model, vocabulary)
 
     def flat(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +68,6 @@ class RunFolder:
             raise InputError(f"{self.shown} is not a run's folder: it has no {STORED}")
         recipe = from_tree(parse(self / STORED))
         arch = imported.architecture(self / "init") if recipe.model.init else None
-        if arch:
-            arch = replace(arch, dropout=recipe.model.dropout)
         return recipe.model_copy(update={"imported": arch})
 
     def reconcile(self, recipe: Recipe) -> Recipe:

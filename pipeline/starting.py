@@ -1,8 +1,5 @@
 """`model.init`: a run that takes its shape, tokenizer and first weights from another model."""
 
-from dataclasses import replace
-
-from data_prep import storage
 from data_prep.errors import InputError
 from pipeline.display import Display
 from pipeline.recipe import Recipe, check_lengths
@@ -39,7 +36,7 @@ def with_shape(recipe: Recipe, run: RunFolder) -> Recipe:
     }
     tokenizer = {"path": source, "vocab_size": max(arch.vocab_size, 300)}
     changes = {
-        "imported": replace(arch, dropout=recipe.model.dropout),
+        "imported": arch,
         "model": recipe.model.model_copy(update=shape),
         "tokenizer": recipe.tokenizer.model_copy(update=tokenizer),
     }
@@ -54,5 +51,4 @@ def store_weights(recipe: Recipe, run: RunFolder, display: Display) -> None:
     weights, lacking = read_weights(source, recipe.family.exporter(arch), arch)
     if lacking:
         display.note(f"It lacks these, which start at random: {', '.join(lacking)}.")
-    storage.remove(run / "init")
     imported.store(run / "init", source, arch, weights)

@@ -15,6 +15,7 @@ _NAME = "architecture.json"
 
 def store(folder: str, source: str, arch: Architecture, weights: dict[str, np.ndarray]) -> None:
     storage.remove(storage.join(folder, _NAME))
+    storage.remove(folder)
     where = checkpoint.folder_of(folder, 0)
     flat = {f"{name}/weight": (0, weight.ravel()) for name, weight in weights.items()}
     pieces = checkpoint.merge([checkpoint.write_pieces(where, 0, flat)])

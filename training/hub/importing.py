@@ -16,7 +16,7 @@ _HEADS = ("head", "pair", "pooler", "output_bias")
 _SAME_ACTIVATION = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new"}
 
 
-def _quietly(name: str, load: Callable[[Any, str], Any]) -> Any:
+def load_quietly(name: str, load: Callable[[Any, str], Any]) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -31,14 +31,14 @@ def _quietly(name: str, load: Callable[[Any, str], Any]) -> Any:
 
 def read_architecture(name: str) -> tuple[str, Architecture]:
     """The model's family and shape, from its config alone."""
-    raw = _quietly(name, lambda hf, folder: hf.PreTrainedConfig.get_config_dict(folder)[0])
+    raw = load_quietly(name, lambda hf, folder: hf.PreTrainedConfig.get_config_dict(folder)[0])
     kind = raw.get("model_type")
     fitting = [key for key, family in FAMILIES.items() if family.model_type == kind]
     if not fitting:
         known = ", ".join(dict.fromkeys(family.model_type for family in FAMILIES.values()))
         raise InputError(f"{name} has the architecture {kind!r}. These can be read: {known}.")
     family = raw["lacuna_family"] if raw.get("lacuna_family") in fitting else fitting[0]
-    config = _quietly(name, lambda hf, _: hf.AutoConfig.for_model(**raw).to_dict())
+    config = load_quietly(name, lambda hf, _: hf.AutoConfig.for_model(**raw).to_dict())
     config = {k: _SAME_ACTIVATION.get(v, v) if isinstance(v, str) else v for k, v in config.items()}
     arch = FAMILIES[family].from_config(config)
     if arch.activation not in ("gelu", "gelu_new"):
@@ -55,7 +55,7 @@ def read_weights(
     name: str, kind: Family, arch: Architecture
 ) -> tuple[dict[str, np.ndarray], list[str]]:
     """Its weights, and the names of the heads' that it lacks. Pickled weights are not read."""
-    model, report = _quietly(
+    model, report = load_quietly(
         name,
         lambda hf, folder: getattr(hf, kind.model_class).from_pretrained(
             folder, dtype="float32", use_safetensors=True, output_loading_info=True
