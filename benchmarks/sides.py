@@ -27,6 +27,12 @@ class _Alone:
     local_workers: int = 1
     host: str = "127.0.0.1"
 
+    def pulse(self) -> None:
+        pass
+
+    def must_leave(self) -> bool:
+        return False
+
 
 class _Turns:
     """Reports the time of the step just taken, and waits for the next turn."""

@@ -3,8 +3,9 @@
 import logging
 import os
 import secrets
+import signal
 import socket
-import tempfile
+import subprocess
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
@@ -18,13 +19,15 @@ _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
     "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the supervisor watches for that and for hangs
+    "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": "1e9",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 _EMBEDDED = {
     # Despite its name, this keeps Ray on the loopback interface on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_AUTH_MODE": "token",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_worker_niceness": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -32,22 +35,33 @@ _EMBEDDED = {
 
 
 @contextmanager
-def connected(address: str | None, cores: int, workers: int) -> Iterator[dict[str, str]]:
+def connected(address: str | None, cores: int, scratch: str) -> Iterator[dict[str, str]]:
     """Yield the environment that workers need. Ray must not have been imported yet."""
     os.environ.update(_QUIET)
     if not address:  # a token of its own keeps out this machine's other users
         os.environ.update(_EMBEDDED, RAY_AUTH_TOKEN=secrets.token_hex(32))
-    with tempfile.TemporaryDirectory(prefix="lacuna-") as scratch:
-        # Ray puts the current folder on its workers' import path, where the user's files would
-        # shadow ours.
-        empty = Path(scratch, "cwd")
-        empty.mkdir()
-        try:
-            with chdir(empty):
-                environment = _join(address) if address else _start(scratch, cores, workers)
-            yield environment
-        finally:
-            _shut_down()
+    # Ray puts the current folder on its workers' import path, where the user's files would
+    # shadow ours.
+    empty = Path(scratch, "cwd")
+    empty.mkdir()
+    ours = signal.getsignal(signal.SIGTERM)
+    try:
+        with chdir(empty), _deaf_to_sigterm():
+            environment = _join(address) if address else _start(scratch, cores)
+            signal.signal(signal.SIGTERM, ours)  # Ray has put in its own
+        yield environment
+    finally:
+        _shut_down()
+
+
+@contextmanager
+def _deaf_to_sigterm() -> Iterator[None]:
+    """Schedulers send it to every process, and those started here must last until the save."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _shut_down() -> None:
@@ -56,14 +70,15 @@ def _shut_down() -> None:
 
     started = psutil.Process().children(recursive=True)
     try:
-        ray.shutdown()
+        with mock.patch.object(subprocess.Popen, "terminate", subprocess.Popen.kill):
+            ray.shutdown()
     finally:
         for process in started:
             with suppress(psutil.Error):
                 process.kill()
 
 
-def _start(home: str, cores: int, workers: int) -> dict[str, str]:
+def _start(home: str, cores: int) -> dict[str, str]:
     import ray
 
     # Without this file in its home, Ray asks the clouds' metadata addresses where it is.
@@ -71,7 +86,7 @@ def _start(home: str, cores: int, workers: int) -> dict[str, str]:
     with mock.patch.dict(os.environ, HOME=home):
         ray.init(
             address="local",
-            num_cpus=max(cores, workers),
+            num_cpus=cores,
             include_dashboard=False,
             object_store_memory=100 << 20,
             logging_level=logging.WARNING,

@@ -1,8 +1,8 @@
 """The recipe keys that say where training runs."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 
 class ClusterError(Exception):
@@ -10,15 +10,41 @@ class ClusterError(Exception):
 
 
 class WorkerError(Exception):
-    """A worker died without an exception of its own."""
+    """A worker died or hung, without an exception of its own."""
 
 
 class ClusterSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
     workers: int = Field(1, ge=1)
     """Training processes: one for each GPU, or several that share the cores."""
+    min_workers: int | None = Field(None, ge=1)
+    """Go on with as few as this while nodes are missing; when null, wait for them all."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """`auto` takes GPUs if there are any."""
+    cores: int | None = Field(None, ge=1)
+    """Cores for each worker. When null, CPU workers share all that there are."""
     address: str | None = None
     """A running Ray cluster, as `host:port` or `auto`; null starts an embedded one."""
+    start_timeout: float = Field(10, ge=0)
+    """Seconds to wait at the start for a cluster that has too few nodes, before refusing."""
+    max_failures: int = Field(3, ge=0)
+    """How often one command replaces workers that died, hung or crashed."""
+    max_preemptions: int | None = Field(None, ge=0)
+    """The same for workers that were given notice; without limit when null."""
+    hang_timeout: float = Field(900, gt=0)
+    """Seconds without a forward pass after which a worker counts as hung."""
+
+    @model_validator(mode="after")
+    def _least_is_not_more(self) -> Self:
+        if self.least > self.workers:
+            raise ValueError(
+                f"cluster.min_workers={self.min_workers} is above cluster.workers={self.workers}"
+            )
+        return self
+
+    @property
+    def least(self) -> int:
+        return self.min_workers or self.workers

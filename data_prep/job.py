@@ -102,6 +102,7 @@ class Job:
         if not storage.exists(self._work):
             storage.remove(self.folder)
         storage.remove(self._marker("error"))
+        storage.remove_partials(self.folder)
 
     @property
     def _copies(self) -> int:

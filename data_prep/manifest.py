@@ -60,11 +60,12 @@ class Manifest:
     def verify(self, folder: str) -> None:
         """Check every shard's size, and its whole content too if that takes only a moment."""
         small = sum(shard.size for shard in self.shards) <= _HASHED_BYTES
+        sizes = storage.sizes(folder)
         for shard in self.shards:
             url = storage.join(folder, shard.name)
-            if not storage.exists(url):
+            if shard.name not in sizes:
                 raise damaged(url, "it is missing")
-            if (size := storage.size(url)) != shard.size:
-                raise damaged(url, f"it has {size} bytes, not {shard.size}")
+            if sizes[shard.name] != shard.size:
+                raise damaged(url, f"it has {sizes[shard.name]} bytes, not {shard.size}")
             if small and storage.sha256(url) != shard.sha256:
                 raise damaged(url, "its checksum has changed")

@@ -1,7 +1,7 @@
 """The recipe keys that data preparation reads."""
 
 import codecs
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
@@ -12,6 +12,13 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+
+def listed(value: Any) -> Any:
+    """Lets a list be given as `a,b`, as one item or as null."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",")]
+    return [] if value is None else value
 
 
 class DataSettings(Settings):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_prep import storage
+from data_prep import ranges, storage
 from data_prep.noise.base import Window
 from data_prep.sentences import sentence_starts
 from data_prep.tokenizer.encoder import Encoder
@@ -94,7 +94,7 @@ class Stream:
 def read_tokens(stream: Stream, start: int, end: int) -> Window:
     width = _DTYPE.itemsize
     chunks = [
-        storage.read(url, first * width, (first + length) * width)
+        ranges.read(url, first * width, (first + length) * width)
         for url, first, length in stream.part(start, end).extents
     ]
     values = np.frombuffer(b"".join(chunks), _DTYPE)

@@ -6,7 +6,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from data_prep import storage
+from data_prep import ranges, storage
 from data_prep.noise.base import Cut, Window
 from data_prep.stream import Extent, Stream, read_tokens
 
@@ -79,7 +79,7 @@ class Listed:
         found: list[Found] = []
         for url, start, count in self.cuts.part(first, end).extents:
             size = _RECORD.itemsize
-            content = storage.read(cuts_url(url), start * size, (start + count) * size)
+            content = ranges.read(cuts_url(url), start * size, (start + count) * size)
             cuts = np.frombuffer(content, _RECORD).tolist()
             low, span = cuts[0][0], cuts[-1][0] + cuts[-1][1] - cuts[0][0]
             whole = read_tokens(Stream([Extent(url, low, span)]), 0, span)

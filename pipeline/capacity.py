@@ -59,6 +59,6 @@ def check(recipe: Recipe, vocabulary: Vocabulary | None = None) -> None:
 def worker_environment(cluster: ClusterSettings) -> dict[str, str]:
     environment = {name: os.environ.get(name, value) for name, value in ALLOCATOR.items()}
     if not cluster.address:
-        threads = str(max(1, host.cores() // cluster.workers))
+        threads = str(cluster.cores or max(1, host.cores() // cluster.workers))
         environment["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", threads)
     return environment

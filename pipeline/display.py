@@ -1,7 +1,6 @@
-"""What the user sees on stderr, while the libraries' chatter goes to a log file."""
+"""What the user sees on stderr."""
 
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -57,12 +56,3 @@ class Display:
                 due, last = time.monotonic() + _LINE_EVERY_S, remark
 
         return update
-
-
-def send_chatter_to(path: str) -> None:
-    """From here on, stdout and stderr go to a file, for this process and those that it starts."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    with open(path, "a") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)

@@ -12,6 +12,8 @@ from training.checkpoint import Checkpoint
 from training.hub import export as hub
 from training.metrics import read_metrics
 
+_UNFINISHED = ".lacuna-unfinished"
+
 
 def export(recipe: Recipe, run: RunFolder, saved: Checkpoint, folder: str) -> None:
     vocabulary = tokenizers.vocabulary(run / "tokenizer")
@@ -33,17 +35,20 @@ def _kind(recipe: Recipe) -> str:
 
 def export_step(run: RunFolder, step: int | None, to: str, note: Callable[[str], None]) -> int:
     """Export a chosen checkpoint, or the newest sound one, and return its step."""
-    recipe, root = run.recipe(), run / "checkpoints"
-    if storage.exists(to) and (storage.names(to) or not storage.resolve(to)[0].isdir(to)):
+    recipe, unfinished = run.recipe(), storage.join(to, _UNFINISHED)
+    taken = storage.kind(to) == "file" or (storage.names(to) and not storage.exists(unfinished))
+    if taken:
         raise InputError(f"--to {to} is there already and not empty. Choose a new folder.")
-    kept = checkpoint.steps_in(root)
-    if step is not None and step not in kept:
-        listed = ", ".join(map(str, kept)) or "none"
-        raise InputError(f"{run.shown} has no checkpoint of step {step}. It has: {listed}.")
-    saved = checkpoint.newest_sound(root, note) if step is None else Checkpoint.open(root, step)
+    root = run / "checkpoints"
+    saved = checkpoint.newest_sound(root, note) if step is None else run.checkpoint(step)
     if not saved:
         raise InputError(f"{run.shown} has no checkpoint yet. Train it first.")
+    storage.create(unfinished, b"")
+    for name in storage.names(to):
+        if name.startswith((".partial-", ".tmp")) or name.endswith(".safetensors"):
+            storage.remove(storage.join(to, name))
     export(recipe, run, saved, to)
+    storage.remove(unfinished)
     return saved.step
 
 

@@ -1,20 +1,29 @@
 """The training stage, as the driver sees it."""
 
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from cluster.connection import connected
-from cluster.settings import ClusterError, WorkerError
-from data_prep import host
+from data_prep import storage
 from data_prep.errors import InputError, RunError
 from data_prep.manifest import Manifest
-from pipeline import capacity
-from pipeline.display import Display
+from pipeline import capacity, events, launching, process, steering
+from pipeline.display import Display, Update
+from pipeline.lease import Lease
 from pipeline.recipe import Recipe
 from pipeline.run_folder import RunFolder
 from training import checkpoint
-from training.job import Job
+from training.checkpoint import Checkpoint, DamagedError
+from training.job import Job, Place
+from training.ledger import Ledger
 from training.worker import work
+
+_READ_BYTES = 1 << 30
+"""A larger checkpoint is checked by the workers as they load it, not by the driver before."""
 
 
 def job_of(recipe: Recipe, run: RunFolder, manifest: Manifest, resume: int = 0) -> Job:
@@ -26,31 +35,28 @@ def job_of(recipe: Recipe, run: RunFolder, manifest: Manifest, resume: int = 0) 
         seed=recipe.seed,
         shards=run / "shards",
         checkpoints=run / "checkpoints",
-        metrics=run / "metrics.jsonl",
+        schedule=steering.schedule(run),
         init=run / "init" if recipe.imported else None,
         resume=resume,
     )
 
 
-def train(recipe: Recipe, run: RunFolder, display: Display) -> int:
+def train(recipe: Recipe, run: RunFolder, lease: Lease, display: Display) -> int:
     """Train what is left, and return the step of the newest checkpoint."""
     manifest = Manifest.load(run / "shards")
-    saved = checkpoint.newest_sound(run / "checkpoints", display.note)
-    step = saved.step if saved else 0
-    if step >= recipe.train.last_step:
-        return step
-    if saved and saved.shards != manifest.digest:
-        raise InputError(
-            f"the shards in {run.shown} are not those that its checkpoints learnt from. "
-            "Restore the corpus and delete the shards folder, or choose another out=."
-        )
+    course = _Course(recipe, run, manifest, lease, display)
+    if course.done:
+        return course.saved
     manifest.verify(run / "shards")
     capacity.check(recipe, manifest.vocabulary)
-    if saved:
-        display.note(f"Resuming from step {step}.")
     _note_passes(recipe, manifest, display)
-    _launch(job_of(recipe, run, manifest, step), recipe, display)
-    return recipe.train.last_step
+    with display.bar("Training") as course.update, process.noting(signal.SIGTERM, course.stop):
+        course.update(0, None, "starting the workers")
+        launching.supervise(course, recipe.cluster, run.url)
+    if not course.done:
+        course.tell("stop", f"Stopped by SIGTERM, with a checkpoint of step {course.saved}.")
+        raise KeyboardInterrupt
+    return course.saved
 
 
 def _note_passes(recipe: Recipe, manifest: Manifest, display: Display) -> None:
@@ -62,38 +68,92 @@ def _note_passes(recipe: Recipe, manifest: Manifest, display: Display) -> None:
         )
 
 
-def _launch(job: Job, recipe: Recipe, display: Display) -> None:
-    cluster, train = capacity.placement(recipe.cluster), recipe.train
-    with display.bar("Training") as update:
-        update(0, None, "starting the workers")
-        held_out = ""
+class _Course:
+    """A run's training, over as many groups of workers as it takes."""
 
-        def receive(event: dict[str, Any]) -> None:
-            nonlocal held_out
-            if "note" in event:
-                return display.note(event["note"])
-            record = event["step"]
+    update: Update
+
+    def __init__(
+        self, recipe: Recipe, run: RunFolder, manifest: Manifest, lease: Lease, display: Display
+    ) -> None:
+        self._recipe, self._run, self._manifest = recipe, run, manifest
+        self._lease, self._note = lease, display.note
+        self._ledger: Ledger | None = None
+        self._suspicious, self._held_out = False, ""
+        self._resume = self._newest()
+        self.stop = threading.Event()
+
+    @property
+    def saved(self) -> int:
+        return self._ledger.saved if self._ledger else self._resume
+
+    @property
+    def done(self) -> bool:
+        return self.saved >= self._recipe.train.last_step
+
+    def _newest(self) -> int:
+        def unread(saved: Checkpoint) -> bool:
+            loaded = saved.step < self._recipe.train.last_step and not self._suspicious
+            return loaded and sum(saved.files.values()) > _READ_BYTES
+
+        saved = checkpoint.newest_sound(self._run / "checkpoints", self._note, unread)
+        goes_on = saved and saved.step < self._recipe.train.last_step
+        if saved and goes_on and saved.shards != self._manifest.digest:
+            raise InputError(
+                f"the shards in {self._run.shown} are not those that its checkpoints learnt from. "
+                "Restore the corpus and delete the shards folder, or choose another out=."
+            )
+        return saved.step if saved else 0
+
+    def begin(self, workers: int) -> Callable[[Place], None]:
+        self._lease.check()
+        run, root = self._run, self._run / "checkpoints"
+        if self._ledger:
+            self._resume = self._newest()
+        for step in (step for step in checkpoint.steps_in(root) if step > self._resume):
+            if checkpoint.is_complete(root, step):  # and damaged
+                there = checkpoint.folder_of(run / "superseded/damaged", step)
+                storage.move(checkpoint.folder_of(root, step), there)
+            checkpoint.remove(root, step)
+        if self._resume:
+            self._note(f"Resuming from step {self._resume}.")
+        events.record(run, "start", self._resume, workers=workers, zero=self._recipe.train.zero)
+        job = job_of(self._recipe, run, self._manifest, self._resume)
+        self._ledger = Ledger(job, run / "metrics.jsonl", self._manifest.digest)
+        return partial(work, replace(job, lease=self._lease.url))
+
+    def receive(self, event: dict[str, Any]) -> None:
+        assert self._ledger
+        self._lease.check()
+        self._ledger.receive(event)
+        if "note" in event:
+            self._note(event["note"])
+        elif record := event.get("step"):
             if "valid_loss" in record:
-                held_out = f", held-out {record['valid_loss']:.3f}"
-            skipped = f", {record['skipped']} skipped (gradient not finite)" * bool(
-                record["skipped"]
-            )
-            update(
+                self._held_out = f", held-out {record['valid_loss']:.3f}"
+            skipped = f", {record['skipped']} skipped (gradient not finite)"
+            self.update(
                 record["step"],
-                train.last_step,
-                f"step {record['step']}/{train.steps}, loss {record['loss']:.3f}"
-                f"{held_out}, {record['tokens_per_s']:,.0f} tokens/s{skipped}",
+                self._recipe.train.last_step,
+                f"step {record['step']}/{self._recipe.train.steps}, loss {record['loss']:.3f}"
+                f"{self._held_out}, {record['tokens_per_s']:,.0f} tokens/s"
+                f"{skipped * bool(record['skipped'])}",
             )
 
-        try:
-            with connected(cluster.address, host.cores(), cluster.workers) as environment:
-                from cluster import workers
+    def stopping(self) -> bool:
+        stepping = self._ledger and self._ledger.reached > self._resume
+        if self.stop.is_set() and not stepping:
+            raise KeyboardInterrupt  # there is nothing to save
+        return self.stop.is_set()
 
-                environment |= capacity.worker_environment(cluster)
-                workers.run(
-                    partial(work, job), cluster, environment, receive, RunFolder.at(recipe.out).url
-                )
-        except ClusterError as error:
-            raise InputError(str(error)) from None
-        except WorkerError as error:
-            raise RunError(f"{error}. The same command goes on from the last checkpoint.") from None
+    def examine(self, error: BaseException) -> None:
+        if isinstance(error, DamagedError) and not self._suspicious:
+            self._suspicious = True
+        elif isinstance(error, InputError | RunError) or process.is_disk_error(error):
+            raise error
+        traceback.print_exception(error)  # into the log
+
+    def tell(self, kind: str, text: str) -> None:
+        self._note(text)
+        self._lease.check()
+        events.record(self._run, kind, self._ledger.reached if self._ledger else 0, text=text)

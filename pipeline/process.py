@@ -1,5 +1,6 @@
 """How a command's process answers and ends: its stdout, its exit status and its children."""
 
+import errno
 import json
 import os
 import signal
@@ -7,15 +8,17 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+from data_prep import scratch
 from data_prep.errors import InputError, RunError
 
 # Copies, which stay the user's when a run sends the originals to its log.
 _STDOUT, _STDERR = os.dup(1), os.dup(2)
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_reasons: list[str] = []
 
 
 def _write(descriptor: int, text: str) -> None:
@@ -43,6 +46,7 @@ def run_command(command: Callable[[], None], as_json: bool) -> NoReturn:
             _write(_STDERR, f"lacuna: {message}")
             if as_json and parent:
                 answer(json.dumps({"error": message}))
+    scratch.clear()
     os._exit(status)  # Beam and SentencePiece leave threads that cannot be asked to end
 
 
@@ -59,23 +63,48 @@ def interrupt_on_signals() -> None:
             signal.signal(number, interrupt)
 
 
+@contextmanager
+def noting(number: int, event: threading.Event) -> Iterator[None]:
+    """Within this, a signal only sets an event."""
+    before = signal.signal(number, lambda *_: event.set())
+    try:
+        yield
+    finally:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, before)
+
+
+def fail(error: Exception) -> None:
+    """End the command from another thread."""
+    _reasons.append(str(error))
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+def is_disk_error(error: BaseException) -> bool:
+    full = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+    return isinstance(error, OSError) and error.errno in full
+
+
 def _outcome(command: Callable[[], None]) -> tuple[int, str | None]:
-    interrupted = 1, "interrupted. The same command goes on from what was finished."
+    goes_on = "The same command goes on from what was finished."
     try:
         command()
-    except SystemExit as exit:
+    except (SystemExit, KeyboardInterrupt) as exit:
         # Typer answers Ctrl-C with 130, and Ray answers SIGTERM with 15.
-        return (int(exit.code or 0), None) if exit.code in (None, 0, 1, 2) else interrupted
-    except KeyboardInterrupt:
-        return interrupted
+        if isinstance(exit, SystemExit) and exit.code in (None, 0, 1, 2):
+            return int(exit.code or 0), None
+        return 1, _reasons[0] if _reasons else f"interrupted. {goes_on}"
     except InputError as error:
         return 2, str(error)
     except (RunError, OSError) as error:
+        if isinstance(error, OSError) and is_disk_error(error):
+            where = f" in {error.filename}" if error.filename else ""
+            return 1, f"cannot write{where}: {error.strerror}. Make room. {goes_on}"
         return 1, str(error)
     except Exception as error:
-        traceback.print_exc()  # into the run's log, once there is one
-        where = getattr(error, "__notes__", [""])[-1]
-        return 1, f"{type(error).__name__}: {str(error).strip()[:500]}\n{where}".strip()
+        if not (notes := getattr(error, "__notes__", [])):
+            traceback.print_exc()  # else it is in the run's log, which a note names
+        return 1, "\n".join([f"{type(error).__name__}: {str(error).strip()[:500]}", *notes[-1:]])
     return 0, None
 
 

@@ -16,7 +16,7 @@ from pipeline.recipe_files import VERSION, Tree, nearest, overridden, read_tree
 from training.families import FAMILIES
 from training.families.base import Family
 from training.models.architecture import Architecture
-from training.settings import ModelSettings, TrainSettings
+from training.settings import ModelSettings, ResumeSettings, TrainSettings
 
 SECTIONS: dict[str, type[BaseModel]] = {
     "data": DataSettings,
@@ -24,6 +24,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "model": ModelSettings,
     "train": TrainSettings,
     "cluster": ClusterSettings,
+    "resume": ResumeSettings,
 }
 
 
@@ -38,6 +39,7 @@ class Recipe(Settings):
     objective: SerializeAsAny[Objective]
     train: TrainSettings
     cluster: ClusterSettings
+    resume: ResumeSettings = Field(exclude=True)  # a request, not a part of the stored recipe
     imported: Architecture | None = Field(None, exclude=True)
 
     @property

@@ -81,12 +81,11 @@ def overridden(tree: Tree, overrides: Sequence[str]) -> Tree:
 def _locate(name: str, beside: str) -> str:
     local = "://" not in name and not name.startswith(("/", "~"))
     url = storage.join(beside, name) if beside and local else name
-    fs, path = storage.resolve(url)
-    if fs.isfile(path):
+    if storage.kind(url) == "file":
         return url
     if name in shipped():
         return str(SHIPPED / f"{name}.yaml")
-    if fs.isfile(storage.join(path, STORED)):
+    if storage.exists(storage.join(url, STORED)):
         return storage.join(url, STORED)
     hint = nearest(name.removesuffix(".yaml"), shipped()) or " `lacuna recipes` lists them."
     raise InputError(f"{url} is neither a file nor a shipped recipe.{hint}")

@@ -1,11 +1,6 @@
-"""A run's folder: its parts, its lock, and which recipes may go on with it."""
+"""A run's folder: its parts, and which recipes may go on with it."""
 
-import fcntl
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from data_prep import manifest, storage
@@ -13,6 +8,7 @@ from data_prep.errors import InputError
 from pipeline.recipe import Recipe, from_tree
 from pipeline.recipe_files import STORED, parse
 from training import checkpoint, imported
+from training.checkpoint import Checkpoint
 from training.hub.export import CONFIG
 
 _PARTS = ("tokenizer", "shards", "checkpoints", "metrics.jsonl", "model", "init")
@@ -27,7 +23,9 @@ _FREE = (
     "train.activation_checkpointing",
     "train.deterministic",
     "train.checkpoint_every",
+    "train.checkpoint_minutes",
     "train.keep_checkpoints",
+    "train.milestones",
     "train.eval_every",
     "train.stop_at",
 )
@@ -59,9 +57,14 @@ class RunFolder:
     @property
     def has_learnt(self) -> bool:
         root = self / "checkpoints"
-        folders = (checkpoint.folder_of(root, step) for step in checkpoint.steps_in(root))
-        indexes = (storage.join(folder, checkpoint.INDEX) for folder in folders)
-        return self.has_model or any(map(storage.exists, indexes))
+        steps = reversed(checkpoint.steps_in(root))
+        return self.has_model or any(checkpoint.is_complete(root, step) for step in steps)
+
+    def checkpoint(self, step: int) -> Checkpoint:
+        if step not in (kept := checkpoint.steps_in(self / "checkpoints")):
+            listed = ", ".join(map(str, kept)) or "none"
+            raise InputError(f"{self.shown} has no checkpoint of step {step}. It has: {listed}.")
+        return Checkpoint.open(self / "checkpoints", step)
 
     def recipe(self) -> Recipe:
         if not storage.exists(self / STORED):
@@ -72,9 +75,9 @@ class RunFolder:
 
     def reconcile(self, recipe: Recipe) -> Recipe:
         """The recipe to go on with, unless it differs in a key that finished work rests on."""
-        if not storage.is_local(self.url):
-            raise InputError(f"out={self.shown}: a run's folder must be on a mounted file system")
-        if os.path.isfile(self.url):
+        if self.url.startswith("memory://"):
+            raise InputError(f"out={self.shown}: the workers cannot see this process's memory")
+        if storage.kind(self.url) == "file":
             raise InputError(f"out={self.shown} is a file. Name a folder.")
         if not self._is_ours():
             if found := [name for name in (STORED, *_PARTS) if storage.exists(self / name)]:
@@ -94,38 +97,21 @@ class RunFolder:
             for key in old | new
             if key.startswith(locked) and not key.startswith(_FREE)
             if not _same(key, old.get(key), new.get(key))
+            if not (key == "train.steps" and new[key] > old[key])
         ]
         if changed:
+            hint = " To change the rate on purpose, set resume.lr."
             raise InputError(
                 f"{self.shown} holds a run of another recipe: {'; '.join(changed)}. "
                 f"Choose another out=, or go on with {storage.join(self.shown, STORED)} as RECIPE."
+                + hint
+                * (old["train.lr"] != new["train.lr"] and locked == ("",))
             )
         return recipe
 
     def _is_ours(self) -> bool:
         url = self / STORED
         return storage.exists(url) and storage.read(url).startswith(b"version: ")
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system frees the lock when its holder ends, however it does."""
-        try:
-            Path(self.url).mkdir(parents=True, exist_ok=True)
-            file = open(self / ".lock", "a+")  # noqa: SIM115
-        except OSError as error:
-            raise InputError(f"out={self.shown} cannot be written: {error.strerror}") from None
-        with file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                file.seek(0)
-                raise InputError(
-                    f"{self.shown} is in use by another live process ({file.read()}). "
-                    "Wait for it, end it, or choose another out=."
-                ) from None
-            file.truncate(0)
-            print(f"id {os.getpid()} on {os.uname().nodename}", end="", file=file, flush=True)
-            yield
 
 
 def _same(key: str, old: Any, new: Any) -> bool:

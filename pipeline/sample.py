@@ -19,6 +19,6 @@ def write_sample(url: str) -> None:
         json.dumps({"text": "\n".join(prose[start : start + 4])}) + "\n"
         for start in range(0, len(prose), 4)
     ).encode()
-    if storage.exists(url) and (storage.resolve(url)[0].isdir(url) or storage.read(url) != content):
+    if storage.exists(url) and (storage.kind(url) != "file" or storage.read(url) != content):
         raise InputError(f"{url} is there already. Choose another name.")
     storage.write(url, content)

@@ -1,13 +1,13 @@
 """`eval lm`: a model's loss on a file."""
 
 import math
-import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from data_prep import scratch
 from data_prep.errors import InputError
 from data_prep.job import Job
 from data_prep.noise.base import Objective, Vocabulary
@@ -29,15 +29,15 @@ Score = tuple[float, int]
 
 
 def score(name: str, data: DataSettings, display: Display) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory(prefix="lacuna-") as scratch:
-        sources = find_sources(data, scratch, display.note)
+    with scratch.folder() as work:
+        sources = find_sources(data, work, display.note)
         loaded = load(name)
         model, objective = loaded.model, _token_objective(loaded.objective)
         seq_len = data.seq_len if "seq_len" in data.model_fields_set else loaded.seq_len
         if seq_len > model.arch.positions:
             raise InputError(f"data.seq_len is above the model's {model.arch.positions} positions")
         data = data.model_copy(update={"seq_len": seq_len, "holdout": 0, "noised_copies": 1})
-        tokenizer = f"{scratch}/tokenizer"
+        tokenizer = f"{work}/tokenizer"
         tokenizers.save(loaded.draft, objective, tokenizer, name)
         vocabulary = tokenizers.vocabulary(tokenizer)
         if vocabulary.size > model.arch.vocab_size:
@@ -51,7 +51,7 @@ def score(name: str, data: DataSettings, display: Display) -> dict[str, Any]:
                 for text in texts
             )
         else:
-            job = Job(sources, data, objective, 0, tokenizer, vocabulary, f"{scratch}/shards")
+            job = Job(sources, data, objective, 0, tokenizer, vocabulary, f"{work}/shards")
             scores = _as_in_training(model, job)
         total, targets = 0.0, 0
         with display.bar("Scoring") as update:

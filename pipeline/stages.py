@@ -1,5 +1,6 @@
-"""Decides which stages of a run are left, and does them under its lock."""
+"""Decides which stages of a run are left, and does them under its lease."""
 
+import errno
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,19 +11,17 @@ from data_prep.errors import InputError
 from data_prep.manifest import Manifest
 from data_prep.noise.custom import load_noiser
 from data_prep.sources import Source, find_sources
-from pipeline import capacity, exporting, learning, starting
-from pipeline.display import Display, send_chatter_to
+from pipeline import capacity, exporting, learning, log, process, starting, steering
+from pipeline.display import Display
+from pipeline.lease import Lease
 from pipeline.recipe import Recipe
 from pipeline.recipe_files import STORED
 from pipeline.run_folder import RunFolder
-from training.checkpoint import Checkpoint
 from training.metrics import read_metrics
-
-LOG = "lacuna.log"
 
 
 def prepare(recipe: Recipe, options: Sequence[str], display: Display) -> dict[str, Any]:
-    with _opened(recipe, display) as (recipe, folder, sources):
+    with _opened(recipe, display) as (recipe, folder, sources, _):
         manifest = _shards(recipe, folder, sources, options, display)
     stored = shlex.quote(storage.join(folder.shown, STORED))
     display.note(f"The shards are in {storage.join(folder.shown, 'shards')}. Train on them:")
@@ -33,21 +32,21 @@ def prepare(recipe: Recipe, options: Sequence[str], display: Display) -> dict[st
 def train(recipe: Recipe, display: Display) -> dict[str, Any]:
     if not RunFolder.at(recipe.out).has_shards:
         raise InputError(f"out={recipe.out} has no shards. Use `lacuna prepare` or `lacuna run`.")
-    with _opened(recipe, display) as (recipe, folder, _):
-        return _model(recipe, folder, display)
+    with _opened(recipe, display) as (recipe, folder, _, lease):
+        return _model(recipe, folder, lease, display)
 
 
 def run(recipe: Recipe, display: Display) -> dict[str, Any]:
-    with _opened(recipe, display, capacity.check) as (recipe, folder, sources):
+    with _opened(recipe, display, capacity.check) as (recipe, folder, sources, lease):
         if not folder.has_model:
             _shards(recipe, folder, sources, (), display)
-        return _model(recipe, folder, display)
+        return _model(recipe, folder, lease, display)
 
 
 @contextmanager
 def _opened(
     recipe: Recipe, display: Display, check: Callable[[Recipe], None] = lambda _: None
-) -> Iterator[tuple[Recipe, RunFolder, list[Source]]]:
+) -> Iterator[tuple[Recipe, RunFolder, list[Source], Lease]]:
     """Nothing is written before the checks that need no long work have passed."""
     folder = RunFolder.at(recipe.out)
     recipe = folder.reconcile(starting.with_shape(recipe, folder))
@@ -56,16 +55,31 @@ def _opened(
         load_noiser(noiser)
     finished = folder.has_shards or (folder.has_model and not recipe.data.input)
     sources = [] if finished else find_sources(recipe.data, folder.url, display.note)
-    with folder.locked():
+    with _leased(folder, display) as lease:
         folder.reconcile(recipe)  # another process may have worked here meanwhile
+        storage.remove_partials(folder.url)
+        steering.steer(recipe, folder, display.note)
         storage.write(folder / STORED, recipe.to_yaml())
-        send_chatter_to(folder / LOG)
-        try:
+        with log.kept_in(folder):
             starting.store_weights(recipe, folder, display)
-            yield recipe, folder, sources
-        except Exception as error:
-            error.add_note(f"The log is {storage.join(folder.shown, LOG)}.")
+            yield recipe, folder, sources, lease
+
+
+@contextmanager
+def _leased(run: RunFolder, display: Display) -> Iterator[Lease]:
+    lease = Lease(run / ".lease", run.shown)
+    try:
+        lease.acquire(display.note)
+    except (OSError, NotImplementedError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise
+        cause = getattr(error, "strerror", None) or str(error) or "this storage is read-only"
+        raise InputError(f"out={run.shown} cannot be written: {cause}") from None
+    try:
+        lease.keep(process.fail)
+        yield lease
+    finally:
+        lease.release()
 
 
 def _shards(
@@ -82,12 +96,13 @@ def _shards(
     return manifest
 
 
-def _model(recipe: Recipe, run: RunFolder, display: Display) -> dict[str, Any]:
+def _model(recipe: Recipe, run: RunFolder, lease: Lease, display: Display) -> dict[str, Any]:
     if run.has_model:
         step = recipe.train.steps
         display.note("This run is finished already.")
-    elif (step := learning.train(recipe, run, display)) == recipe.train.steps:
-        exporting.export(recipe, run, Checkpoint.open(run / "checkpoints", step), run / "model")
+    elif (step := learning.train(recipe, run, lease, display)) == recipe.train.steps:
+        storage.remove(run / "model")  # what an interrupted export left
+        exporting.export(recipe, run, run.checkpoint(step), run / "model")
 
     records = [record for record in read_metrics(run / "metrics.jsonl") if record["step"] <= step]
     loss = records[-1]["loss"] if records else None

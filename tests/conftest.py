@@ -1,4 +1,5 @@
 import json
+import uuid
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,7 @@ from data_prep.settings import DataSettings, TokenizerSettings
 from data_prep.sources import find_sources
 from data_prep.tokenizer.train import train
 from pipeline.sample import write_sample
+from tests.rigs.s3 import BUCKET, running_s3
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -29,3 +31,17 @@ def pieces(corpus):
     """A SentencePiece model of 600 pieces."""
     data = DataSettings(input=str(corpus))
     return train(find_sources(data, "out", print), data, TokenizerSettings(vocab_size=600))
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with running_s3(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server):
+    """The server, with a `url` of this test's own."""
+    s3_server.url = f"s3://{BUCKET}/{uuid.uuid4().hex}"
+    yield s3_server
+    s3_server.relay.mend()

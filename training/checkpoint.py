@@ -6,13 +6,16 @@ what any other wrote. The index is written last, and only then does a checkpoint
 
 import json
 import math
+import os
 import re
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from data_prep import storage
@@ -49,26 +52,47 @@ def steps_in(root: str) -> list[int]:
     return sorted(int(match[1]) for match in matches if match)
 
 
-def write_pieces(
+def stage_pieces(
     folder: str, rank: int, pieces: dict[str, tuple[int, np.ndarray]]
-) -> dict[str, Stored]:
-    """Store one worker's (start, values) for each `parameter/kind`."""
+) -> Callable[[], dict[str, Stored]]:
+    """Copy one worker's (start, values) for each `parameter/kind` to a local file.
+
+    The values may then change. The function that is returned does the slow rest.
+    """
     file = f"worker-{rank:05d}.safetensors"
-    with storage.writing(storage.join(folder, file)) as path:
-        save_file({key: values for key, (_, values) in pieces.items()}, path)
-        with open(path, "rb") as written:
+    places = {key: (start, len(values)) for key, (start, values) in pieces.items()}
+    with ExitStack() as stack:
+        path = stack.enter_context(storage.writing(storage.join(folder, file)))
+        write_tensors({key: values for key, (_, values) in pieces.items()}, path)
+        writing = stack.pop_all()
+
+    def finish() -> dict[str, Stored]:
+        stored = {}
+        with writing, open(path, "rb") as written:
             size = int.from_bytes(written.read(8), "little")
             header = json.loads(written.read(size))
-    return {
-        key: Stored(
-            file, 8 + size + header[key]["data_offsets"][0], start, len(values), _crc(values)
-        )
-        for key, (start, values) in pieces.items()
-    }
+            for key, (start, count) in places.items():
+                written.seek(offset := 8 + size + header[key]["data_offsets"][0])
+                stored[key] = Stored(file, offset, start, count, _crc(written, 4 * count))
+        return stored
+
+    return finish
 
 
-def _crc(values: np.ndarray) -> int:
-    return zlib.crc32(values.data)
+def write_tensors(tensors: dict[str, np.ndarray], path: str, **metadata: str) -> None:
+    try:
+        save_file(tensors, path, metadata or None)
+    except SafetensorError as error:
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
+        raise
+
+
+def _crc(file: BinaryIO, size: int) -> int:
+    crc = 0
+    for done in range(0, size, 1 << 20):
+        crc = zlib.crc32(file.read(min(1 << 20, size - done)), crc)
+    return crc
 
 
 @dataclass(frozen=True)
@@ -121,6 +145,22 @@ class Checkpoint:
         shape = self.shapes[name]
         return self.read(f"{name}/weight", 0, math.prod(shape)).reshape(shape)
 
+    @property
+    def files(self) -> dict[str, int]:
+        """The size of each."""
+        sizes: dict[str, int] = {}
+        for piece in (piece for pieces in self.pieces.values() for piece in pieces):
+            sizes[piece.file] = max(sizes.get(piece.file, 0), piece.offset + 4 * piece.count)
+        return sizes
+
+    def verify_sizes(self) -> None:
+        found = storage.sizes(self.folder)
+        for file, size in self.files.items():
+            if file not in found:
+                raise DamagedError(f"the checkpoint {self.folder} lacks {file}")
+            if found[file] != size:
+                raise DamagedError(f"the checkpoint {self.folder} is damaged in {file} (its size)")
+
     def verify(self) -> None:
         for key, pieces in self.pieces.items():
             for piece in pieces:
@@ -149,17 +189,28 @@ def merge(written: Iterable[dict[str, Stored]]) -> dict[str, list[Stored]]:
     return pieces
 
 
-def newest_sound(root: str, note: Callable[[str], None]) -> Checkpoint | None:
-    """The checkpoint to go on from. Each newer one that is unsound is named."""
+def is_complete(root: str, step: int) -> bool:
+    return storage.exists(storage.join(folder_of(root, step), INDEX))
+
+
+def newest_sound(
+    root: str, note: Callable[[str], None], unread: Callable[[Checkpoint], bool] = lambda _: False
+) -> Checkpoint | None:
+    """The checkpoint to go on from. Each newer one that is unsound is named.
+
+    Of one that may stay `unread`, only the files' sizes are checked.
+    """
     damaged = None
     for step in reversed(steps_in(root)):
         try:
             checkpoint = Checkpoint.open(root, step)
-            checkpoint.verify()
+            checkpoint.verify_sizes()
+            if not unread(checkpoint):
+                checkpoint.verify()
             return checkpoint
         except DamagedError as error:
             note(f"Passing over step {step}: {error}.")
-            if storage.exists(storage.join(folder_of(root, step), INDEX)):
+            if is_complete(root, step):
                 damaged = error
     if damaged:
         raise InputError(
@@ -170,8 +221,15 @@ def newest_sound(root: str, note: Callable[[str], None]) -> Checkpoint | None:
     return None
 
 
-def prune(root: str, newest: int, keep: int) -> None:
-    """Keep `keep` checkpoints up to step `newest`."""
-    for step in [step for step in steps_in(root) if step <= newest][:-keep]:
-        storage.remove(storage.join(folder_of(root, step), INDEX))
-        storage.remove(folder_of(root, step))
+def remove(root: str, step: int) -> None:
+    storage.remove(storage.join(folder_of(root, step), INDEX))
+    storage.remove(folder_of(root, step))
+
+
+def prune(root: str, newest: int, keep: int, milestones: Collection[int]) -> None:
+    """Keep the milestones, and `keep` complete checkpoints up to step `newest`."""
+    for step in reversed([step for step in steps_in(root) if step <= newest]):
+        if keep and is_complete(root, step):
+            keep -= 1
+        elif step not in milestones:
+            remove(root, step)

@@ -1,14 +1,18 @@
 """The workers' process group."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from data_prep import scratch
 from training.job import Place
+
+# The driver finds a worker that hangs. PyTorch would blame those that wait for it.
+_NEVER = timedelta(days=7)
 
 
 @contextmanager
@@ -26,18 +30,23 @@ def joined(place: Place) -> Iterator[torch.device]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    with tempfile.TemporaryDirectory(prefix="lacuna-", ignore_cleanup_errors=True) as scratch:
-        store = _store(place, scratch)
-        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.workers)
+    with scratch.folder() as folder:
+        dist.init_process_group(
+            backend,
+            store=_store(place, folder),
+            rank=place.rank,
+            world_size=place.workers,
+            timeout=_NEVER,
+        )
         yield device
         dist.barrier()
         dist.destroy_process_group()
 
 
-def _store(place: Place, scratch: str) -> dist.Store:
+def _store(place: Place, folder: str) -> dist.Store:
     if place.local_workers == place.workers:
         # A TCP store would listen on every interface, and ask DNS for each client's name.
-        return dist.FileStore(place.broadcast(os.path.join(scratch, "store")), place.workers)
+        return dist.FileStore(place.broadcast(os.path.join(folder, "store")), place.workers)
     if place.rank:
         return dist.TCPStore(*place.broadcast(None))
     store = dist.TCPStore(place.host, 0, is_master=True, wait_for_workers=False)

@@ -18,7 +18,7 @@ def store(folder: str, source: str, arch: Architecture, weights: dict[str, np.nd
     storage.remove(folder)
     where = checkpoint.folder_of(folder, 0)
     flat = {f"{name}/weight": (0, weight.ravel()) for name, weight in weights.items()}
-    pieces = checkpoint.merge([checkpoint.write_pieces(where, 0, flat)])
+    pieces = checkpoint.merge([checkpoint.stage_pieces(where, 0, flat)()])
     shapes = {name: list(weight.shape) for name, weight in weights.items()}
     Checkpoint(where, 0, 0, 0, {}, "", shapes, pieces).commit()
     description = {"version": VERSION, "source": source, "architecture": asdict(arch)}

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from data_prep.noise.base import Objective
 from training.models.architecture import Architecture
+from training.schedule import Schedule
 from training.settings import TrainSettings
 
 
@@ -17,11 +18,13 @@ class Job:
     seed: int
     shards: str
     checkpoints: str
-    metrics: str
+    schedule: Schedule
     init: str | None = None
     """The folder of the imported weights that it starts from."""
     resume: int = 0
     """The step of the checkpoint to go on from; 0 starts anew."""
+    lease: str | None = None
+    """A file that is gone once another process has taken the run over."""
 
 
 class Place(Protocol):
@@ -39,4 +42,10 @@ class Place(Protocol):
         """Give every worker what the first one passed."""
 
     def emit(self, event: dict[str, Any], /) -> None:
-        """Tell the driver of a `note`, or of a finished `step`."""
+        """Tell the driver of a `note`, a finished `step`, or a `saved` part of a checkpoint."""
+
+    def pulse(self) -> None:
+        """Show that this worker is getting on."""
+
+    def must_leave(self) -> bool:
+        """Whether this worker was asked to save and end."""

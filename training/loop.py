@@ -6,7 +6,7 @@ import time
 from data_prep.errors import RunError
 from training import state
 from training.batches import ahead
-from training.metrics import Metrics
+from training.saver import Saver
 from training.trainer import Trainer
 
 # fp16 halves its loss scale at each skipped step, and may need a run of them to find it.
@@ -15,43 +15,45 @@ _MOST_SKIPS = {"fp32": 5, "bf16": 5, "fp16": 20}
 
 def run(trainer: Trainer) -> None:
     job, place, train = trainer.job, trainer.place, trainer.job.train
-    progress = state.restore(trainer.engine, job)
-    metrics = None if place.rank else Metrics(job.metrics, progress.step)
+    progress = state.restore(trainer.engine, job, place)
     trainer.note(_describe(trainer))
     steps = range(progress.step + 1, train.last_step + 1)
     streak = 0
 
-    began = time.perf_counter()
-    for step, share in zip(steps, ahead(trainer.share, steps), strict=True):
-        fetched = time.perf_counter()
-        record = trainer.step(step, share)
-        seconds, tokens = time.perf_counter() - began, record.pop("tokens")
-
-        streak = streak + 1 if math.isnan(record["grad_norm"]) else 0
-        progress.step = step
-        progress.tokens_seen += tokens
-        progress.skipped += bool(streak)
-        record |= {
-            "tokens_seen": progress.tokens_seen,
-            "tokens_per_s": round(tokens / seconds, 1),
-            "step_s": round(seconds, 6),
-            "data_wait_s": round(fetched - began, 6),
-            "skipped": progress.skipped,
-        }
-        due = step % train.eval_every == 0 or step == train.steps
-        if due and (valid_loss := trainer.evaluate()) is not None:
-            record["valid_loss"] = valid_loss
-        if metrics:
-            metrics.add(record)
-            place.emit({"step": record})
-        if streak >= _MOST_SKIPS[trainer.precision]:
-            raise RunError(
-                f"the gradient was not finite in {streak} steps in a row, up to step {step}, in "
-                f"{trainer.precision}. Lower train.lr or raise train.warmup_steps in a new run."
-            )
-        if step % train.checkpoint_every == 0 or step == train.last_step:
-            state.save(trainer.engine, job, progress, trainer.manifest.digest)
+    with Saver(trainer.engine, job, place) as saver:
         began = time.perf_counter()
+        for step, share in zip(steps, ahead(trainer.share, steps), strict=True):
+            fetched = time.perf_counter()
+            record = trainer.step(step, share)
+            seconds, tokens = time.perf_counter() - began, record.pop("tokens")
+
+            streak = streak + 1 if math.isnan(record["grad_norm"]) else 0
+            progress.step = step
+            progress.tokens_seen += tokens
+            progress.skipped += bool(streak)
+            record |= {
+                "tokens_seen": progress.tokens_seen,
+                "tokens_per_s": round(tokens / seconds, 1),
+                "step_s": round(seconds, 6),
+                "data_wait_s": round(fetched - began, 6),
+                "skipped": progress.skipped,
+            }
+            due = step % train.eval_every == 0 or step == train.steps
+            if due and (valid_loss := trainer.evaluate()) is not None:
+                record["valid_loss"] = valid_loss
+            if not place.rank:
+                place.emit({"step": record})
+            if streak >= _MOST_SKIPS[trainer.precision]:
+                raise RunError(
+                    f"the gradient was not finite in {streak} steps in a row, up to step {step}, "
+                    f"in {trainer.precision}. Go on with a lower resume.lr, or with resume.skip."
+                )
+            leave, overdue = trainer.anyone(place.must_leave(), saver.overdue())
+            if leave or overdue or train.saves_at(step):
+                saver.save(progress)
+            if leave:
+                break
+            began = time.perf_counter()
 
 
 def _describe(trainer: Trainer) -> str:

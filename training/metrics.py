@@ -2,12 +2,15 @@
 
 import json
 import math
+import time
 from contextlib import suppress
 from typing import Any
 
-from data_prep import storage
+from data_prep import scratch, storage
 
 Record = dict[str, Any]
+
+_UPLOAD_EVERY_S = 5
 
 
 def read_metrics(url: str) -> list[Record]:
@@ -20,15 +23,37 @@ def read_metrics(url: str) -> list[Record]:
 
 
 class Metrics:
+    """Remote storage cannot append, so it gets the whole of a local copy now and then."""
+
     def __init__(self, url: str, last_step: int) -> None:
         """Go on after `last_step`, forgetting what a stopped run wrote beyond it."""
-        self._path = storage.absolute(url)
-        kept = (record for record in read_metrics(url) if record["step"] <= last_step)
-        storage.write(url, "".join(map(_line, kept)))
+        self._url, self._local, self._due = url, storage.is_local(url), 0.0
+        self._path = storage.absolute(url) if self._local else f"{scratch.own()}/metrics.jsonl"
+        lines = storage.read(url).splitlines(keepends=True) if storage.exists(url) else []
+        while lines and _step(lines[-1]) > last_step:
+            lines.pop()
+        storage.write(self._path, b"".join(lines))
 
     def add(self, record: Record) -> None:
         with open(self._path, "a") as file:
             file.write(_line(record))
+        if not self._local and time.monotonic() > self._due:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._local:
+            return storage.sync(self._path)
+        began = time.monotonic()
+        storage.upload(self._path, self._url)
+        took = time.monotonic() - began
+        self._due = began + took + min(max(_UPLOAD_EVERY_S, 20 * took), 60 * _UPLOAD_EVERY_S)
+
+
+def _step(line: bytes) -> float:
+    try:
+        return json.loads(line)["step"] if line.endswith(b"\n") else math.inf
+    except ValueError:
+        return math.inf
 
 
 def _line(record: Record) -> str:

@@ -1,6 +1,4 @@
-"""The optimizer and its learning rate."""
-
-import math
+"""The optimizer."""
 
 import torch
 from torch import nn
@@ -21,12 +19,3 @@ def make_optimizer(model: nn.Module, train: TrainSettings) -> torch.optim.Optimi
     if train.optimizer == "lamb":
         return Lamb(groups, train.lr, betas, train.eps)
     return torch.optim.AdamW(groups, train.lr, betas, train.eps, fused=True)
-
-
-def learning_rate(step: int, train: TrainSettings) -> float:
-    """For steps counted from 1."""
-    if step <= train.warmup_steps:
-        return train.lr * step / train.warmup_steps
-    done = (step - 1 - train.warmup_steps) / (train.steps - train.warmup_steps)
-    left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
-    return train.lr * (train.final_lr_share + (1 - train.final_lr_share) * left[train.decay])

@@ -1,10 +1,12 @@
 """The recipe keys that training reads."""
 
+import re
+from itertools import pairwise
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from data_prep.settings import Settings
+from data_prep.settings import Settings, listed
 
 
 class ModelSettings(Settings):
@@ -77,10 +79,14 @@ class TrainSettings(Settings):
     """Compute each block again in the backward pass, to save memory."""
     deterministic: bool = False
     """Use only repeatable kernels on a GPU. A CPU's always are."""
-    checkpoint_every: int = Field(100, ge=1)
-    """Steps between checkpoints. The last step always has one."""
-    keep_checkpoints: int | None = Field(None, ge=2)
-    """Keep only the newest so many; all when null."""
+    checkpoint_every: int | None = Field(100, ge=1)
+    """Steps between checkpoints; null leaves it to the minutes. The last step always has one."""
+    checkpoint_minutes: float | None = Field(None, gt=0)
+    """Also save when so many minutes have passed since the last checkpoint."""
+    keep_checkpoints: int | None = Field(None, ge=1)
+    """Keep only the newest so many, and the milestones; all when null."""
+    milestones: list[PositiveInt] = Field([])
+    """Steps that get a checkpoint which is never deleted."""
     eval_every: int = Field(100, ge=1)
     """Steps between measurements of the held-out loss. The last step always has one."""
     eval_examples: int = Field(512, ge=1)
@@ -95,7 +101,36 @@ class TrainSettings(Settings):
             raise ValueError("should be auto, true or false")
         return value
 
+    @field_validator("milestones", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return listed(value)
+
+    def saves_at(self, step: int) -> bool:
+        every = self.checkpoint_every
+        return step == self.last_step or step in self.milestones or bool(every and not step % every)
+
     @property
     def last_step(self) -> int:
         """Where this command stops."""
         return min(self.steps, self.stop_at or self.steps)
+
+
+class ResumeSettings(Settings):
+    step: int | None = Field(None, ge=1)
+    """Go back to this step's checkpoint, and undo the steering from there on."""
+    lr: float | None = Field(None, ge=0)
+    """The next step's learning rate, from which it decays over the steps that are left."""
+    skip: list[tuple[int, int]] = Field([])
+    """Leave out the batches of these steps, as `210-230` or `210-230,400`."""
+
+    @field_validator("skip", mode="before")
+    @classmethod
+    def _spans(cls, value: Any) -> Any:
+        items = listed(value if isinstance(value, list | None) else str(value))
+        matches = [re.fullmatch(r"(\d+)(?: *[-–] *(\d+))?", str(item)) for item in items]
+        spans = sorted((int(match[1]), int(match[2] or match[1])) for match in matches if match)
+        rising = all(a[1] < b[0] for a, b in pairwise([(0, 0), *spans]))
+        if len(spans) < len(items) or not rising or any(first > last for first, last in spans):
+            raise ValueError("should be steps from 1 that do not overlap, as in 210-230,400")
+        return spans

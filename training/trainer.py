@@ -17,7 +17,6 @@ from training.engine import Engine
 from training.job import Job, Place
 from training.metrics import Record
 from training.models.transformer import Transformer
-from training.optim import learning_rate
 from training.order import Rows
 from training.precision import choose_compile, choose_precision
 from training.tasks.base import Inputs
@@ -65,7 +64,7 @@ class Trainer:
 
     def share(self, step: int) -> Share:
         size = self.job.train.batch_size
-        first = (step - 1) * size
+        first = (self.job.schedule.batch(step) - 1) * size
         places = self.split.places(size, self.place.rank)
         pin = self.device.type == "cuda"
         return make_share(
@@ -84,7 +83,7 @@ class Trainer:
                 means.add_(part.detach())
                 yield part.sum()
 
-        lr = learning_rate(step, self.job.train)
+        lr = self.job.schedule.learning_rate(step, self.job.train)
         norm = self.engine.update(losses(), lr)
         terms = self._over_workers(means).tolist()
         *_, tokens, high, low = tally.tolist()
@@ -119,7 +118,14 @@ class Trainer:
         counts = self._over_workers(share.tally)[:-3].clamp(min=1)
         return float((self._over_workers(sums) / counts).sum())
 
+    def anyone(self, *wishes: bool) -> list[bool]:
+        """For each wish, whether any worker has it."""
+        if self.place.workers == 1:
+            return list(wishes)
+        return self._over_workers(torch.tensor(wishes, dtype=torch.int32)).bool().tolist()
+
     def _sums(self, inputs: Inputs) -> Tensor:
+        self.place.pulse()
         moved = {name: t.to(self.device, non_blocking=True) for name, t in inputs.items()}
         return self.engine(self.task.losses, moved)
 

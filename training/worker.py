@@ -1,11 +1,13 @@
 """A worker's entry point. Importing it loads no torch."""
 
+from data_prep import retries
 from training.job import Job, Place
 
 
 def work(job: Job, place: Place) -> None:
     from training.group import joined
 
+    retries.expect(job.checkpoints)
     with joined(place) as device:
         # DeepSpeed picks its device when it is imported, so that comes after joining.
         from training import loop

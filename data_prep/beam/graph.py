@@ -5,6 +5,7 @@ from typing import Any
 
 import apache_beam as beam
 
+from data_prep import retries
 from data_prep.job import Job, ShardWork
 
 
@@ -24,6 +25,7 @@ def build(pipeline: beam.Pipeline, job: Job) -> None:
 
 
 def _step(group: Any, work: Callable[[Job, Any], list[Any]], job: Job) -> Iterable[tuple[int, Any]]:
+    retries.expect(job.folder)
     try:
         return work(job, group[1])
     except Exception as error:

@@ -1,6 +1,5 @@
 """A run's `tokenizer/` folder: the files that `AutoTokenizer` loads, and our own description."""
 
-import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2 as pb
 from tokenizers import AddedToken, Tokenizer, processors
 
-from data_prep import storage
+from data_prep import scratch, storage
 from data_prep.errors import InputError
 from data_prep.noise.base import Objective, Vocabulary
 from data_prep.tokenizer import convert
@@ -46,8 +45,7 @@ def from_pieces(pieces: bytes) -> Draft:
 
 def from_path(path: str) -> Draft:
     """What `tokenizer.path` names: a SentencePiece model, a tokenizer folder or a hub name."""
-    fs, where = storage.resolve(path)
-    if fs.isfile(where):
+    if (kind := storage.kind(path)) == "file":
         pieces = storage.read(path)
         try:
             sentencepiece.SentencePieceProcessor().load_from_serialized_proto(pieces)
@@ -57,7 +55,7 @@ def from_path(path: str) -> Draft:
                 "For another kind of tokenizer, name its folder."
             ) from None
         return from_pieces(pieces)
-    if not fs.isdir(where):
+    if not kind:
         if path.endswith((".model", "/")) or path.startswith((".", "/", "~")) or "://" in path:
             raise InputError(f"tokenizer.path: {path} does not exist")
         return _from_transformers(path, path)
@@ -66,7 +64,7 @@ def from_path(path: str) -> Draft:
         return from_path(storage.join(path, PIECES))
     if "recipe.yaml" in names and "tokenizer" in names:
         return from_path(storage.join(path, "tokenizer"))
-    with tempfile.TemporaryDirectory() as copy:
+    with scratch.folder() as copy:
         for name in names:
             if name.endswith((".json", ".txt", ".model")):
                 Path(copy, name).write_bytes(storage.read(storage.join(path, name)))

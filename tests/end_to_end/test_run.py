@@ -3,12 +3,8 @@
 import ipaddress
 import json
 import os
-import secrets
-import shutil
 import signal
-import socket
 import sys
-import tempfile
 
 import numpy as np
 import pytest
@@ -59,7 +55,7 @@ def test_from_text_to_a_model(lacuna, tmp_path):
     assert lacuna.json(*command) == result
     refusal = lacuna(*command, "train.lr=0.5", "seed=1", "train.zero=1", status=2).stderr
     assert "train.lr" in refusal and "seed" in refusal and "train.zero" not in refusal
-    assert tree_bytes(run) | {".lock": b""} == before | {".lock": b""}
+    assert tree_bytes(run) == before
 
 
 def test_interrupted_killed_and_moved_it_learns_the_same(lacuna, tmp_path):
@@ -128,6 +124,8 @@ def test_a_broken_line_that_only_beam_reads(lacuna, tmp_path, corpus, pieces):
         ("model.init=./absent", "does not exist"),
         ("model.hidden=300000", "GiB"),
         ("out=empty.txt", "is a file"),
+        ("out=memory://run", "cannot see"),
+        ("resume.skip=9-3", "210-230"),
         ("out=theirs", "would overwrite"),
     ],
 )
@@ -158,33 +156,3 @@ def test_the_documented_noiser_in_beam_and_in_the_loader(lacuna, tmp_path):
         examples = lacuna.json("inspect", out, "-n", "20")
         assert all(sorted(e["input"]) == sorted(e["original"]) for e in examples)
         assert any(e["input"] != e["original"] for e in examples)
-
-
-def test_on_a_running_cluster(lacuna, tmp_path):
-    (tmp_path / "home/ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    lacuna.environment |= {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(),
-        "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # `ray start` reports even that they are off
-        "PYTHONSAFEPATH": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = ["run", "gpt2-tiny", *lacuna.small, "train.steps=2", "out=run"]
-    command += [f"cluster.address=127.0.0.1:{port}"]
-    assert "no Ray cluster answers" in lacuna(*command, status=2).stderr
-    scratch = tempfile.mkdtemp()  # pytest's folder is too long for a socket's path
-    try:
-        options = ["--include-dashboard=false", "--disable-usage-stats", "--num-cpus=2"]
-        options += [f"--temp-dir={scratch}"]
-        ray = [sys.executable, "-m", "ray.scripts.scripts"]
-        assert (
-            lacuna.start("start", "--head", f"--port={port}", *options, program=ray).wait(99) == 0
-        )
-        assert "there are 2" in lacuna(*command, "cluster.workers=3", status=2).stderr
-        assert lacuna.json(*command, "cluster.workers=2")["step"] == 2
-    finally:
-        lacuna.kill_all()
-        shutil.rmtree(scratch, ignore_errors=True)

@@ -11,6 +11,7 @@ from tests.support import prepare, small_recipe
 from tests.training.pool import Pool, run_loop
 from training import checkpoint
 from training.job import Job
+from training.ledger import Ledger
 from training.metrics import read_metrics
 
 
@@ -37,6 +38,10 @@ class Run:
     manifest: Manifest
     job: Job
 
+    @property
+    def metrics(self):
+        return f"{self.recipe.out}/metrics.jsonl"
+
     def changed(self, **train):
         job = replace(self.job, train=self.job.train.model_copy(update=train))
         return replace(self, job=job)
@@ -44,11 +49,15 @@ class Run:
     def train(self, pool, function=run_loop, *arguments):
         saved = checkpoint.newest_sound(self.job.checkpoints, print)
         job = replace(self.job, resume=saved.step if saved else 0)
-        self.notes = pool.call(function, job, *arguments)[0]
+        self.results = pool.call(function, job, *arguments)
+        self.notes = self.results[0]
+        ledger = Ledger(job, self.metrics, self.manifest.digest)
+        for event in itertools.chain(*pool.events):
+            ledger.receive(event)
         return self
 
     def column(self, name):
-        return [record.get(name) for record in read_metrics(self.job.metrics)]
+        return [record.get(name) for record in read_metrics(self.metrics)]
 
     def weights(self, step=None):
         saved = checkpoint.Checkpoint.open(self.job.checkpoints, step or self.job.train.steps)

@@ -24,6 +24,12 @@ class Place:
     def emit(self, event):
         self.events.append(event)
 
+    def pulse(self):
+        pass
+
+    def must_leave(self):
+        return False
+
 
 def _serve(place, pipe):
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
@@ -34,10 +40,10 @@ def _serve(place, pipe):
         while call := pipe.recv():
             place.events.clear()
             try:
-                pipe.send((call[0](place, device, *call[1:]), None))
+                pipe.send((call[0](place, device, *call[1:]), None, place.events))
             except Exception as error:
                 error.add_note(traceback.format_exc())
-                pipe.send((None, error))
+                pipe.send((None, error, place.events))
 
 
 class Pool:
@@ -58,10 +64,11 @@ class Pool:
         self.broken = True
         for pipe in self._pipes:
             pipe.send((function, *arguments))
-        results = []
+        results, self.events = [], []
         for pipe in self._pipes:
             assert pipe.poll(300), "a worker hangs"
-            result, error = pipe.recv()
+            result, error, events = pipe.recv()
+            self.events.append(events)
             if error:
                 raise error
             results.append(result)

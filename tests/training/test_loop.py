@@ -147,7 +147,7 @@ def run_without_compiler(place, device, job):
 
 def test_without_a_compiler_it_says_so_once(new_run, pool):
     run = new_run("gpt2", compile=True, steps=2)
-    notes = [note for worker in pool(2).call(run_without_compiler, run.job) for note in worker]
+    notes = [note for worker in run.train(pool(2), run_without_compiler).results for note in worker]
     assert sum("C++ compiler" in note for note in notes) == 1
     assert run.column("step") == [1, 2]
 

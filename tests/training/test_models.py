@@ -13,8 +13,8 @@ from training.families import FAMILIES
 from training.hub import export
 from training.hub.importing import read_architecture, read_weights
 from training.hub.names import to_ours
-from training.optim import learning_rate
 from training.order import Rows
+from training.schedule import Schedule
 from training.settings import TrainSettings
 from training.tasks.pretrain import pretraining_task
 
@@ -207,4 +207,4 @@ def test_mass_is_berts_task_at_one_token_and_gpts_at_all(new_run):
 )
 def test_learning_rate(decay, expected):
     train = TrainSettings(steps=6, warmup_steps=2, lr=1, decay=decay, final_lr_share=0.2)
-    assert [learning_rate(step, train) for step in range(1, 7)] == approx(expected)
+    assert [Schedule().learning_rate(step, train) for step in range(1, 7)] == approx(expected)

@@ -1,15 +1,20 @@
 import json
+import threading
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from pytest import approx
 from safetensors.numpy import load_file
 
-from data_prep.errors import InputError
+from data_prep.errors import InputError, RunError
 from data_prep.storage import NewerFormatError
+from tests.training.pool import run_loop
 from training import checkpoint
 from training.families import FAMILIES
+from training.ledger import Ledger
 
 FEW = {"data.max_documents": 6, "data.holdout": 0.2, "data.noised_copies": 2}
 
@@ -87,7 +92,7 @@ def test_each_worker_writes_a_safetensors_file_with_its_share(run):
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, pool, damage):
     losses = run.column("loss")
     damage(folder(run, 6))
-    with open(run.job.metrics, "a") as file:
+    with open(run.metrics, "a") as file:
         file.write('{"step": 7, "lo')
     notes = []
     assert checkpoint.newest_sound(run.job.checkpoints, notes.append).step == 4
@@ -112,3 +117,77 @@ def test_a_later_format_is_not_taken_for_damage(run):
 def test_only_the_newest_are_kept(new_run, pool):
     run = new_run("gpt2", steps=5, checkpoint_every=1, keep_checkpoints=2).train(pool(1))
     assert checkpoint.steps_in(run.job.checkpoints) == [4, 5]
+
+
+def test_milestones_stay_and_a_partial_checkpoint_is_not_counted(new_run, pool):
+    run = new_run("gpt2", steps=7, checkpoint_every=2, keep_checkpoints=2, milestones=[1, 3])
+    run.changed(stop_at=4).train(pool(1))
+    folder(run, 5).mkdir()
+    checkpoint.prune(run.job.checkpoints, 5, 1, [1, 3])
+    assert checkpoint.steps_in(run.job.checkpoints) == [1, 3, 4]
+    assert checkpoint.steps_in(run.train(pool(1)).job.checkpoints) == [1, 3, 6, 7]
+
+
+def test_saving_by_the_clock(new_run, pool):
+    never = new_run("gpt2", steps=9, checkpoint_every=None, checkpoint_minutes=600)
+    assert checkpoint.steps_in(never.train(pool(2)).job.checkpoints) == [9]
+    always = new_run("gpt2", steps=9, checkpoint_every=None, checkpoint_minutes=1e-9)
+    assert checkpoint.steps_in(always.train(pool(2)).job.checkpoints)[0] == 1
+
+
+def run_with_a_held_upload(place, device, job):
+    """No file is finished before the last step has been taken."""
+    ended, crc, emit = threading.Event(), checkpoint._crc, place.emit
+
+    def held(*arguments):
+        assert ended.wait(60)
+        return crc(*arguments)
+
+    def watching(event):
+        emit(event)
+        if event.get("step", {}).get("step") == job.train.steps:
+            ended.set()
+
+    with mock.patch.object(checkpoint, "_crc", held), mock.patch.object(place, "emit", watching):
+        return run_loop(place, device, job)
+
+
+def test_training_goes_on_during_a_save_which_holds_its_own_step(new_run, pool):
+    run = new_run("gpt2", steps=5, milestones=[2]).train(pool(1), run_with_a_held_upload)
+    stopped = new_run("gpt2", steps=5, stop_at=2).train(pool(1))
+    for name, weight in stopped.weights(2).items():
+        assert np.array_equal(run.weights(2)[name], weight)
+
+
+def test_a_checkpoint_counts_only_with_every_worker_s_part(new_run, pool):
+    run = new_run("gpt2", steps=2)
+    pool(2).call(run_loop, run.job)
+    first, second = pool(2).events
+    ledger = Ledger(run.job, run.metrics, run.manifest.digest)
+    for event in first:
+        ledger.receive(event)
+    assert not checkpoint.is_complete(run.job.checkpoints, 2)
+    ledger.receive(*second)
+    assert checkpoint.newest_sound(run.job.checkpoints, print).step == ledger.saved == 2
+
+
+def test_workers_whose_lease_is_gone_write_nothing(new_run, pool):
+    run = new_run("gpt2", steps=2)
+    job = replace(run.job, lease=f"{run.recipe.out}/gone")
+    assert "taken this run over" in pool(1).call(run_to_its_error, job)[0]
+    assert not list(folder(run, 2).glob("*.safetensors"))
+
+
+def run_to_its_error(place, device, job):
+    with pytest.raises(RunError) as error:
+        run_loop(place, device, job)
+    return str(error.value)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_from_two_workers_to_one_to_three(new_run, pool, family):
+    whole, run = (new_run(family, FEW, steps=9) for _ in range(2))
+    for workers, zero, stop in [(2, 3, 3), (1, 1, 6), (3, 2, None)]:
+        run.changed(zero=zero, stop_at=stop).train(pool(workers))
+    assert run.column("loss") == approx(whole.train(pool(1)).column("loss"), abs=1e-4)
+    assert run.column("batch") == whole.column("batch")

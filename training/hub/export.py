@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
 
 from data_prep import storage
 from data_prep.noise.base import Vocabulary
 from data_prep.tokenizer import folder as tokenizer_files
+from training.checkpoint import write_tensors
 from training.families.base import Family
 from training.hub.names import to_theirs
 from training.models.architecture import Architecture
@@ -44,7 +44,7 @@ def write_weights(
     for number, tensors in enumerate(_groups(family, arch, weight), 1):
         name = "model.safetensors" if single else f"model-{number:05d}.safetensors"
         with storage.writing(storage.join(folder, name)) as path:
-            save_file(tensors, path, {"format": "pt"})
+            write_tensors(tensors, path, format="pt")
         files |= dict.fromkeys(tensors, name)
         total += sum(tensor.nbytes for tensor in tensors.values())
     if not single:

@@ -1,11 +1,10 @@
 """What a MODEL argument names: a run's folder, a `transformers` folder or a hub name."""
 
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from data_prep import storage
+from data_prep import scratch, storage
 from data_prep.errors import InputError
 from training.hub.export import CONFIG
 
@@ -32,9 +31,8 @@ def located(name: str) -> Iterator[str]:
     if storage.is_local(name):
         yield storage.absolute(name)
         return
-    with tempfile.TemporaryDirectory(prefix="lacuna-") as copy:
+    with scratch.folder() as copy:
         for file in storage.names(name):
             if file.endswith((".json", ".txt", ".model", ".safetensors")):
-                fs, path = storage.resolve(storage.join(name, file))
-                fs.get_file(path, storage.join(copy, file))
+                storage.download(storage.join(name, file), storage.join(copy, file))
         yield copy

@@ -4,6 +4,7 @@ import os
 import sys
 
 _HERE = ("127.", "::1", "::ffff:127.", "localhost", os.uname().nodename)
+_HERE += tuple(os.environ.get("TEST_HOSTS", "").split())
 
 
 def _guard(event, arguments):

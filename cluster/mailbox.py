@@ -1,0 +1,72 @@
+"""The actor through which workers and their driver hear of each other."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+Event = dict[str, Any]
+
+
+@dataclass
+class Beat:
+    """A worker's sign of life."""
+
+    rank: int
+    host: str
+    pid: int
+    node: str
+    pulses: int
+    where: str
+    """The line that it is at."""
+    waiting: bool
+    """Whether that is in a collective."""
+    terminated: bool
+    """Whether it got SIGTERM."""
+    heard: float = 0
+
+
+@dataclass
+class News:
+    events: list[Event] = field(default_factory=list)
+    beats: dict[int, Beat] = field(default_factory=dict)
+    moved: float = field(default_factory=time.monotonic)
+    """When any worker last got on."""
+    now: float = 0
+    stepped: bool = False
+
+    def laggard(self) -> tuple[Beat, str]:
+        """The worker that the others are waiting for, and what it is doing."""
+        stalled = self.now - self.moved
+
+        def is_frozen(beat: Beat) -> bool:
+            return self.now - beat.heard > max(2, stalled / 2)
+
+        beat = min(self.beats.values(), key=lambda b: (not is_frozen(b), b.waiting, b.pulses))
+        return beat, "its process does not respond" if is_frozen(beat) else f"it is {beat.where}"
+
+
+class Mailbox:
+    """It hears only the newest attempt: a worker of an earlier one may still be alive."""
+
+    def open(self, attempt: int) -> None:
+        self._attempt, self._news, self._leave = attempt, News(), False
+
+    def put(self, attempt: int, event: Event) -> None:
+        if attempt == self._attempt:
+            self._news.events.append(event)
+            self._news.stepped |= "step" in event
+
+    def beat(self, attempt: int, beat: Beat) -> bool:
+        """Whether the worker is to save and end."""
+        if attempt == self._attempt:
+            beat.heard, before = time.monotonic(), self._news.beats.get(beat.rank)
+            if not before or before.pulses != beat.pulses:
+                self._news.moved = beat.heard
+            self._news.beats[beat.rank] = beat
+        return self._leave
+
+    def take(self, leave: bool) -> News:
+        news, self._leave = self._news, leave
+        self._news = News([], dict(news.beats), news.moved, stepped=news.stepped)
+        news.now = time.monotonic()
+        return news

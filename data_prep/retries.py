@@ -1,0 +1,81 @@
+"""Which failures of remote storage pass, and how long to wait for that."""
+
+import errno
+import os
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import tenacity
+
+from data_prep.errors import InputError, RunError
+
+T = TypeVar("T")
+
+PATIENCE = "LACUNA_STORAGE_PATIENCE_S"
+_PATIENCE_S, _FIRST_CONTACT_S = 300, 5
+_PASSING_ERRNOS = {errno.EBUSY, errno.EIO, errno.EREMOTEIO, errno.ENETUNREACH, errno.EHOSTUNREACH}
+# By name, since botocore and aiohttp are slow to import.
+_PASSING_CLASSES = {
+    *("ConnectionError", "TimeoutError", "HTTPClientError", "IncompleteReadError"),
+    *("ClientConnectionError", "ClientPayloadError", "ResponseParserError"),
+}
+_answered: set[str] = set()
+_hurried = threading.Event()
+
+
+def expect(url: str) -> None:
+    """Take this storage's silence for an outage, and not for a wrong address."""
+    _answered.add(_service(url))
+
+
+def hurry() -> None:
+    """The command is failing, and its tidying up is not worth a wait."""
+    _hurried.set()
+
+
+def _service(url: str) -> str:
+    return "/".join(url.split("/")[:3])
+
+
+def _passes(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    if isinstance(status := getattr(error, "status", None), int):
+        return status in (408, 429) or status >= 500
+    if isinstance(error, FileNotFoundError):
+        return _passes(error.__cause__)  # fsspec's answer to any failure of a web server
+    classes = {kind.__name__ for kind in type(error).__mro__}
+    return bool(classes & _PASSING_CLASSES) or getattr(error, "errno", None) in _PASSING_ERRNOS
+
+
+def patiently(url: str, work: Callable[[], T]) -> T:
+    """Do work on a remote URL, which must be safe to repeat."""
+    known = _service(url) in _answered
+    seconds = float(os.environ.get(PATIENCE, _PATIENCE_S)) if known else _FIRST_CONTACT_S
+    attempts = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_passes),
+        wait=tenacity.wait_random_exponential(0.2, 5),
+        stop=tenacity.stop_after_delay(seconds) | tenacity.stop_when_event_set(_hurried),
+        reraise=True,
+    )
+    try:
+        result = attempts(work)
+    except Exception as error:
+        if _passes(error):
+            cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
+            if known:
+                raise RunError(
+                    f"the storage of {url} has failed for {seconds:g} s ({cause}). "
+                    "The same command goes on once it is back."
+                ) from None
+            raise InputError(f"the storage of {url} does not answer: {cause}") from None
+        if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
+            raise InputError(f"no access to {url}: {error}. Check the credentials.") from None
+        if type(error).__name__ == "ParamValidationError":
+            raise InputError(f"cannot open {url}: {str(error).splitlines()[-1]}") from None
+        if isinstance(error, FileNotFoundError):
+            expect(url)
+        raise
+    expect(url)
+    return result

@@ -1,0 +1,65 @@
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from data_prep import retries, scratch, storage
+from data_prep.errors import RunError
+from tests.support import ROOT
+
+
+@pytest.fixture(params=["local", "s3"])
+def folder(request, tmp_path):
+    return str(tmp_path) if request.param == "local" else request.getfixturevalue("s3").url
+
+
+def test_files_and_folders(folder):
+    for name in ("a [1]/x", "a [1]/deep/y", "a [1]b/z"):
+        storage.write(f"{folder}/{name}", name)
+    assert storage.names(f"{folder}/a [1]") == ["deep", "x"]
+    assert storage.sizes(f"{folder}/a [1]") == {"x": 7}
+    assert [storage.kind(f"{folder}/{n}") for n in ("a [1]", "a [1]/x", "a")] == [
+        *("directory", "file", None)
+    ]
+    storage.move(f"{folder}/a [1]", f"{folder}/to/b")
+    assert storage.read(f"{folder}/to/b/deep/y", 6, 10) == b"deep"
+    assert not storage.exists(f"{folder}/a [1]/x") and storage.exists(f"{folder}/a [1]b/z")
+
+
+def test_a_failed_write_leaves_what_was_there(folder):
+    def fail():
+        with storage.writing(url) as path:
+            Path(path).write_text("half")
+            raise ZeroDivisionError
+
+    storage.write(url := f"{folder}/file", "whole")
+    with pytest.raises(ZeroDivisionError):
+        fail()
+    storage.create(url, b"second")
+    assert (storage.read(url), storage.names(folder)) == (b"whole", ["file"])
+
+
+def test_an_outage_is_waited_out_and_never_taken_for_absence(s3, monkeypatch):
+    storage.write(url := f"{s3.url}/file", "whole")
+    s3.relay.cut()
+    monkeypatch.setenv(retries.PATIENCE, "0")
+    with pytest.raises(RunError, match="once it is back"):
+        storage.exists(url)
+    monkeypatch.delenv(retries.PATIENCE)
+    threading.Timer(3, s3.relay.mend).start()
+    assert storage.read(url) == b"whole"
+
+
+def test_a_killed_process_s_scratch_folder_is_swept_and_a_live_one_s_is_not():
+    script = "from data_prep import scratch; print(scratch.own(), flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, text=True, **pipes) as other:
+        theirs = other.stdout.readline().strip()
+        scratch.sweep()
+        assert os.path.isdir(theirs)
+        other.kill()
+    scratch.sweep()
+    assert not os.path.exists(theirs)

@@ -1,0 +1,69 @@
+version: 1
+out: stored
+seed: 0
+data:
+  input: corpus.txt
+  text_field: text
+  text_unit: line
+  encoding: utf-8
+  language: en
+  seq_len: 16
+  noised_copies: 1
+  max_documents: null
+  holdout: 0.1
+  processes: null
+tokenizer:
+  vocab_size: 320
+  algorithm: unigram
+  sample_chars: null
+  path: null
+model:
+  family: bart
+  layers: 1
+  hidden: 8
+  heads: 2
+  ffn: 8
+  dropout: 0.0
+  max_positions: 16
+  init: null
+  window: null
+  embedding: null
+  share: null
+objective:
+  name: denoising
+  online: false
+  noiser: null
+  permute: 1.0
+  rotate: 0.0
+  infill: 0.3
+  span_mean: 3.0
+  mask: 0.0
+  delete: 0.0
+train:
+  steps: 8
+  batch_size: 5
+  micro_batch_size: null
+  lr: 0.01
+  warmup_steps: 2
+  decay: cosine
+  final_lr_share: 0.1
+  optimizer: adamw
+  beta1: 0.9
+  beta2: 0.98
+  eps: 1.0e-06
+  weight_decay: 0.01
+  clip: 1.0
+  precision: fp32
+  zero: 3
+  compile: auto
+  activation_checkpointing: false
+  deterministic: false
+  checkpoint_every: 100
+  keep_checkpoints: null
+  eval_every: 100
+  eval_examples: 4
+  stop_at: 4
+cluster:
+  workers: 2
+  device: cpu
+  address: null

@@ -1,0 +1,231 @@
+"""Does a run's every part harm, and checks that the same command still gives the same model."""
+
+import argparse
+import itertools
+import os
+import random
+import resource
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from data_prep import storage
+from pipeline.sample import write_sample
+from tests.rigs.s3 import BUCKET, running_s3
+from tests.rigs.shell import Shell
+from training import checkpoint
+
+STEPS = 240
+RECIPE = [
+    *("bart-tiny", "tokenizer.vocab_size=600", "data.seq_len=32", "data.noised_copies=24"),
+    *("model.layers=1", "train.batch_size=6", "train.micro_batch_size=2", "train.precision=fp32"),
+    *(f"train.steps={STEPS}", "train.checkpoint_every=7", "train.keep_checkpoints=2"),
+    *(
+        "train.eval_examples=8",
+        "cluster.workers=2",
+        "cluster.device=cpu",
+        "cluster.max_failures=99",
+    ),
+]
+KILLS = ("worker", "driver", "everything")
+_COMPARED = ("step", "loss", "lr", "grad_norm", "batch", "tokens_seen", "valid_loss")
+_TITLES = {"prep": "sdk_worker_main", "training": "RayTrainWorker", "saving": "RayTrainWorker"}
+
+
+class Fault(NamedTuple):
+    phase: str
+    """`prep`, `training`, `saving` or `export`."""
+    kind: str
+    """Who is killed, or `full disk`, `outage` or `long outage`."""
+
+
+class Round:
+    """One run from nothing to its model, through a list of faults."""
+
+    def __init__(self, shell, corpus, out, rng, relay=None):
+        self._shell, self._out, self._rng, self._relay = shell, out, rng, relay
+        self._command = ["run", *RECIPE, f"data.input={corpus}", f"out={out}"]
+        self._driver, self.done = None, []
+
+    def run(self, faults):
+        """Returns what the run came to."""
+        stepping = sum(fault.phase in ("training", "saving") for fault in faults)
+        self._marks = sorted(self._rng.sample(range(2, STEPS - 60), stepping))
+        for fault in faults:
+            if not self._driver or self._driver.poll() is not None:
+                self._driver = self._shell.start(*self._command)
+            if (victims := self._reach(fault.phase)) is not None:
+                self._harm(fault, victims)
+                self.done.append(fault)
+                print(f"  {fault.kind} during {fault.phase}", flush=True)
+        if self._driver:
+            self._end(0, -9, 1)
+        self._shell(*self._command)
+        metrics = [
+            [record.get(key) for key in _COMPARED] for record in self._shell.metrics(self._out)
+        ]
+        assert [record[0] for record in metrics] == list(range(1, STEPS + 1))
+        model = self._at("model")
+        return metrics, {name: storage.sha256(f"{model}/{name}") for name in storage.names(model)}
+
+    def _at(self, name):
+        return storage.join(self._out, name)
+
+    def _until(self, condition, pause=0.02):
+        """Whether it came true before the command ended, which must then have gone well."""
+        deadline = time.monotonic() + 300
+        while not condition():
+            assert time.monotonic() < deadline, "the run hangs"
+            if self._driver.poll() is not None:
+                self._end(0)
+                return False
+            time.sleep(pause)
+        return True
+
+    def _end(self, *statuses):
+        message = self._driver.communicate(timeout=300)[1]
+        assert self._driver.returncode in statuses and "Traceback" not in message, message
+        return message
+
+    def _reach(self, phase):
+        """Wait for a random moment of a phase. Returns its workers, or None if it was missed."""
+        shell, root, rng = self._shell, self._at("checkpoints"), self._rng
+        if phase == "export":
+            finished = self._until(lambda: checkpoint.is_complete(root, STEPS))
+            # An earlier attempt's files are removed first.
+            stale = storage.names(self._at("model"))
+            begun = finished and self._until(
+                lambda: storage.names(self._at("model")) not in ([], stale), 0.0005
+            )
+            return [] if begun and not storage.exists(self._at("model/config.json")) else None
+
+        def workers():
+            ours = set(psutil.Process(self._driver.pid).children(recursive=True))
+            return [process for process in shell.processes(_TITLES[phase]) if process in ours]
+
+        if phase == "prep":
+            before = len(storage.names(self._at("shards"))) + rng.randrange(4)
+            reached = self._until(lambda: len(storage.names(self._at("shards"))) > before, 0.005)
+            unfinished = reached and not storage.exists(self._at("shards/manifest.json"))
+            return (workers() or None) if unfinished else None
+
+        mark, seen = self._marks.pop(0), [len(shell.metrics(self._out))]
+
+        def steps_on():
+            seen.append(len(shell.metrics(self._out)))
+            return seen[-1] > max(seen[-2], mark)
+
+        def saves():
+            steps = checkpoint.steps_in(root)
+            return steps and not checkpoint.is_complete(root, steps[-1])
+
+        if not self._until(steps_on, 0.1):
+            return None
+        found = workers()
+        time.sleep(rng.uniform(0, 0.3))
+        return (found or None) if phase == "training" or self._until(saves, 0.001) else None
+
+    def _harm(self, fault, workers):
+        if fault.kind == "worker":
+            self._rng.choice(workers).kill()
+            if fault.phase == "prep":
+                self._end(0, 1)
+            else:  # it must be replaced; its last steps may still be on their way
+                self._until(lambda: not any(map(psutil.Process.is_running, workers)))
+                time.sleep(1)
+        elif fault.kind in KILLS:
+            self._driver.kill()
+            if fault.kind == "everything":
+                self._shell.kill_all()
+            self._driver.wait()
+        elif fault.kind == "full disk":
+            with _full(self._out, workers):
+                assert "Make room" in self._end(1)
+        else:
+            self._relay.cut()
+            if fault.kind == "outage":
+                time.sleep(6)
+            else:
+                assert "storage" in self._end(1)
+            self._relay.mend()
+
+
+@contextmanager
+def _full(out, workers):
+    """Fill the run's own small file system. Without one, forbid the workers to write much."""
+    disk = os.path.dirname(out)
+    if not os.path.ismount(disk):
+        for worker in workers:
+            worker.rlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        yield
+        return
+    with open(filler := f"{disk}/filler", "wb", buffering=0) as file, suppress(OSError):
+        while file.write(bytes(1 << 20)):
+            pass
+    yield
+    os.unlink(filler)
+
+
+@contextmanager
+def _small_disk(folder):
+    folder.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=400m", "drill", folder]
+    mounted = subprocess.run(mount, capture_output=True).returncode == 0
+    try:
+        yield folder
+    finally:
+        if mounted:
+            subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def _faults(rng, others):
+    prep = [Fault("prep", kind) for kind in rng.sample(KILLS, 3)]
+    steps = [Fault(phase, kind) for phase in ("training", "saving") for kind in KILLS] + others
+    export = [Fault("export", kind) for kind in rng.sample(KILLS[1:], 2)]
+    return [*prep, *rng.sample(steps, len(steps)), *export]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/drill", description=__doc__)
+    parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--seed", type=int, default=random.randrange(1000))
+    arguments = parser.parse_args()
+    print(f"Seed {arguments.seed}.", flush=True)
+    rng, done = random.Random(arguments.seed), Counter()
+    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
+        folder = Path(name)
+        write_sample(corpus := str(folder / "corpus.jsonl"))
+        (folder / "s3").mkdir()
+        relay = stack.enter_context(running_s3(folder / "s3")).relay
+        disk = stack.enter_context(_small_disk(folder / "disk"))
+        shell = Shell(folder, corpus)
+        shell.environment["LACUNA_STORAGE_PATIENCE_S"] = "20"
+        stack.callback(shell.kill_all)
+        expected = Round(shell, corpus, str(folder / "undisturbed"), rng).run([])
+        kinds = [
+            (str(disk), [Fault("training", "full disk")]),
+            (f"s3://{BUCKET}", [Fault("saving", "outage"), Fault("training", "long outage")]),
+        ]
+        for number, (place, others) in enumerate(itertools.cycle(kinds), 1):
+            print(f"Round {number}, in {place}:", flush=True)
+            trial = Round(shell, corpus, out := f"{place}/round-{number}", rng, relay)
+            assert trial.run(_faults(rng, others)) == expected
+            print("  The same metrics and model.", flush=True)
+            storage.remove(out)
+            done.update(trial.done)
+            kills = sum(count for fault, count in done.items() if fault.kind in KILLS)
+            if kills >= arguments.kills and all(done[f] for _, faults in kinds for f in faults):
+                break
+    print(f"Passed, with {kills} kills:")
+    for fault, count in sorted(done.items()):
+        print(f"  {count} × {fault.kind} during {fault.phase}")
+
+
+if __name__ == "__main__":
+    main()
