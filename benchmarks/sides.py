@@ -3,35 +3,18 @@
 import os
 import resource
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+from benchmarks.alone import Alone
 from data_prep.manifest import Manifest
 from pipeline.learning import job_of
 from pipeline.recipe import Recipe
 from pipeline.run_folder import RunFolder
 from training.hub.export import config_of
 from training.order import Rows
-
-
-@dataclass
-class _Alone:
-    gpu: int | None
-    emit: Callable[[dict[str, Any]], None]
-    broadcast: Callable[[Any], Any]
-    rank: int = 0
-    workers: int = 1
-    local_workers: int = 1
-    host: str = "127.0.0.1"
-
-    def pulse(self) -> None:
-        pass
-
-    def must_leave(self) -> bool:
-        return False
 
 
 class _Turns:
@@ -65,7 +48,7 @@ def lacuna(recipe: Recipe, pipe: Connection) -> None:
         if record := event.get("step"):
             turns.next(record=record)
 
-    place = _Alone(0 if torch.cuda.is_available() else None, emit, lambda value: value)
+    place = Alone(0 if torch.cuda.is_available() else None, emit)
     work(job_of(recipe, run, Manifest.load(run / "shards")), place)
 
 

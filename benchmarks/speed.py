@@ -11,18 +11,11 @@ import os
 import statistics
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
-
 from benchmarks import sides
-from data_prep import seeds
-from data_prep.manifest import Manifest
-from data_prep.noise import online
-from data_prep.noise.base import Vocabulary, Window
-from data_prep.shards import write_shard
+from benchmarks.alone import write_synthetic_shards
 from pipeline.capacity import ALLOCATOR
 from pipeline.recipe import Recipe, load
 from training.families import FAMILIES
@@ -43,29 +36,6 @@ _WARM_UP = 2
 _Report = dict[str, Any]
 
 
-def _write_shards(recipe: Recipe) -> None:
-    """Tokens with Zipf's frequencies, in sentences of 25, under the recipe's own noise."""
-    vocabulary = Vocabulary(recipe.tokenizer.vocab_size, (0, 1, 2, 3, 4), 2, 0, 1, 3, 4)
-    objective, seq_len, rng = recipe.objective, recipe.data.seq_len, seeds.generator("benchmark")
-    length, _ = objective.window(seq_len)
-
-    def window() -> Window:
-        tokens = 4 + np.exp(rng.uniform(0, np.log(vocabulary.size - 4), length)).astype(np.int32)
-        return Window(tokens, rng.random(length) < 1 / 25, rng.random(length) < 0.8)
-
-    count = 64 * recipe.train.batch_size
-    windows = (window()._replace(other=window()) for _ in range(count))
-    if objective.online:
-        rows, widths = map(online.to_row, windows), online.widths(objective, seq_len)
-    else:
-        noise = partial(objective.row, vocabulary=vocabulary, rng=rng)
-        rows, widths = map(noise, windows), objective.widths(seq_len)
-    folder = f"{recipe.out}/shards"
-    shard = write_shard(folder, "train-0.tar", rows, widths, vocabulary.size)
-    splits = {"train": {"rows": count}, "valid": {"rows": 0}}
-    Manifest(0, 0, splits, "none", [], seq_len, vocabulary, [[shard]], []).save(folder)
-
-
 def _start(side: Callable[[Recipe, Connection], None], recipe: Recipe) -> Connection:
     ours, theirs = multiprocessing.Pipe()
     multiprocessing.get_context("spawn").Process(target=side, args=(recipe, theirs)).start()
@@ -80,7 +50,7 @@ def _step(side: Connection) -> _Report:
 
 
 def measure(recipe: Recipe, steps: int) -> _Report:
-    _write_shards(recipe)
+    write_synthetic_shards(recipe)
     ours, peer = _start(sides.lacuna, recipe), _start(sides.transformers, recipe)
     pairs = [(_step(ours), _step(peer)) for _ in range(_WARM_UP + steps)][_WARM_UP:]
     peer.send(False)

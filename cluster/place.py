@@ -18,6 +18,7 @@ from cluster.mailbox import Beat, Event
 
 _BEAT_S = 0.5
 _COLLECTIVES = ("torch/distributed/", "deepspeed/comm/")
+_KEY = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _terminated = threading.Event()
 
 
@@ -81,8 +82,9 @@ def work(
     lent: dict[str, str],
 ) -> None:
     """`lent` is environment that must stay out of Ray's logs and records."""
-    if not any(name in os.environ for name in lent):  # half of two sets of credentials is none
-        os.environ.update(lent)
+    own_key = any(name in os.environ for name in _KEY)  # parts of two keys make none
+    for name in lent.keys() - os.environ.keys() - set(_KEY if own_key else ()):
+        os.environ[name] = lent[name]
     place, done = Place(mailbox, attempt, on_gpus), threading.Event()
     if interface := _interface(place.host):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

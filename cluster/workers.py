@@ -15,6 +15,7 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.exceptions import (
     WorkerGroupStartupFailedError,
     WorkerGroupStartupTimeoutError,
+    WorkerHealthCheckFailedError,
 )
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -110,9 +111,7 @@ def _cause(error: BaseException) -> BaseException:
         if getattr(getattr(failure, "health_check_failure", None), "preempted", False):
             return PreemptedError(f"the node of worker {rank} was taken away")
     for rank, failure in failures.items():
-        if not hasattr(failure, "_base_exc"):
+        if isinstance(failure, WorkerHealthCheckFailedError):
             return WorkerError(f"worker {rank} died (killed, out of memory, or its node is gone)")
-    for rank, failure in failures.items():
-        failure._base_exc.add_note(f"In worker {rank}: {failure}")  # its traceback
-        return failure._base_exc
-    return error
+    first = next(iter(failures.values()), error)
+    return getattr(first, "_base_exc", first)

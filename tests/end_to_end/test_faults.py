@@ -1,6 +1,7 @@
 """Runs that are killed, frozen, given notice and cut off from their storage."""
 
 import random
+import resource
 import signal
 from contextlib import suppress
 
@@ -66,6 +67,11 @@ def test_notice_hangs_and_the_limit_on_failures(lacuna, tmp_path):
     stepping(4)[0].kill()
     assert "worker 0 died" in driver.communicate(timeout=60)[1]
     assert driver.returncode == 1
+
+    driver = lacuna.start(*command, "cluster.workers=1", "train.checkpoint_every=5")
+    stepping(5)[0].rlimit(resource.RLIMIT_FSIZE, (99_000, 99_000))
+    said = driver.communicate(timeout=60)[1]
+    assert "Make room" in said and "Restarting" not in said and driver.returncode == 1
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def has_namespaces():
         map(shutil.which, ("unshare", "nsenter", "ip"))
     ):
         return False
-    veth = ["unshare", "--net", "ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]
+    veth = ["unshare", "--net", "ip", "link", "add", "wire0", "type", "veth", "peer", "wire1"]
     return subprocess.run(veth, capture_output=True).returncode == 0
 
 
@@ -62,7 +62,7 @@ class Cluster:
         self._shell, self._dashboard = shell, dashboard
         self.apart = has_namespaces()
         self._pids = stack.enter_context(_namespaces()) if self.apart else (None, None)
-        self.hosts = _HOSTS if self.apart else ("127.0.0.1",) * 2
+        self.hosts = _HOSTS if self.apart else ("127.0.0.2", "127.0.0.3")
         # pytest's folder is too long for a socket's path.
         self._folder = Path(
             stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
@@ -88,7 +88,7 @@ class Cluster:
             "TEST_HOSTS": " ".join(self.hosts),
         }
         if not self.apart:
-            shell.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+            shell.environment["GLOO_SOCKET_IFNAME"] = "lo"
         # The nodes have no credentials of their own.
         self._environment = {k: v for k, v in shell.environment.items() if not k.startswith("AWS_")}
         self._environment["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -1,0 +1,108 @@
+"""How long a save stalls training, beside DeepSpeed's own; and how soon a resumed run has a batch.
+
+Run it as `python -m benchmarks.checkpoints URL [RECIPE]`, where `URL` is a remote folder to use
+and remove.
+"""
+
+import argparse
+import json
+import os
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from benchmarks.alone import Alone, write_synthetic_shards
+from data_prep import storage
+from data_prep.manifest import Manifest
+from pipeline.learning import job_of
+from pipeline.recipe import Recipe, load
+from pipeline.run_folder import RunFolder
+from training.group import joined
+from training.order import Rows
+
+_REPEATS = 3
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def _peak() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+
+
+def finding_a_batch(recipe: Recipe) -> dict[str, float]:
+    folder = f"{recipe.out}/shards"
+    manifest, size = Manifest.load(folder), recipe.train.batch_size
+
+    def fetch(step: int) -> None:
+        rows = Rows(folder, manifest, recipe.objective, recipe.seed)  # as a new worker has it
+        for position in range((step - 1) * size, step * size):
+            rows.train(position)
+
+    pairs = [[_seconds(partial(fetch, step)) for step in (10, 100_000)] for _ in range(200)]
+    early, late = (statistics.median(times) * 1000 for times in zip(*pairs, strict=True))
+    return {"step_10_ms": round(early, 2), "step_100000_ms": round(late, 2)}
+
+
+def saving(recipe: Recipe, url: str) -> dict[str, float]:
+    place, run = Alone(), RunFolder.at(recipe.out)
+    job = job_of(recipe, run, Manifest.load(run / "shards"))
+    with joined(place) as device:
+        from training import state
+        from training.saver import Saver
+        from training.trainer import Trainer
+
+        trainer = Trainer(job := replace(job, checkpoints=url), place, device)
+        state.restore(trainer.engine, job, place)
+        before = _peak()
+
+        def ours(step: int) -> tuple[float, float]:
+            began = time.perf_counter()
+            with Saver(trainer.engine, job, place) as saver:
+                stall = _seconds(partial(saver.save, state.Progress(step)))
+            return stall, time.perf_counter() - began
+
+        def theirs() -> None:
+            with tempfile.TemporaryDirectory() as folder:
+                trainer.engine._engine.save_checkpoint(folder, "step")
+                fs, path = storage.resolve(url)
+                fs.put(folder, f"{path}/deepspeed", recursive=True)
+
+        first, grown = ours(1), _peak() - before
+        pairs = [(_seconds(theirs), ours(1) if turn else first) for turn in range(_REPEATS)]
+    ratios = [stall / peer for peer, (stall, _) in pairs]
+    return {
+        "stall_s": round(statistics.median(stall for _, (stall, _) in pairs), 2),
+        "until_uploaded_s": round(statistics.median(whole for _, (_, whole) in pairs), 2),
+        "deepspeed_s": round(statistics.median(peer for peer, _ in pairs), 2),
+        "stall_ratio": round(statistics.median(ratios), 3),
+        "worst_ratio": round(max(ratios), 3),
+        "peak_growth_mb": grown,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("url")
+    parser.add_argument("recipe", nargs="?", default="gpt2-small")
+    arguments = parser.parse_args()
+    url = storage.join(arguments.url, f"benchmark-{os.getpid()}")
+    with tempfile.TemporaryDirectory() as out:
+        recipe = load(arguments.recipe, [f"out={out}", "train.batch_size=32"])
+        write_synthetic_shards(recipe)
+        try:
+            print(json.dumps(finding_a_batch(recipe) | saving(recipe, url)))
+        finally:
+            storage.remove(url)
+
+
+if __name__ == "__main__":
+    main()
