@@ -1,5 +1,6 @@
 """Files by URL, through fsspec. A written file appears whole or not at all."""
 
+import base64
 import hashlib
 import json
 import os
@@ -120,14 +121,24 @@ def download(url: str, path: str) -> None:
 
 
 def upload(path: str, url: str) -> None:
-    # s3fs would hold half a gigabyte of parts at once. S3 takes up to 10,000.
-    parts = {"chunksize": max(_CHUNK, os.path.getsize(path) // 9000), "max_concurrency": 4}
+    total = os.path.getsize(path)
 
     def put(fs: Any, there: str) -> None:
         _make_parent(fs, there)
-        fs.put_file(path, there, **(parts if "s3" in fs.protocol else {}))
+        if "s3" not in fs.protocol:
+            fs.put_file(path, there)
+        elif total < 2 * _CHUNK:
+            _pipe(fs, there, Path(path).read_bytes(), "overwrite")
+        else:  # s3fs would hold half a gigabyte of parts at once. S3 takes up to 10,000.
+            fs.put_file(path, there, chunksize=max(_CHUNK, total // 9000), max_concurrency=4)
 
     call(url, put)
+
+
+def _pipe(fs: Any, path: str, content: bytes, mode: str) -> None:
+    # Without a digest, SeaweedFS stores an empty file if the sender dies after the headers.
+    digest = base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()
+    fs.pipe_file(path, content, mode=mode, **({"ContentMD5": digest} if "s3" in fs.protocol else {}))
 
 
 def _make_parent(fs: Any, path: str) -> None:
@@ -193,7 +204,7 @@ def create(url: str, content: bytes) -> None:
             if isinstance(fs, LocalFileSystem):
                 _create_here(path, content)
             else:
-                fs.pipe_file(path, content, mode="create")
+                _pipe(fs, path, content, "create")
         except OSError as error:
             refused = "PreconditionFailed" in str(error.__cause__)  # as some servers say it
             if not (refused or isinstance(error, FileExistsError)):

@@ -53,6 +53,17 @@ def test_an_outage_is_waited_out_and_never_taken_for_absence(s3, monkeypatch):
     assert storage.read(url) == b"whole"
 
 
+def test_a_sender_that_dies_after_the_headers_leaves_what_was_there(s3, monkeypatch):
+    if not s3.is_seaweed:
+        pytest.skip("moto is not careful about this")
+    storage.write(url := f"{s3.url}/file", "whole")
+    s3.relay.poison = b"never arrives"
+    monkeypatch.setenv(retries.PATIENCE, "0")
+    with pytest.raises(RunError):
+        storage.write(url, "never arrives")
+    assert storage.read(url) == b"whole"
+
+
 def test_a_killed_process_s_scratch_folder_is_swept_and_a_live_one_s_is_not():
     script = "from data_prep import scratch; print(scratch.own(), flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

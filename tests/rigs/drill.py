@@ -23,7 +23,7 @@ from training import checkpoint
 
 STEPS = 240
 RECIPE = [
-    *("bart-tiny", "tokenizer.vocab_size=600", "data.seq_len=32", "data.noised_copies=24"),
+    *("bart-tiny", "tokenizer.vocab_size=600", "data.seq_len=32", "data.noised_copies=30"),
     *("model.layers=1", "train.batch_size=6", "train.micro_batch_size=2", "train.precision=fp32"),
     *(f"train.steps={STEPS}", "train.checkpoint_every=7", "train.keep_checkpoints=2"),
     *(
@@ -111,7 +111,12 @@ class Round:
 
         if phase == "prep":
             before = len(storage.names(self._at("shards"))) + rng.randrange(4)
-            reached = self._until(lambda: len(storage.names(self._at("shards"))) > before, 0.005)
+
+            def has_written():
+                names = storage.names(self._at("shards"))
+                return len(names) > before or "manifest.json" in names
+
+            reached = self._until(has_written, 0.005)
             unfinished = reached and not storage.exists(self._at("shards/manifest.json"))
             return (workers() or None) if unfinished else None
 

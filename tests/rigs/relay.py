@@ -19,6 +19,8 @@ class Relay:
         self._server = socket.create_server(("127.0.0.1", 0))
         self.port = self._server.getsockname()[1]
         self._open, self._cut = set(), False
+        self.poison = None
+        """A connection breaks just before these bytes."""
         threading.Thread(target=self._serve, args=[target, enter], daemon=True).start()
 
     def cut(self):
@@ -28,7 +30,7 @@ class Relay:
                 each.shutdown(socket.SHUT_RDWR)
 
     def mend(self):
-        self._cut = False
+        self._cut, self.poison = False, None
 
     def close(self):
         self.cut()
@@ -54,6 +56,9 @@ class Relay:
     def _pump(self, source, sink):
         with suppress(OSError):
             while chunk := source.recv(1 << 18):
+                if self.poison and self.poison in chunk:
+                    sink.sendall(chunk.partition(self.poison)[0])
+                    break
                 sink.sendall(chunk)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

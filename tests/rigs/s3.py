@@ -24,7 +24,7 @@ class Server:
     environment: dict
     """Reaches it through the relay."""
     direct: str
-    checks_keys: bool
+    is_seaweed: bool
 
 
 def _seaweed(weed, folder, host, port):
