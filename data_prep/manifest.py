@@ -1,7 +1,7 @@
 """`manifest.json`: the index of a finished set of shards."""
 
 import hashlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from data_prep import storage
@@ -9,7 +9,7 @@ from data_prep.errors import InputError
 from data_prep.noise.base import Vocabulary
 from data_prep.shards import Shard, damaged
 
-VERSION = 1
+VERSION = 2
 NAME = "manifest.json"
 _HASHED_BYTES = 1 << 30
 
@@ -28,6 +28,8 @@ class Manifest:
     train: list[list[Shard]]
     """The shards of each copy."""
     valid: list[Shard]
+    inputs: list[dict[str, Any]] = field(default_factory=list)
+    """The accounts of each entry of `data.input`. Version 1 has none."""
 
     @property
     def shards(self) -> list[Shard]:
@@ -57,9 +59,7 @@ class Manifest:
         except (KeyError, TypeError) as error:
             raise InputError(f"{url} is damaged: {error!r}") from None
 
-    def verify(self, folder: str) -> None:
-        """Check every shard's size, and its whole content too if that takes only a moment."""
-        small = sum(shard.size for shard in self.shards) <= _HASHED_BYTES
+    def verify_sizes(self, folder: str) -> None:
         sizes = storage.sizes(folder)
         for shard in self.shards:
             url = storage.join(folder, shard.name)
@@ -67,5 +67,11 @@ class Manifest:
                 raise damaged(url, "it is missing")
             if sizes[shard.name] != shard.size:
                 raise damaged(url, f"it has {sizes[shard.name]} bytes, not {shard.size}")
-            if small and storage.sha256(url) != shard.sha256:
-                raise damaged(url, "its checksum has changed")
+
+    def verify(self, folder: str) -> None:
+        """Check every shard's size, and its whole content too if that takes only a moment."""
+        self.verify_sizes(folder)
+        if sum(shard.size for shard in self.shards) <= _HASHED_BYTES:
+            for shard in self.shards:
+                if storage.sha256(url := storage.join(folder, shard.name)) != shard.sha256:
+                    raise damaged(url, "its checksum has changed")

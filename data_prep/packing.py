@@ -5,6 +5,8 @@ whole corpus and dealt to its shards, which shuffle their rows. So a shard mixes
 everywhere, by a bounded number of ranged reads and with no data passing through Beam.
 """
 
+import numpy as np
+
 from data_prep import seeds
 from data_prep.noise.base import Window
 from data_prep.windows import Found, Windows
@@ -29,13 +31,11 @@ def shard_windows(
     shards = shard_count(windows)
     run_rows = -(-windows.rows // (shards * _READS_PER_SHARD))
     runs = -(-windows.rows // run_rows)
-    slots = range(shard * runs // shards, (shard + 1) * runs // shards)
-    numbers: list[int] = []
-    found: list[Found] = []
-    for run in sorted(seeds.permuted(slot, runs, *key, "runs") for slot in slots):
-        first, end = run * run_rows, min((run + 1) * run_rows, windows.rows)
-        numbers += range(first, end)
-        found += windows.read(first, end)
+    slots = np.arange(shard * runs // shards, (shard + 1) * runs // shards)
+    firsts = np.sort(seeds.all_permuted(slots, runs, *key, "runs")) * run_rows
+    spans = [(first, min(first + run_rows, windows.rows)) for first in firsts.tolist()]
+    numbers = [number for span in spans for number in range(*span)]
+    found = windows.read(spans)
     order = seeds.generator(*key, "rows", shard).permutation(len(found)).tolist()
     found = [found[index] for index in order]
     shuffled = _with_others(found) if with_others else [window for window, _ in found]
@@ -50,4 +50,4 @@ def _with_others(found: list[Found]) -> list[Window]:
         after = (index + 1) % count
         if found[after][1] == found[index][1] and found[others[after]][1] != found[index][1]:
             others[index] = others[after]
-    return [w._replace(other=found[other][0]) for (w, _), other in zip(found, others, strict=True)]
+    return [Window(*w[:4], found[other][0]) for (w, _), other in zip(found, others, strict=True)]

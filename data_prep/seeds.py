@@ -29,3 +29,20 @@ def permuted(index: int, size: int, *key: int | str) -> int:
         index = left << bits | right
         if index < size:
             return index
+
+
+def all_permuted(indexes: np.ndarray, size: int, *key: int | str) -> np.ndarray:
+    """`permuted` for many at once, by a table of each turn's function."""
+    bits = ((size - 1).bit_length() + 1) // 2
+    mask = (1 << bits) - 1
+    tables = np.array(
+        [[derive(*key, turn, x) & mask for x in range(mask + 1)] for turn in range(4)]
+    )
+    result, waiting = indexes.copy(), np.ones(len(indexes), bool)
+    while waiting.any():
+        left, right = result[waiting] >> bits, result[waiting] & mask
+        for table in tables:
+            left, right = right, left ^ table[right]
+        result[waiting] = left << bits | right
+        waiting = result >= size
+    return result

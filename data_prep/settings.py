@@ -14,6 +14,13 @@ class Settings(BaseModel):
     )
 
 
+def auto_or_bool(value: Any) -> Any:
+    """One complaint, where pydantic would make one for each type."""
+    if str(value).lower() not in ("auto", "true", "false"):
+        raise ValueError("should be auto, true or false")
+    return value
+
+
 def listed(value: Any) -> Any:
     """Lets a list be given as `a,b`, as one item or as null."""
     if isinstance(value, str):
@@ -21,15 +28,48 @@ def listed(value: Any) -> Any:
     return [] if value is None else value
 
 
+READING = ("format", "text_field", "text_unit", "encoding", "separator", "quotes", "on_error")
+CLEANING = ("repair", "min_chars", "max_chars", "max_repetition", "dedup", "exclude")
+
+
+class Weighted(Settings):
+    path: str
+    weight: float = Field(1, gt=0)
+
+
 class DataSettings(Settings):
-    input: str | list[str] | None = None
-    """The corpus: a file, folder, glob or fsspec URL, or a list of them."""
-    text_field: str = "text"
-    """The field of a JSON line that holds the text."""
+    input: str | list[str | Weighted] | None = None
+    """The corpus: a file, folder, glob or fsspec URL; or a list of them, or of `{path, weight}`."""
+    prepared: str | None = None
+    """Another run, in place of `input`: its shards if they fit, else its clean tokens."""
+    format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "wet", "tar"] = "auto"
+    """Of the files, or of the members of archives."""
+    text_field: str = Field("text", min_length=1)
+    """The text's field or column: a name, a dotted path, or a number if there is no header."""
     text_unit: Literal["file", "block", "line"] = "file"
     """One document of a text file: the whole `file`, a `block` between blank lines, or a `line`."""
-    encoding: str = "utf-8"
+    encoding: str = "auto"
     """The encoding of files that have no byte-order mark."""
+    separator: str | None = None
+    """A table's separator, or `tab`; found when null."""
+    quotes: Literal["auto"] | bool = "auto"
+    """Whether a table's fields may stand in quotes; if false, quotes are text."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """What a bad record does. Skipped ones are counted, and kept in `dropped/`."""
+    max_record_chars: int = Field(1 << 26, ge=1000, le=1 << 28)
+    """A longer record is a bad one. Plain text has no limit."""
+    repair: bool = False
+    """Mend garbled Unicode, drop control characters, and compose accents (NFC)."""
+    min_chars: int = Field(0, ge=0)
+    """Drop shorter documents."""
+    max_chars: int | None = Field(None, ge=1)
+    """Drop longer documents."""
+    max_repetition: float | None = Field(None, ge=0, le=1)
+    """Drop documents of which more than this share repeats itself; 0.3 suits web text."""
+    dedup: Literal["none", "exact", "near"] = "none"
+    """Keep only the first of a document's copies."""
+    exclude: list[str] = Field([])
+    """Evaluation files: documents that overlap them are dropped."""
     language: str = "en"
     """The language code for the sentence splitter's abbreviations."""
     seq_len: int = Field(128, ge=8)
@@ -46,11 +86,52 @@ class DataSettings(Settings):
     @field_validator("encoding")
     @classmethod
     def _known_encoding(cls, name: str) -> str:
+        if name == "auto":
+            return name
         try:
             "a".encode(name)
         except LookupError:
             raise ValueError("should be a text encoding that Python knows") from None
         return codecs.lookup(name).name
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _entries(cls, value: Any) -> Any:
+        value = [value] if isinstance(value, dict) else value
+        try:
+            for entry in value if isinstance(value, list) else ():
+                if not isinstance(entry, str):
+                    Weighted.model_validate(entry)
+        except ValueError:
+            raise ValueError("should list paths, or {path, weight} with weights above 0") from None
+        return value
+
+    @field_validator("exclude", mode="before")
+    @classmethod
+    def _one_or_more(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value or []
+
+    @field_validator("separator")
+    @classmethod
+    def _one_character(cls, value: str | None) -> str | None:
+        value = "\t" if value in ("tab", "\\t") else value
+        if value is not None and (len(value) != 1 or value in '"\r\n'):
+            raise ValueError("should be one character, or tab")
+        return value
+
+    _quotes = field_validator("quotes", mode="before")(auto_or_bool)
+
+    @property
+    def paths(self) -> list[str]:
+        entries = [self.input] if isinstance(self.input, str) else self.input or []
+        return [entry if isinstance(entry, str) else entry.path for entry in entries]
+
+    @property
+    def weights(self) -> list[float] | None:
+        """None unless some entry has one."""
+        if not isinstance(self.input, list) or all(isinstance(e, str) for e in self.input):
+            return None
+        return [1.0 if isinstance(entry, str) else entry.weight for entry in self.input]
 
 
 class TokenizerSettings(Settings):

@@ -60,9 +60,13 @@ def write_shard(
 def _pack(rows: list[Row], widths: dict[str, int], dtype: np.dtype) -> bytes:
     arrays: dict[str, np.ndarray] = {}
     for field, width in widths.items():
-        lengths = np.array([len(row[field]) for row in rows], "<u4")
-        padded = np.zeros((len(rows), width), dtype)
-        padded[np.arange(width) < lengths[:, None]] = np.concatenate([row[field] for row in rows])
+        values = [row[field] for row in rows]
+        lengths, padded = (
+            np.array(list(map(len, values)), "<u4"),
+            np.zeros((len(rows), width), dtype),
+        )
+        for index, each in enumerate(values):
+            padded[index, : len(each)] = each
         arrays |= {field: padded, f"{field}_length": lengths}
     content = io.BytesIO()
     np.savez(content, allow_pickle=False, **arrays)

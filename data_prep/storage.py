@@ -115,11 +115,6 @@ def sha256(url: str) -> str:
     return digest.hexdigest()
 
 
-def download(url: str, path: str) -> None:
-    with writing(path) as partial, open(partial, "wb") as file:
-        file.writelines(chunks(url))
-
-
 def upload(path: str, url: str) -> None:
     total = os.path.getsize(path)
 
@@ -138,7 +133,9 @@ def upload(path: str, url: str) -> None:
 def _pipe(fs: Any, path: str, content: bytes, mode: str) -> None:
     # Without a digest, SeaweedFS stores an empty file if the sender dies after the headers.
     digest = base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()
-    fs.pipe_file(path, content, mode=mode, **({"ContentMD5": digest} if "s3" in fs.protocol else {}))
+    fs.pipe_file(
+        path, content, mode=mode, **({"ContentMD5": digest} if "s3" in fs.protocol else {})
+    )
 
 
 def _make_parent(fs: Any, path: str) -> None:
@@ -233,6 +230,20 @@ def remove(url: str) -> None:
                 fs.rm_file(file)
 
     call(url, work)
+
+
+def copy(source: str, target: str) -> None:
+    """Of a file that never changes, so that a link serves where one can be made."""
+    (fs, path), (other, there) = resolve(source), resolve(target)
+    if is_local(source) and is_local(target):
+        with suppress(OSError):
+            os.makedirs(os.path.dirname(there), exist_ok=True)
+            return os.link(os.path.realpath(path), there)
+    elif fs is other:
+        call(target, _make_parent)
+        return call(source, lambda fs, path: fs.cp_file(path, there))
+    with writing(target) as partial, open(partial, "wb") as file:
+        file.writelines(chunks(source))
 
 
 def move(source: str, target: str) -> None:

@@ -1,68 +1,33 @@
-"""The tokenized corpus as one stream a split, kept in files and read by position.
-
-A file is raw little-endian uint32, with an end token after each document. The top bit marks a
-token that starts a sentence, and the next one a token that starts a word.
-"""
+"""A split's documents as one stream of marked tokens, kept in files and read by position."""
 
 import bisect
-import hashlib
-from collections.abc import Iterable
-from contextlib import ExitStack
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from data_prep import ranges, storage
+from data_prep import ranges
+from data_prep.clean_tokens import SENTENCE, TOKEN, WORD
 from data_prep.noise.base import Window
-from data_prep.sentences import sentence_starts
-from data_prep.tokenizer.encoder import Encoder
 
 SPLITS = ("train", "valid")
-_DTYPE = np.dtype("<u4")
-_SENTENCE = np.uint32(1 << 31)
-_WORD = np.uint32(1 << 30)
 
 
-def is_held_out(text: str, share: float, seed: int) -> bool:
-    """Decided by the text alone, so that copies of a document fall on the same side."""
-    digest = hashlib.sha256(f"{seed}\0{text}".encode()).digest()
-    return int.from_bytes(digest[:8], "little") < share * 2**64
+def joined(tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray, eos: int) -> np.ndarray:
+    """These documents of `tokens`, with an end token after each."""
+    end, spans = np.array([eos], TOKEN), zip(starts.tolist(), lengths.tolist(), strict=True)
+    return np.concatenate([x for at, length in spans for x in (tokens[at : at + length], end)])
 
 
-def encode_document(
-    text: str, encoder: Encoder, word_starts: np.ndarray, language: str | None
-) -> np.ndarray:
-    """A document's marked tokens. Sentences are marked only if a `language` is given."""
-    if language is None:
-        tokens = encoder.encode(text)
-        return tokens | word_starts[tokens] * _WORD
-    tokens, ends = encoder.encode_with_ends(text)
-    tokens |= word_starts[tokens] * _WORD
-    first = np.append(0, ends.searchsorted(sentence_starts(text, language), side="right"))
-    tokens[first[first < len(tokens)]] |= _SENTENCE
-    return tokens
-
-
-def sentence_lengths(tokens: np.ndarray) -> np.ndarray:
-    return np.diff(np.flatnonzero(tokens >= _SENTENCE), append=len(tokens))
-
-
-def write_streams(
-    documents: Iterable[tuple[str, np.ndarray]], eos: int, urls: dict[str, str]
-) -> dict[str, dict[str, int]]:
-    """Write (split, tokens) pairs to each split's file, and count what is in it."""
-    counts = {split: {"documents": 0, "sentences": 0, "tokens": 0} for split in SPLITS}
-    end = np.array([eos], _DTYPE).tobytes()
-    with ExitStack() as stack:
-        paths = {split: stack.enter_context(storage.writing(urls[split])) for split in SPLITS}
-        files = {split: stack.enter_context(open(paths[split], "wb")) for split in SPLITS}
-        for split, tokens in documents:
-            files[split].write(tokens.astype(_DTYPE, copy=False).tobytes() + end)
-            counts[split]["documents"] += 1
-            counts[split]["sentences"] += int((tokens >= _SENTENCE).sum())
-            counts[split]["tokens"] += len(tokens)
-    return counts
+def sentence_lengths(stream: np.ndarray, lengths: np.ndarray) -> list[list[int]]:
+    """For each of the stream's documents, which have these `lengths`."""
+    starts = np.flatnonzero(stream >= SENTENCE)
+    sizes = np.diff(starts, append=len(stream))
+    edges = starts.searchsorted(np.cumsum(lengths.astype(np.int64) + 1))
+    sizes[edges - 1] -= 1  # the end token
+    listed = sizes.tolist()
+    return [listed[first:end] for first, end in pairwise([0, *edges.tolist()])]
 
 
 class Extent(NamedTuple):
@@ -81,21 +46,21 @@ class Stream:
     def __len__(self) -> int:
         return self._offsets[-1]
 
+    def within(self, start: int, end: int) -> Iterator[Extent]:
+        index = bisect.bisect_right(self._offsets, start) - 1
+        while index < len(self.extents) and (offset := self._offsets[index]) < end:
+            url, first, length = self.extents[index]
+            low, high = max(start - offset, 0), min(end - offset, length)
+            yield Extent(url, first + low, high - low)
+            index += 1
+
     def part(self, start: int, end: int) -> "Stream":
-        first = bisect.bisect_right(self._offsets, start) - 1
-        last = min(bisect.bisect_left(self._offsets, end), len(self.extents))
-        extents = []
-        for extent, offset in zip(self.extents[first:last], self._offsets[first:last], strict=True):
-            low, high = max(start - offset, 0), min(end - offset, extent.length)
-            extents.append(Extent(extent.url, extent.start + low, high - low))
-        return Stream(extents)
+        return Stream(self.within(start, end))
 
 
-def read_tokens(stream: Stream, start: int, end: int) -> Window:
-    width = _DTYPE.itemsize
-    chunks = [
-        ranges.read(url, first * width, (first + length) * width)
-        for url, first, length in stream.part(start, end).extents
-    ]
-    values = np.frombuffer(b"".join(chunks), _DTYPE)
-    return Window((values % _WORD).astype(np.int32), values >= _SENTENCE, values & _WORD > 0)
+def read_tokens(extents: Iterable[Extent]) -> Window:
+    """End to end."""
+    width = TOKEN.itemsize
+    spans = ((url, first * width, (first + length) * width) for url, first, length in extents)
+    values = np.frombuffer(ranges.read(spans), TOKEN)
+    return Window((values & WORD - 1).view("<i4"), values >= SENTENCE, values & WORD > 0)

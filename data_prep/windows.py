@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol, Self
+from itertools import islice
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from data_prep.stream import Extent, Stream, read_tokens
 
 Found = tuple[Window, object]
 """A window, and something that differs between documents where that is known."""
+Runs = list[tuple[int, int]]
+"""The first and the end of each of some ranges of windows."""
 
 _RECORD = np.dtype([(field, "<u8") for field in (*Cut._fields, "source")])
 
@@ -24,7 +27,7 @@ class Windows(Protocol):
     def stride(self) -> int:
         """The most tokens that a row adds."""
 
-    def read(self, first: int, end: int) -> list[Found]: ...
+    def read(self, runs: Runs) -> list[Found]: ...
 
     def split_tail(self, other: Self, share: float) -> tuple[Self, Self]:
         """These and the other's together, cut anew so that the second is their last `share`."""
@@ -41,10 +44,18 @@ class Strided:
         # The stream's last token is an end token, which makes no row by itself.
         return -(-max(len(self.stream) - 1, 0) // self.stride)
 
-    def read(self, first: int, end: int) -> list[Found]:
-        whole = read_tokens(self.stream, first * self.stride, (end - 1) * self.stride + self.length)
-        starts = range(0, (end - first) * self.stride, self.stride)
-        return [(whole.part(slice(start, start + self.length)), None) for start in starts]
+    def read(self, runs: Runs) -> list[Found]:
+        extents: list[Extent] = []
+        spans, held = [], 0
+        for first, end in runs:
+            low = first * self.stride
+            size = min((end - 1) * self.stride + self.length, len(self.stream)) - low
+            extents += self.stream.within(low, low + size)
+            starts = range(0, (end - first) * self.stride, self.stride)
+            spans += [slice(held + at, held + min(at + self.length, size)) for at in starts]
+            held += size
+        whole = read_tokens(extents)
+        return [(whole.part(span), None) for span in spans]
 
     def split_tail(self, other: "Strided", share: float) -> tuple["Strided", "Strided"]:
         whole = Stream(self.stream.extents + other.stream.extents)
@@ -75,18 +86,26 @@ class Listed:
     def rows(self) -> int:
         return len(self.cuts)
 
-    def read(self, first: int, end: int) -> list[Found]:
-        found: list[Found] = []
-        for url, start, count in self.cuts.part(first, end).extents:
-            size = _RECORD.itemsize
-            content = ranges.read(cuts_url(url), start * size, (start + count) * size)
-            cuts = np.frombuffer(content, _RECORD).tolist()
+    def read(self, runs: Runs) -> list[Found]:
+        size, listed = _RECORD.itemsize, [e for run in runs for e in self.cuts.within(*run)]
+        content = ranges.read((cuts_url(url), at * size, (at + n) * size) for url, at, n in listed)
+        records = iter(np.frombuffer(content, _RECORD).tolist())
+        places: list[Any] = []
+        extents, held = [], 0
+        for url, _, count in listed:
+            cuts = list(islice(records, count))
             low, span = cuts[0][0], cuts[-1][0] + cuts[-1][1] - cuts[0][0]
-            whole = read_tokens(Stream([Extent(url, low, span)]), 0, span)
-            for at, length, document, source in cuts:
-                window = whole.part(slice(at - low, at - low + length))._replace(source=source)
-                found.append((window, (url, document)))
-        return found
+            extents.append(Extent(url, low, span))
+            places += [(url, held + at - low, *rest) for at, *rest in cuts]
+            held += span
+        tokens, sentences, words, *_ = read_tokens(extents)
+        return [
+            (
+                Window(tokens[at : at + n], sentences[at : at + n], words[at : at + n], source),
+                (url, d),
+            )
+            for url, at, n, d, source in places
+        ]
 
     def split_tail(self, other: "Listed", share: float) -> tuple["Listed", "Listed"]:
         whole = Stream(self.cuts.extents + other.cuts.extents)

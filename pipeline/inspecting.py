@@ -11,6 +11,7 @@ from tokenizers.decoders import DecodeStream
 from data_prep.manifest import Manifest
 from data_prep.noise.base import IGNORED
 from data_prep.tokenizer.folder import load_pipeline
+from pipeline import accounting
 from pipeline.run_folder import RunFolder
 from training.order import Rows
 
@@ -55,6 +56,10 @@ def show(run: RunFolder, found: list[Example], console: Console) -> None:
             shown = [token for token in target if token != IGNORED]
             line("target", shown, (), "")
     console.rule("Corpus")
+    if manifest.inputs:
+        console.print(accounting.table(manifest))
+    for note in accounting.notes(manifest, run):
+        console.print(note, markup=False)
     console.print(f"{_counts(vars(manifest))} from {len(manifest.sources):,} file(s)")
     for split, counts in manifest.splits.items():
         console.print(f"{split}: {_counts(counts)}, {counts['rows']:,} sequences")

@@ -19,7 +19,7 @@ def kept_in(run: RunFolder) -> Iterator[None]:
     url, local = run / NAME, storage.is_local(run.url)
     path = url if local else storage.join(scratch.own(), NAME)
     if not local and storage.exists(url):
-        storage.download(url, path)
+        storage.copy(url, path)
     sys.stdout.flush()
     sys.stderr.flush()
     with open(path, "a") as log:

@@ -11,9 +11,11 @@ from data_prep.errors import InputError
 from data_prep.job import Job, Progress
 from data_prep.manifest import Manifest
 from data_prep.noise.base import Vocabulary
-from data_prep.sources import Source, find_sources
+from data_prep.settings import CLEANING, READING
+from data_prep.sources import Source, find_files
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.train import train_draft
+from pipeline import accounting, reusing
 from pipeline.display import Display
 from pipeline.recipe import Recipe
 from pipeline.run_folder import RunFolder
@@ -28,28 +30,30 @@ def prepare(
         from data_prep.beam.runner import parse_options
 
         parse_options(options, 1)  # a mistake in them should not wait for the tokenizer
-    vocabulary = tokenizer(recipe, run, sources, display)
+    prepared = None
+    if recipe.data.prepared:
+        vocabulary = reusing.take_tokenizer(recipe, run)
+        if manifest := reusing.take_shards(recipe, run, vocabulary, display):
+            return manifest
+        prepared = reusing.clean_tokens(recipe, display)
+    else:
+        vocabulary = tokenizer(recipe, run, sources, display)
+    data, objective, seed = recipe.data, recipe.objective, recipe.seed
     job = Job(
-        sources,
-        recipe.data,
-        recipe.objective,
-        recipe.seed,
-        run / "tokenizer",
-        vocabulary,
-        run / "shards",
+        sources, data, objective, seed, run / "tokenizer", vocabulary, run / "shards", prepared
     )
     with display.bar("Shards") as update:
 
         def show(now: Progress) -> None:
-            if now.planned is None:
-                update(now.parts, 2 * len(job.parts), f"{now.parts}/{len(job.parts)} parts read")
-            else:
-                remark = f"{now.shards}/{now.planned} written"
-                update(now.planned + now.shards, 2 * now.planned, remark)
+            done = round(1000 * (now.step + now.done / max(now.items, 1)))
+            remark = f"{now.done}/{now.items} {now.title}" if now.items else "starting the workers"
+            update(done, 1000 * len(job.steps), remark)
 
         from data_prep.beam import runner
 
-        manifest = runner.run(job, recipe.data.processes or host.cores(), options, show)
+        manifest = runner.run(job, data.processes or host.cores(), options, show)
+    for note in accounting.notes(manifest, run):
+        display.note(note)
     if manifest.holdout == "tail":
         display.note(
             "There are too few documents to hold whole ones out, so the end of the text is. "
@@ -62,7 +66,10 @@ def tokenizer(
     recipe: Recipe, run: RunFolder, sources: list[Source], display: Display
 ) -> Vocabulary:
     settings, folder = recipe.tokenizer, run / "tokenizer"
-    reading = recipe.data.model_dump(include={"text_field", "text_unit", "encoding"})
+    reading = (
+        recipe.data.model_dump(include={*READING, *CLEANING} - {"dedup", "exclude"}),
+        recipe.data.weights,
+    )
     made_of = settings, recipe.objective.name, recipe.objective.tags, reading, sources
     origin = f"{seeds.derive(repr(made_of)):016x}"
     found = tokenizers.describe(folder)
@@ -71,7 +78,9 @@ def tokenizer(
             if settings.path:
                 draft = tokenizers.from_path(settings.path)
             else:
-                update(0, None, f"training on a sample of {len(sources):,} file(s)")
+                update(
+                    0, None, f"training on a sample of {len({s.url for s in sources}):,} file(s)"
+                )
                 draft = _interruptibly(lambda: train_draft(sources, recipe.data, settings))
             tokenizers.save(draft, recipe.objective, folder, origin)
             update(1, 1, f"{draft.pipeline.get_vocab_size():,} pieces")
@@ -95,9 +104,12 @@ def _interruptibly(work: Callable[[], T]) -> T:
 def note_changed_corpus(
     recipe: Recipe, run: RunFolder, manifest: Manifest, display: Display
 ) -> None:
+    if recipe.data.prepared:
+        return
     with suppress(InputError):  # the text need not be at hand once it is in shards
-        now = find_sources(recipe.data, run.url, lambda _: None)
-        if [source.size for source in now] != [source["size"] for source in manifest.sources]:
+        now = [file.size for file in find_files(recipe.data, run.url, lambda _: None)]
+        then = [source["size"] for source in manifest.sources]
+        if now != then and not (recipe.data.max_documents and set(then) <= set(now)):
             display.note(
                 "The corpus has changed since its shards were made. This run keeps to the shards; "
                 "choose another out= to learn from the new text."

@@ -126,8 +126,8 @@ def _check_family(recipe: Recipe) -> None:
                 raise InputError(f"model.{key} works for {name}, not {recipe.model.family}")
     if not recipe.model.init and (problem := recipe.family.problem(recipe.model)):
         raise InputError(problem)
-    entries, tags = recipe.data.input, recipe.objective.tags
-    if tags and entries and len(tags) != (1 if isinstance(entries, str) else len(entries)):
+    entries, tags = recipe.data.paths, recipe.objective.tags
+    if tags and entries and len(tags) != len(entries):
         raise InputError("objective.languages must name one language for each entry of data.input")
 
 

@@ -18,7 +18,7 @@ Tree = dict[str, Any]
 
 VERSION = 1
 STORED = "recipe.yaml"
-_MAX_BYTES = 1 << 24
+_MAX_BYTES, _MAX_VALUES, _MAX_DEPTH = 1 << 24, 1_000_000, 32
 _HERE = Path(__file__).parent
 # In a wheel the recipes lie inside this package; in a clone, beside it.
 SHIPPED = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parent / "configs"
@@ -29,6 +29,25 @@ class _Loader(yaml.SafeLoader):
 
     YAML's guesses would make `no` (Norwegian) false, `010` eight, and `1e-3` a string.
     """
+
+    def construct_document(self, node: Any) -> Any:
+        """A few lines of aliases can stand for billions of values."""
+        level, left = [node], _MAX_VALUES
+        for _ in range(_MAX_DEPTH):
+            below = []
+            for each in level:
+                if isinstance(each, yaml.MappingNode):
+                    below += [inner for pair in each.value for inner in pair]
+                elif isinstance(each, yaml.SequenceNode):
+                    below += each.value
+                if len(below) > left:
+                    problem = f"with its aliases written out, it has over {_MAX_VALUES:,} values"
+                    raise yaml.MarkedYAMLError(None, None, problem, each.start_mark)
+            if not (level := below):
+                return super().construct_document(node)
+            left -= len(level)
+        problem = f"it is nested more than {_MAX_DEPTH} levels deep"
+        raise yaml.MarkedYAMLError(None, None, problem, level[0].start_mark)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
@@ -128,9 +147,9 @@ def _value(text: str) -> Any:
     if text in ("null", "None"):
         return None
     if re.fullmatch(r'".*"|\[.*\]|\{.*\}', text, re.DOTALL):
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             return json.loads(text, parse_int=str, parse_float=str)
-        with suppress(yaml.YAMLError):
+        with suppress(yaml.YAMLError, RecursionError):
             return yaml.load(text, _Loader)
     return text
 

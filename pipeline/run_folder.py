@@ -11,12 +11,22 @@ from training import checkpoint, imported
 from training.checkpoint import Checkpoint
 from training.hub.export import CONFIG
 
-_PARTS = ("tokenizer", "shards", "checkpoints", "metrics.jsonl", "model", "init")
+_PARTS = (
+    "tokenizer",
+    "shards",
+    "checkpoints",
+    "metrics.jsonl",
+    "model",
+    "init",
+    "tokens",
+    "dropped",
+)
 # These change how the work is done, and not what is learnt.
 _FREE = (
     "out",
     "cluster.",
     "data.processes",
+    "data.max_record_chars",
     "train.micro_batch_size",
     "train.zero",
     "train.compile",
@@ -30,7 +40,7 @@ _FREE = (
     "train.stop_at",
 )
 _IN_SHARDS = ("seed", "data.", "tokenizer.", "objective.", "model.family")
-_PATHS = ("data.input", "tokenizer.path", "model.init")
+_PATHS = ("data.input", "tokenizer.path", "model.init", "data.prepared", "data.exclude")
 
 
 @dataclass(frozen=True)
@@ -115,9 +125,13 @@ class RunFolder:
 
 
 def _same(key: str, old: Any, new: Any) -> bool:
-    def places(value: Any) -> list[str]:
-        return [storage.absolute(path) for path in ([value] if isinstance(value, str) else value)]
+    def places(value: Any) -> list[Any]:
+        entries = [value] if isinstance(value, str) else value
+        pairs = ((e, None) if isinstance(e, str) else (e["path"], e["weight"]) for e in entries)
+        return [(storage.absolute(path), weight) for path, weight in pairs]
 
+    if key == "data.encoding" and (old, new) == ("utf-8", "auto"):
+        return True  # the default of runs whose shards have version 1
     return old == new or bool(key in _PATHS and old and new and places(old) == places(new))
 
 

@@ -10,8 +10,8 @@ from data_prep import storage
 from data_prep.errors import InputError
 from data_prep.manifest import Manifest
 from data_prep.noise.custom import load_noiser
-from data_prep.sources import Source, find_sources
-from pipeline import capacity, exporting, learning, log, process, starting, steering
+from data_prep.sources import Source, expand, find_sources
+from pipeline import capacity, exporting, learning, log, process, reusing, starting, steering
 from pipeline.display import Display
 from pipeline.lease import Lease
 from pipeline.recipe import Recipe
@@ -26,7 +26,12 @@ def prepare(recipe: Recipe, options: Sequence[str], display: Display) -> dict[st
     stored = shlex.quote(storage.join(folder.shown, STORED))
     display.note(f"The shards are in {storage.join(folder.shown, 'shards')}. Train on them:")
     display.note(f"  lacuna train {stored}")
-    return {"out": folder.url, "documents": manifest.documents, "tokens": manifest.tokens}
+    return {
+        "out": folder.url,
+        "documents": manifest.documents,
+        "tokens": manifest.tokens,
+        "inputs": manifest.inputs,
+    }
 
 
 def train(recipe: Recipe, display: Display) -> dict[str, Any]:
@@ -54,7 +59,13 @@ def _opened(
     if noiser := getattr(recipe.objective, "noiser", None):
         load_noiser(noiser)
     finished = folder.has_shards or (folder.has_model and not recipe.data.input)
-    sources = [] if finished else find_sources(recipe.data, folder.url, display.note)
+    sources = []
+    if not finished and recipe.data.prepared:
+        reusing.check(recipe, folder)
+    elif not finished:
+        sources = find_sources(recipe.data, folder.url, display.note)
+        for pattern in recipe.data.exclude:
+            expand(pattern, "data.exclude", None, folder.url, display.note)
     with _leased(folder, display) as lease:
         folder.reconcile(recipe)  # another process may have worked here meanwhile
         storage.remove_partials(folder.url)

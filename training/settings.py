@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from data_prep.settings import Settings, listed
+from data_prep.settings import Settings, auto_or_bool, listed
 
 
 class ModelSettings(Settings):
@@ -94,12 +94,7 @@ class TrainSettings(Settings):
     stop_at: int | None = Field(None, ge=1)
     """Save a checkpoint and leave at this step. The schedule still spans `steps`."""
 
-    @field_validator("compile", mode="before")
-    @classmethod
-    def _one_complaint(cls, value: Any) -> Any:
-        if str(value).lower() not in ("auto", "true", "false"):
-            raise ValueError("should be auto, true or false")
-        return value
+    _compile = field_validator("compile", mode="before")(auto_or_bool)
 
     @field_validator("milestones", mode="before")
     @classmethod

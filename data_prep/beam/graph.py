@@ -6,44 +6,43 @@ from typing import Any
 import apache_beam as beam
 
 from data_prep import retries
-from data_prep.job import Job, ShardWork
+from data_prep.job import Job
+from data_prep.steps import Step
+
+Keyed = list[tuple[int, Any]]
+
+_LANE_BYTES = 1 << 25
 
 
 def build(pipeline: beam.Pipeline, job: Job) -> None:
-    # Runners deal keys out in turn, so large parts go first.
-    parts = sorted(range(len(job.parts)), key=lambda i: -sum(s.size for s in job.parts[i]))
-    (
-        pipeline
-        | "List parts" >> beam.Create(list(enumerate(parts)), reshuffle=False)
-        | "Spread parts" >> beam.GroupByKey()
-        | "Tokenize" >> beam.FlatMap(_step, _tokenize, job)
-        | "Wait for all parts" >> beam.GroupByKey()
-        | "Plan shards" >> beam.FlatMap(_step, _plan, job)
-        | "Spread shards" >> beam.GroupByKey()
-        | "Pack, noise and write" >> beam.FlatMap(_step, _write, job)
-    )
+    # Dask keeps the number of partitions with which a chain starts.
+    lanes = min(max(4, job.bytes // _LANE_BYTES), 512)
+    chain = pipeline | "Start" >> beam.Create([(0, lane) for lane in range(lanes)], reshuffle=False)
+    for number, step in enumerate(job.steps):
+        chain = (
+            chain
+            | f"Wait to {step.name}" >> beam.GroupByKey()
+            | f"Plan to {step.name}" >> beam.FlatMap(_guarded, _plan, job, number)
+            | f"Spread to {step.name}" >> beam.GroupByKey()
+            | step.name.capitalize() >> beam.FlatMap(_guarded, _do, job, number)
+        )
 
 
-def _step(group: Any, work: Callable[[Job, Any], list[Any]], job: Job) -> Iterable[tuple[int, Any]]:
+def _guarded(group: Any, work: Callable[[Step, Any], Keyed], job: Job, number: int) -> Keyed:
     retries.expect(job.folder)
     try:
-        return work(job, group[1])
+        return work(job.steps[number], group[1])
     except Exception as error:
         job.report(error)
         raise
 
 
-def _tokenize(job: Job, parts: Iterable[int]) -> list[tuple[int, None]]:
-    for part in parts:
-        job.tokenize(part)
-    return [(0, None)]
+def _plan(step: Step, _: Iterable[Any]) -> Keyed:
+    return list(enumerate(step.items())) or [(0, None)]  # the chain must go on
 
 
-def _plan(job: Job, _: Iterable[None]) -> list[tuple[int, tuple[Any, ...]]]:
-    return [(key, tuple(work)) for key, work in enumerate(job.plan())]
-
-
-def _write(job: Job, works: Iterable[tuple[Any, ...]]) -> list[Any]:
-    for work in works:
-        job.write(ShardWork(*work))
-    return []
+def _do(step: Step, items: Iterable[Any]) -> Keyed:
+    for item in items:
+        if item is not None:
+            step.do(item)
+    return [(0, 0)]

@@ -3,13 +3,14 @@
 The end tokens between packed documents are never moved, masked or deleted.
 """
 
+from itertools import pairwise
 from typing import ClassVar
 
 import numpy as np
 from numpy.random import Generator
 from pydantic import Field
 
-from data_prep.noise.base import Row, Vocabulary, Window, round_at_random
+from data_prep.noise.base import Row, Vocabulary, Window, round_at_random, wrapped
 from data_prep.noise.custom import Customizable
 
 
@@ -47,10 +48,9 @@ class Denoising(Customizable):
             noised = self.custom_noise(window.tokens, vocabulary, rng, same_length=False)
         else:
             noised = self._noise(window, vocabulary, rng)
-        start, end = [vocabulary.bos], [vocabulary.eos]
         return {
-            "original": np.concatenate([start, window.tokens, end]),
-            "input": np.concatenate([start, noised, end]),
+            "original": wrapped(vocabulary, window.tokens),
+            "input": wrapped(vocabulary, noised),
         }
 
     def _noise(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> np.ndarray:
@@ -58,7 +58,7 @@ class Denoising(Customizable):
         eos, mask = vocabulary.eos, vocabulary.mask
         assert mask is not None
         tokens = clean.copy()
-        ends = [*np.flatnonzero(clean == eos).tolist(), len(clean)]
+        ends = [*(clean == eos).nonzero()[0].tolist(), len(clean)]
         for start, end in zip([0, *(end + 1 for end in ends)], ends, strict=False):
             document = tokens[start:end]
             if self.permute:
@@ -84,11 +84,12 @@ class Denoising(Customizable):
 
 def permute(tokens: np.ndarray, starts: np.ndarray, share: float, rng: Generator) -> np.ndarray:
     """Shuffle `share` of the sentences among their own places."""
-    edges = [0, *(np.flatnonzero(starts[1:]) + 1).tolist(), len(tokens)]
-    order = np.arange(len(edges) - 1)
-    moving = rng.permutation(order)[: round_at_random(share * len(order), rng)]
-    order[np.sort(moving)] = moving
-    return np.concatenate([tokens[edges[i] : edges[i + 1]] for i in order.tolist()])
+    edges = [0, *(starts[1:].nonzero()[0] + 1).tolist(), len(tokens)]
+    order = list(range(len(edges) - 1))
+    moving = rng.permutation(len(order)).tolist()[: round_at_random(share * len(order), rng)]
+    for place, sentence in zip(sorted(moving), moving, strict=True):
+        order[place] = sentence
+    return np.concatenate([tokens[edges[i] : edges[i + 1]] for i in order])
 
 
 def infill(
@@ -98,28 +99,31 @@ def infill(
 
     A span of length 0 inserts a mask, as long as the result is no longer than `tokens`.
     """
-    places = np.flatnonzero(plain)
+    places = plain.nonzero()[0]
     budget = round_at_random(share * len(places), rng)
     if not budget:
         return tokens
     lengths = _span_lengths(budget, mean, rng)  # [spans]
 
     # Each span goes into a gap between the tokens that stay, its own one while gaps last.
-    choices = len(places) - budget + 1
-    gaps = np.sort(np.resize(rng.permutation(choices), len(lengths)))  # [spans]
+    gaps = rng.permutation(len(places) - budget + 1).take(np.arange(len(lengths)), mode="wrap")
+    gaps.sort()  # [spans]
     covered = np.zeros(len(tokens), bool)
-    covered[places[np.repeat(gaps, lengths) + np.arange(budget)]] = True
+    covered[places[gaps.repeat(lengths) + np.arange(budget)]] = True
 
     keep = ~covered
     keep[0] = True
     keep[1:] |= ~covered[:-1]  # a span keeps its first place, for its mask
-    kept = np.flatnonzero(keep)
+    kept = keep.nonzero()[0]
     result = np.where(covered, mask, tokens)[kept]
 
     empty = (gaps + lengths.cumsum())[lengths == 0][: len(tokens) - len(kept)]
     if not len(empty):
         return result
-    return np.insert(result, kept.searchsorted(np.append(places, len(tokens))[empty]), mask)
+    before = kept.searchsorted(np.concatenate([places, [len(tokens)]])[empty]).tolist()
+    parts = [result[start:end] for start, end in pairwise([0, *before, len(result)])]
+    inserted = np.array([mask], result.dtype)
+    return np.concatenate([x for part in parts for x in (inserted, part)][1:])
 
 
 def _span_lengths(budget: int, mean: float, rng: Generator) -> np.ndarray:
@@ -129,4 +133,5 @@ def _span_lengths(budget: int, mean: float, rng: Generator) -> np.ndarray:
         lengths = np.append(lengths, rng.poisson(mean, len(lengths)))
     last = totals.searchsorted(budget)
     lengths[last] -= totals[last] - budget
-    return rng.permutation(lengths[: last + 1])
+    rng.shuffle(lengths := lengths[: last + 1])
+    return lengths

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from data_prep.settings import Settings
 
 Row = dict[str, np.ndarray]
 """One example: named sequences of numbers without padding. `original` is the clean text."""
+
+Outlines = Sequence[Sequence[int]]
+"""For each document, the lengths of its sentences."""
 
 IGNORED = -100
 """A target where nothing is predicted."""
@@ -57,8 +61,8 @@ class Window(NamedTuple):
     """A window of another document, where the objective asks for one."""
 
     def part(self, span: slice) -> "Window":
-        arrays = self.tokens[span], self.starts_sentence[span], self.starts_word[span]
-        return Window(*arrays, self.source)
+        tokens, starts_sentence, starts_word, source, _ = self
+        return Window(tokens[span], starts_sentence[span], starts_word[span], source)
 
     def without_edges(self, eos: int) -> "Window":
         """A row's own start and end tokens stand in for an end token at the window's edge."""
@@ -132,21 +136,33 @@ class CutAtSentences(Objective):
         return True
 
     @abstractmethod
-    def cuts(self, documents: Sequence[np.ndarray], most: int, rng: Generator) -> Iterator[Cut]:
-        """Windows of up to `most` tokens. A document is the lengths of its sentences."""
+    def cuts(self, documents: Outlines, most: int, rng: Generator) -> Iterator[Cut]:
+        """Windows of up to `most` tokens."""
 
 
-def sentences(documents: Sequence[np.ndarray], most: int) -> Iterator[Cut]:
-    """Each sentence; one that is longer than `most` in even parts."""
+def sentences(documents: Outlines, most: int) -> Iterator[tuple[int, int, int]]:
+    """A `Cut`'s fields for each sentence; for one that is longer than `most`, in even parts."""
     start = 0
     for number, lengths in enumerate(documents):
-        for length in lengths.tolist():
-            parts = -(-length // most)
-            for part in range(parts):
-                size = (part + 1) * length // parts - part * length // parts
-                yield Cut(start, size, number)
-                start += size
+        for length in lengths:
+            if length <= most:
+                yield start, length, number
+            else:
+                parts = -(-length // most)
+                edges = [start + part * length // parts for part in range(parts + 1)]
+                yield from ((low, high - low, number) for low, high in pairwise(edges))
+            start += length
         start += 1  # the end token
+
+
+def wrapped(vocabulary: Vocabulary, *parts: np.ndarray) -> np.ndarray:
+    """A start token, and each part with an end token after it."""
+    result, at = np.empty(1 + len(parts) + sum(map(len, parts)), np.int64), 1
+    result[0] = vocabulary.bos
+    for part in parts:
+        result[at : (at := at + len(part) + 1) - 1] = part
+        result[at - 1] = vocabulary.eos
+    return result
 
 
 def round_at_random(value: float, rng: Generator) -> int:

@@ -1,6 +1,6 @@
 """The masked language model: RoBERTa's objective, and the core of BERT's and ALBERT's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -10,12 +10,14 @@ from pydantic import Field
 from data_prep.noise.base import (
     Cut,
     CutAtSentences,
+    Outlines,
     Row,
     Vocabulary,
     Window,
     in_place_target,
     round_at_random,
     sentences,
+    wrapped,
 )
 from data_prep.noise.custom import Customizable
 
@@ -35,9 +37,7 @@ class Masking(CutAtSentences, Customizable):
 
     def masked(self, parts: list[Window], vocabulary: Vocabulary, rng: Generator) -> Row:
         """The row of a start token, and each part with an end token after it."""
-        original = np.concatenate(
-            [[vocabulary.bos], *(x for part in parts for x in (part.tokens, [vocabulary.eos]))]
-        )
+        original = wrapped(vocabulary, *(part.tokens for part in parts))
         plain = vocabulary.is_plain[original]
         if self.noiser:
             noised = self.custom_noise(original, vocabulary, rng, same_length=True)
@@ -45,9 +45,9 @@ class Masking(CutAtSentences, Customizable):
             chosen = np.flatnonzero(noised != original)
             return {"original": original, "input": noised, "chosen": chosen}
 
-        starts = np.ones(len(original), bool)
+        starts = None
         if self.unit == "word":
-            starts[1:] = np.concatenate([x for part in parts for x in (part.starts_word, [True])])
+            starts = np.concatenate([[True], *(x for p in parts for x in (p.starts_word, [True]))])
         chosen = choose(plain, starts, self.mask, self.ngram, rng)
         fate, noised = rng.random(len(chosen)), original.copy()
         noised[chosen[fate < 0.8]] = vocabulary.mask
@@ -69,28 +69,36 @@ class FullSentences(Masking):
     def window(self, seq_len: int) -> tuple[int, int]:
         return seq_len - 2, seq_len - 2
 
-    def cuts(self, documents: Sequence[np.ndarray], most: int, rng: Generator) -> Iterator[Cut]:
-        held = None
-        for sentence in sentences(documents, most):
-            if held and (length := sentence.start + sentence.length - held.start) <= most:
-                held = held._replace(length=length)
-            else:
-                yield from [held] if held else []
-                held = sentence
-        yield from [held] if held else []
+    def cuts(self, documents: Outlines, most: int, rng: Generator) -> Iterator[Cut]:
+        first = held = document = 0
+        for start, length, number in sentences(documents, most):
+            if held and start + length - first <= most:
+                held = start + length - first
+                continue
+            if held:
+                yield Cut(first, held, document)
+            first, held, document = start, length, number
+        if held:
+            yield Cut(first, held, document)
 
     def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
         return self.masked([window], vocabulary, rng)
 
 
 def choose(
-    plain: np.ndarray, starts: np.ndarray, share: float, ngram: int, rng: Generator
+    plain: np.ndarray, starts: np.ndarray | None, share: float, ngram: int, rng: Generator
 ) -> np.ndarray:
-    """The places of `share` of the `plain` tokens, in runs of up to `ngram` whole units."""
-    budget = round_at_random(share * int(plain.sum()), rng)
-    if ngram == 1 and starts.all():
-        return np.sort(rng.permutation(np.flatnonzero(plain))[:budget])
-    starts = starts | ~plain
+    """The places of `share` of the `plain` tokens, in runs of up to `ngram` whole units.
+
+    Without `starts`, each token is a unit.
+    """
+    places = plain.nonzero()[0]
+    budget = round_at_random(share * len(places), rng)
+    if ngram == 1 and (starts is None or starts.all()):
+        rng.shuffle(places)
+        places[:budget].sort()
+        return places[:budget]
+    starts = np.ones_like(plain) if starts is None else starts | ~plain
     starts[1:] |= ~plain[:-1]
     edges = [*np.flatnonzero(starts).tolist(), len(plain)]
     odds = np.cumsum(1 / np.arange(1, ngram + 1))

@@ -1,13 +1,13 @@
 """MASS's objective: the decoder predicts one masked run of a sentence."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Annotated, ClassVar
 
 import numpy as np
 from numpy.random import Generator
 from pydantic import Field
 
-from data_prep.noise.base import Cut, CutAtSentences, Row, Vocabulary, Window, sentences
+from data_prep.noise.base import Cut, CutAtSentences, Outlines, Row, Vocabulary, Window, sentences
 
 
 class MaskedSpan(CutAtSentences):
@@ -34,8 +34,8 @@ class MaskedSpan(CutAtSentences):
     def widths(self, seq_len: int) -> dict[str, int]:
         return {"original": seq_len, "input": seq_len}
 
-    def cuts(self, documents: Sequence[np.ndarray], most: int, rng: Generator) -> Iterator[Cut]:
-        return sentences(documents, most)
+    def cuts(self, documents: Outlines, most: int, rng: Generator) -> Iterator[Cut]:
+        return map(Cut._make, sentences(documents, most))
 
     def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
         length = len(window.tokens)

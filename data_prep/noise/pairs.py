@@ -1,7 +1,7 @@
 """BERT's and ALBERT's objectives: a masked pair of segments, and a question about the pair."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.random import Generator
 from pydantic import Field
 
 from data_prep.errors import InputError
-from data_prep.noise.base import Cut, Row, Vocabulary, Window, sentences
+from data_prep.noise.base import Cut, Outlines, Row, Vocabulary, Window, sentences
 from data_prep.noise.masked import Masking
 
 
@@ -32,18 +32,18 @@ class _Pairs(Masking):
                 "only one. Set data.text_unit for longer documents, or use a RoBERTa recipe."
             )
 
-    def cuts(self, documents: Sequence[np.ndarray], most: int, rng: Generator) -> Iterator[Cut]:
-        held, limit = Cut(0, 0, -1), most
-        for sentence in sentences(documents, most):
-            if sentence.document == held.document and held.length + sentence.length <= limit:
-                held = held._replace(length=held.length + sentence.length)
+    def cuts(self, documents: Outlines, most: int, rng: Generator) -> Iterator[Cut]:
+        first, held, document, limit = 0, 0, -1, most
+        for start, length, number in sentences(documents, most):
+            if number == document and held + length <= limit:
+                held += length
                 continue
-            if held.length > 1:  # a lone token makes no pair
-                yield held
-            held = sentence
+            if held > 1:  # a lone token makes no pair
+                yield Cut(first, held, document)
+            first, held, document = start, length, number
             limit = int(rng.integers(2, most + 1)) if rng.random() < self.short else most
-        if held.length > 1:
-            yield held
+        if held > 1:
+            yield Cut(first, held, document)
 
     def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
         middle = _middle(window, rng)
@@ -74,7 +74,7 @@ class NextSentence(_Pairs):
         """In place of `b`, the end of another window: no longer, and also ending a sentence."""
         assert whole.other is not None
         earliest = max(0, len(whole.other.tokens) - len(b.tokens))
-        starts = np.flatnonzero(whole.other.starts_sentence[earliest:])
+        starts = whole.other.starts_sentence[earliest:].nonzero()[0]
         if len(starts) and b.starts_sentence[0]:
             earliest += int(starts[0])
         return [a, whole.other.part(slice(earliest, None))]
@@ -94,6 +94,6 @@ class SentenceOrder(_Pairs):
 def _middle(window: Window, rng: Generator) -> int:
     """A random place between two sentences; failing that, two words or tokens."""
     for starts in (window.starts_sentence, window.starts_word):
-        if len(places := np.flatnonzero(starts[1:])):
+        if len(places := starts[1:].nonzero()[0]):
             return int(places[rng.integers(len(places))]) + 1
     return int(rng.integers(1, len(window.tokens)))

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
+import pyarrow as pa
 import sentencepiece
 
 from data_prep import storage
@@ -17,24 +18,35 @@ _CHUNK_CHARS = 8192
 _CUT = re.compile(r"\n|(?<=[^ ▁]) ")
 
 
+class Encoded(NamedTuple):
+    """Several texts, end to end."""
+
+    ids: np.ndarray
+    lengths: np.ndarray
+    """Each text's number of tokens."""
+    ends: np.ndarray | None = None
+    """The character at which each token ends, unless the ids alone tell."""
+
+
 class Encoder(Protocol):
     def encode(self, text: str) -> np.ndarray: ...
 
-    def encode_with_ends(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, and the offset in the text at which each token ends."""
+    def encode_many(self, texts: list[str]) -> Encoded: ...
 
 
 def load_encoder(folder: str) -> Encoder:
-    description = files.describe(folder)
-    if description and description["encoder"] == "sentencepiece":
-        return _SentencePiece(storage.read(storage.join(folder, files.PIECES)))
+    if files.is_lossless(folder):
+        return Lossless(storage.read(storage.join(folder, files.PIECES)))
     return _Tokenizers(folder, files.vocabulary(folder))
 
 
-class _SentencePiece:
+class Lossless:
+    """A SentencePiece model whose ids give the text back."""
+
     def __init__(self, pieces: bytes) -> None:
         self._model = sentencepiece.SentencePieceProcessor(model_proto=pieces)
-        self._chars = np.array([self._chars_of(index) for index in range(len(self._model))])
+        self._chars = np.array(list(map(self._chars_of, range(len(self._model)))), np.int32)
+        self._newline = self._model.piece_to_id("<0x0A>")
 
     def _chars_of(self, index: int) -> int:
         piece = self._model.id_to_piece(index)
@@ -46,9 +58,47 @@ class _SentencePiece:
         parts = [self._model.encode(chunk, return_type="numpy") for chunk in _chunks(text)]
         return np.concatenate(parts, dtype=np.uint32, casting="unsafe")
 
-    def encode_with_ends(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        ids = self.encode(text)
-        return ids, self._chars[ids].cumsum()
+    def encode_many(self, texts: list[str]) -> Encoded:
+        """Each distinct word is encoded once: most of a text is words that came before."""
+        if not any(texts):
+            return Encoded(np.zeros(0, np.uint32), np.zeros(len(texts), int))
+        parts = [text.replace("▁", " ").encode() for text in texts]
+        content = np.frombuffer(b"".join(parts), np.uint8)
+        edges = np.cumsum([0, *map(len, parts)])
+        space, cut = content == ord(" "), np.append(content == ord("\n"), True)
+        cut[1:-1] |= space[1:] > space[:-1]
+        cut[edges] = True
+        starts = np.flatnonzero(cut)  # [words + 1]
+        words = _strings(content, starts).dictionary_encode()
+        encoded = self._encode_words(words.dictionary).take(words.indices)
+        offsets = _offsets(encoded) // 4
+        ids = np.frombuffer(encoded.buffers()[2], np.uint32, offsets[-1])
+        lengths = np.diff(offsets[starts.searchsorted(edges)])
+        return Encoded(ids, lengths)
+
+    def ends(self, ids: np.ndarray) -> np.ndarray:
+        return self._chars.take(ids).cumsum(dtype=np.int32)
+
+    def decode_many(self, ids: np.ndarray, lengths: np.ndarray) -> list[str]:
+        return [self._model.decode(part.tolist()) for part in np.split(ids, lengths.cumsum())[:-1]]
+
+    def _encode_words(self, words: pa.Array) -> pa.Array:
+        """The bytes of each one's ids. They are encoded as one text, with a line end after each."""
+        offsets = _offsets(words)
+        content = np.frombuffer(words.buffers()[2], np.uint8, offsets[-1])
+        ids = self.encode(np.insert(content, offsets[1:], ord("\n")).tobytes().decode())
+        newlines = 1 + (content[offsets[:-1]] == ord("\n"))  # a word may start with its own
+        ends = np.flatnonzero(ids == self._newline)[newlines.cumsum() - 1]
+        return _strings(np.delete(ids, ends), 4 * np.append(0, ends - np.arange(len(ends))))
+
+
+def _strings(content: np.ndarray, offsets: np.ndarray) -> pa.Array:
+    buffers = [None, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(content)]
+    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
+
+
+def _offsets(strings: pa.Array) -> np.ndarray:
+    return np.frombuffer(strings.buffers()[1], np.int32, len(strings) + 1)
 
 
 def _chunks(text: str) -> Iterator[str]:
@@ -66,9 +116,20 @@ class _Tokenizers:
         self._special = set(vocabulary.special) - ({vocabulary.unk} - {vocabulary.eos})
 
     def encode(self, text: str) -> np.ndarray:
-        return self.encode_with_ends(text)[0]
+        return self._with_ends(text)[0]
 
-    def encode_with_ends(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+    def encode_many(self, texts: list[str]) -> Encoded:
+        ids, ends, offset = [np.zeros(0, np.uint32)], [np.zeros(0, int)], 0
+        for text in texts:
+            found = self._with_ends(text)
+            ids.append(found[0])
+            ends.append(found[1] + offset)
+            offset += len(text)
+        return Encoded(
+            np.concatenate(ids), np.array(list(map(len, ids[1:])), int), np.concatenate(ends)
+        )
+
+    def _with_ends(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         encoding = self._pipeline.encode(text, add_special_tokens=False)
         if self._special.isdisjoint(found := encoding.ids):
             return np.array(found, np.uint32), np.array([end for _, end in encoding.offsets], int)

@@ -74,6 +74,19 @@ def from_path(path: str) -> Draft:
     return draft
 
 
+def from_run(folder: str) -> Draft:
+    """A run's own tokenizer, as it was before it was fitted to that run's objective."""
+    if is_lossless(folder):
+        return from_pieces(storage.read(storage.join(folder, PIECES)))
+    config, pipeline = storage.read_json(storage.join(folder, CONFIG)), load_pipeline(folder)
+    roles = {role: config[f"{role}_token"] for role in USUAL if f"{role}_token" in config}
+    if roles["bos"] == roles["eos"]:  # as in a packed stream
+        known = (token for token in (USUAL["bos"], "[CLS]") if token in pipeline.get_vocab())
+        roles["bos"] = next(known, roles["bos"])
+    has_pieces = storage.exists(pieces := storage.join(folder, PIECES))
+    return Draft(pipeline, roles, storage.read(pieces) if has_pieces else None)
+
+
 def _from_transformers(name: str, shown: str) -> Draft:
     from transformers import AutoTokenizer
 
@@ -165,6 +178,11 @@ def describe(folder: str) -> dict[str, Any] | None:
     description = storage.read_json(url)
     storage.check_version(url, description, VERSION)
     return description
+
+
+def is_lossless(folder: str) -> bool:
+    """Whether it is a SentencePiece model that training can use as it is."""
+    return (describe(folder) or {}).get("encoder") == "sentencepiece"
 
 
 def load_pipeline(folder: str) -> Tokenizer:

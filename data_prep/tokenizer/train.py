@@ -3,6 +3,7 @@
 import io
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2 as pb
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from data_prep import cleaning
 from data_prep.errors import InputError
 from data_prep.settings import DataSettings, TokenizerSettings
 from data_prep.sources import Source
@@ -26,10 +28,15 @@ _PIECE_OF_LINE = re.compile(r"[^\n]{1,1000}(?=[ \n]|\Z)|[^\n]{1,1000}")
 
 def sample(sources: list[Source], data: DataSettings, chars: int) -> list[str]:
     """About `chars` characters of distinct lines, with some from every file."""
-    total = sum(source.size for source in sources) or 1
+    weights = data.weights
+    totals = Counter[int]()
+    for source in sources:
+        totals[source.entry if weights else 0] += source.size
 
     def head(source: Source) -> list[str]:
-        quota = _READ_AHEAD * chars * source.size / total if source.size else chars
+        share = source.size / (totals[source.entry if weights else 0] or 1)
+        share *= weights[source.entry] / sum(weights) if weights else 1
+        quota = _READ_AHEAD * chars * share if source.size else chars
         lines = []
         for line in _lines(source, data):
             lines.append(line)
@@ -40,6 +47,8 @@ def sample(sources: list[Source], data: DataSettings, chars: int) -> list[str]:
 
     with ThreadPoolExecutor(8) as pool:
         heads = list(pool.map(head, sources))
+    if not any(heads):
+        raise InputError("the cleaning options drop every document. Loosen them, or add text.")
     share = min(1, chars / sum(len(line) for lines in heads for line in lines))
     chosen = (
         lines[int(i / share)]
@@ -52,6 +61,9 @@ def sample(sources: list[Source], data: DataSettings, chars: int) -> list[str]:
 
 def _lines(source: Source, data: DataSettings) -> Iterator[str]:
     for document in source.documents(data):
+        document = cleaning.repaired(document) if data.repair else document
+        if cleaning.reason_to_drop(document, data):
+            continue
         for match in _PIECE_OF_LINE.finditer(document):
             yield match[0]
 

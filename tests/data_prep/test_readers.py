@@ -1,21 +1,192 @@
+import bz2
+import csv
 import gzip
+import io
 import json
+import lzma
+import tarfile
+import zipfile
 
 import fsspec
+import pyarrow
+import pyarrow.parquet
 import pytest
+import webdataset
+from hypothesis import given
+from hypothesis import strategies as st
 
+from data_prep import sources
 from data_prep.errors import InputError
-from data_prep.readers import documents
+from data_prep.readers.base import Reading
+from data_prep.readers.files import zstd
 from data_prep.settings import DataSettings
-from data_prep.sources import find_sources
+from data_prep.sources import Source, find_sources
 
 TEXTS = ["Lei nº 5\u2028still\u2029one\x85document", "two\nlines", "x" * 9000, "日本語 🙂"]
+TEXTS.insert(2, '"Well," he said; "a\ttab"')
 CLEAN = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
 
 
 def read(folder, name, content, **settings):
-    (folder / name).write_bytes(content)
-    return list(documents(str(folder / name), DataSettings(**settings)))
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return list(Source(str(folder / name), 0, "").documents(DataSettings(**settings)))
+
+
+def table(rows, **dialect):
+    csv.writer(file := io.StringIO(), **dialect).writerows(rows)
+    return file.getvalue()
+
+
+def parquet(texts=TEXTS):
+    columns = pyarrow.table({"id": range(len(texts)), "Text": texts})
+    pyarrow.parquet.write_table(columns, file := io.BytesIO(), row_group_size=2)
+    return file.getvalue()
+
+
+def wet():
+    bodies = [("warcinfo", b"isPartOf: a test"), *(("conversion", t.encode()) for t in TEXTS)]
+    heads = "WARC/1.0\r\nWARC-Type: {}\r\nContent-Length: {}\r\n\r\n"
+    return b"".join(heads.format(k, len(body)).encode() + body + b"\r\n\r\n" for k, body in bodies)
+
+
+def samples(texts=TEXTS):
+    with webdataset.TarWriter(file := io.BytesIO(), keep_meta=False) as writer:
+        for n, text in enumerate(texts):
+            writer.write({"__key__": f"a/{n}", "txt": text, "json": {"text": "no"}, "cls": n})
+    return file.getvalue()
+
+
+def zipped(**members):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return file.getvalue()
+
+
+def tarred(name, content):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        (info := tarfile.TarInfo(name)).size = len(content)
+        archive.addfile(info, io.BytesIO(content))
+    return file.getvalue()
+
+
+ROWS = [["id", "text", "note"], *([n, text, "é"] for n, text in enumerate(TEXTS))]
+FILES = {
+    "a.jsonl": CLEAN.encode(),
+    "no-extension": CLEAN.encode(),
+    "array.json": json.dumps([{"TEXT": text} for text in TEXTS], indent=2).encode(),
+    "strings.json": json.dumps(TEXTS).encode(),
+    "objects.json": "".join(json.dumps({"text": t}, indent=1) for t in TEXTS).encode(),
+    "a.csv": table(ROWS).encode(),
+    "semicolons.CSV": table(ROWS, delimiter=";").encode("utf-8-sig"),
+    "titled.csv": ("sep=;\nText\n;;\n" + table([*ROWS, [], ["", ""]], delimiter=";")).encode(),
+    "joined.csv": table(ROWS[:3] + ROWS[:1] + ROWS[3:]).encode(),
+    "one-column.csv": table([row[1:2] for row in ROWS]).encode(),
+    "a.tsv": table(ROWS, delimiter="\t").encode(),
+    "unicode-text.txt": table(ROWS, delimiter="\t").encode("utf-16"),
+    "a.parquet": parquet(),
+    "a.warc.wet": wet(),
+    "samples.tar": samples(),
+    "joined.tar": samples(TEXTS[:2]) + samples(TEXTS[2:]),
+    "a.tgz": gzip.compress(tarred("./a.csv", table(ROWS).encode())),
+    "a.zip": zipped(
+        **{"a.jsonl.gz": gzip.compress(CLEAN.encode()), "__MACOSX/a": "?", "b.png": ""}
+    ),
+}
+PACKERS = {"gz": gzip.compress, "zst": zstd.compress, "bz2": bz2.compress, "xz": lzma.compress}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_plain_and_packed(tmp_path, name):
+    content = FILES[name]
+    assert read(tmp_path, name, content) == TEXTS
+    for suffix, pack in PACKERS.items():
+        assert read(tmp_path, f"{name}.{suffix}", pack(content[:99]) + pack(content[99:])) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        *((f"a.jsonl.{suffix}", pack(CLEAN.encode())[:-9]) for suffix, pack in PACKERS.items()),
+        *((name, FILES[name][:-30]) for name in ("array.json", "a.parquet", "a.zip")),
+        ("a.wet", wet()[:-8]),
+        ("a.tar", tarred("a.txt", b"x" * 512)[:1024]),
+        ("a.tar", tarred("a.txt", b"x" * 9999)[:4096]),
+    ],
+    ids=range(10),
+)
+def test_a_cut_off_file_is_named_even_when_skipping(tmp_path, name, content):
+    with pytest.raises(InputError, match=name):
+        read(tmp_path, name, content, on_error="skip")
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Lone quote', "middle", 'ends in one"'],
+        ['"Lone quote', "and no other"],
+        ['"Quoted" at the start', '"Wholly quoted"', "plain"],
+        ['"Wholly quoted"', "plain"],
+    ],
+)
+@pytest.mark.parametrize("labels", ["", "\t1"])
+def test_quotes_in_a_tsv_are_text(tmp_path, texts, labels):
+    if texts[-1].endswith('"') and not labels:
+        pytest.skip("with one column, this is also a sound quoted field")
+    content = "text" + labels + "\n" + "".join(f"{text}{labels}\n" for text in texts)
+    assert read(tmp_path, "a.tsv", content) == texts
+
+
+def test_a_table_without_its_column_says_what_it_has(tmp_path):
+    content = '1,"a,\nb",kind\n2,c,text\n'
+    with pytest.raises(InputError, match=r"'1', 'a,.*number from 1"):
+        read(tmp_path, "a.csv", content)
+    assert read(tmp_path, "a.csv", content, text_field="2") == ["a,\nb", "c"]
+
+
+@pytest.mark.parametrize("row", ["2,too,many", '2,"never closed', "the rest of a line"])
+def test_a_bad_row_is_named_or_skipped_alone(tmp_path, row):
+    content = f"id,text\n1,first\n{row}\n3,third\n"
+    with pytest.raises(InputError, match=r"a\.csv, line 3: "):
+        read(tmp_path, "a.csv", content)
+    assert read(tmp_path, "a.csv", content, on_error="skip") == ["first", "third"]
+
+
+def test_nested_fields_and_lists_of_paragraphs(tmp_path):
+    content = json.dumps([{"page": {"body": ["a", "b"]}}])
+    assert read(tmp_path, "a.json", content, text_field="page.body") == ["a\nb"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"text": "%s"}\n'),
+        ("a.json", '[{"text": "%s"}]'),
+        ("a.csv", 'id,text\n1,"%s"\n'),
+    ],
+)
+def test_a_record_above_the_limit(tmp_path, name, content):
+    with pytest.raises(InputError, match=r"line [12]: .*data\.max_record_chars"):
+        read(tmp_path, name, content % ("x" * 5000), max_record_chars=1000)
+
+
+@given(st.lists(st.text("ab \n\r", max_size=40), max_size=30), st.integers(5, 200))
+def test_the_parts_of_a_large_file_add_up_to_it(tmp_path_factory, texts, each):
+    folder = tmp_path_factory.mktemp("parts")
+    lines = "".join(json.dumps({"text": text}) + "\r\n" for text in texts)
+    cases = [("a.jsonl", lines, "file"), ("a.parquet", parquet(["a", *texts]), "file")]
+    for name, content, unit in [*cases, *(("a", "\n".join(texts), u) for u in ("line", "block"))]:
+        whole, data = read(folder, name, content, text_unit=unit), DataSettings(text_unit=unit)
+        parts = sources._split(Source(str(folder / name), len(content), ""), data, each)
+        assert [text for part in parts for text in part.documents(data)] == whole
+
+
+def test_a_part_names_the_line_of_the_whole_file(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"text": "fine"}\n' * 90 + "broken\n")
+    parts = list(sources._split(Source(str(path), path.stat().st_size, ""), DataSettings(), 200))
+    assert len(parts) > 5
+    with pytest.raises(InputError, match="line 91:"):
+        list(parts[-1].documents(DataSettings()))
 
 
 @pytest.mark.parametrize(
@@ -43,11 +214,29 @@ def test_text_units(tmp_path, unit, expected):
     assert read(tmp_path, "a.txt", b"a\r\nb\n\n \nc\n", text_unit=unit) == expected
 
 
-def test_another_encoding_is_refused_until_it_is_named(tmp_path):
-    content = "ok\nação".encode("cp1252")
-    with pytest.raises(InputError, match=r"a\.txt, line 2.*data\.encoding"):
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "A ação não é de São Paulo, e custa 5 €."),
+        ("cp1252", "It’s a dog’s life."),
+        ("cp1251", "Вчера вечером мы долго гуляли по старому городу и пили чай."),
+        ("gb18030", "今天天气很好，我们一起去公园散步，然后回家吃饭。"),
+        ("cp932", "今日はとても良い天気なので、公園へ散歩に行きました。"),
+        ("utf-16-le", "Without a byte-order mark, schön."),
+    ],
+)
+def test_an_encoding_is_found_and_reported(tmp_path, encoding, text):
+    (tmp_path / "a.txt").write_bytes(f"{text}\n".encode(encoding) * 3)
+    reading = Reading(str(tmp_path / "a.txt"), DataSettings(text_unit="line"))
+    assert [record.text for record in Source(reading.url, 0, "").records(reading)] == [text] * 3
+    assert reading.found["guessed"] == encoding
+
+
+def test_damaged_utf8_is_not_taken_for_another_encoding(tmp_path):
+    content = "ação\nmaçã\n".encode() + b"bad \xe7 byte\n"
+    with pytest.raises(InputError, match=r"a\.txt, line 3.*data\.encoding"):
         read(tmp_path, "a.txt", content)
-    assert read(tmp_path, "a.txt", content, encoding="cp1252") == ["ok\nação"]
+    assert read(tmp_path, "a.txt", content, on_error="skip") == ["ação\nmaçã\n"]
 
 
 @pytest.mark.parametrize(
@@ -59,32 +248,28 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path):
         ("[1]", "one JSON object"),
         ('{"text": "\\ud800"}', "surrogate"),
         ("[" * 100_000, "nested"),
+        ('{"text": "a", "b": ' + "[" * 501 + "]" * 501 + "}", "nested"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_record_names_its_file_and_line(tmp_path, line, cause):
-    with pytest.raises(InputError, match=rf"a\.jsonl, line 5: .*{cause}"):
+    with pytest.raises(InputError, match=rf"a\.jsonl, line 6: .*{cause}"):
         read(tmp_path, "a.jsonl", (CLEAN + line).encode())
 
 
-def test_a_cut_off_gzip_file_is_named(tmp_path):
-    with pytest.raises(InputError, match=r"a\.jsonl\.gz is cut off"):
-        read(tmp_path, "a.jsonl.gz", gzip.compress(CLEAN.encode())[:-9])
-
-
 def test_a_folder_gives_its_text_files_once_and_never_the_run(tmp_path):
-    for name in ("b.txt", "sub/a[1].txt", ".hidden.txt", "logo.png", "run/notes.txt"):
+    for name in ("b.txt", "sub/a[1].txt", ".hidden.txt", "logo.png", "run/notes.txt", "list.csv"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text("text")
+        (tmp_path / name).write_text("words")
     notes, data = [], DataSettings(input=[str(tmp_path), f"{tmp_path}/*.txt"])
     found = find_sources(data, str(tmp_path / "run"), notes.append)
     assert [source.url for source in found] == [f"{tmp_path}/b.txt", f"{tmp_path}/sub/a[1].txt"]
-    assert "logo.png" in notes[0]
+    assert "list.csv" in notes[0] and "logo.png" in notes[1]
 
 
 def test_urls_and_max_documents():
     for name in "ab":
         fsspec.filesystem("memory").pipe(f"/corpus/{name}.jsonl", CLEAN.encode())
-    data = DataSettings(input="memory://corpus/*.jsonl", max_documents=6)
+    data = DataSettings(input="memory://corpus/*.jsonl", max_documents=7)
     found = [text for source in find_sources(data, "out", print) for text in source.documents(data)]
     assert found == TEXTS + TEXTS[:2]

@@ -31,7 +31,9 @@ def rows_of(tmp_path, shards):
 
 @given(st.integers(1, 300), st.integers(0, 9))
 def test_permuted_is_a_permutation(size, key):
-    assert sorted(seeds.permuted(index, size, key) for index in range(size)) == list(range(size))
+    order = [seeds.permuted(index, size, key) for index in range(size)]
+    assert sorted(order) == list(range(size))
+    assert seeds.all_permuted(np.arange(size), size, key).tolist() == order
 
 
 def test_every_token_is_a_target_once_over_many_shards(made, tmp_path, texts, monkeypatch):

@@ -13,7 +13,7 @@ from data_prep.noise.causal import NextToken
 from data_prep.settings import DataSettings, TokenizerSettings
 from data_prep.sources import find_sources
 from data_prep.tokenizer import folder
-from data_prep.tokenizer.encoder import load_encoder
+from data_prep.tokenizer.encoder import Lossless, load_encoder
 from data_prep.tokenizer.train import sample, train, train_draft
 
 AWKWARD = "Lei nº 5,  3.0,\n\n\tthe   class 日本語 🙂 <0x41> <b> "
@@ -118,3 +118,14 @@ def test_a_tokenizer_folder_is_taken_over(tmp_path, pieces):
     )
     assert first.encode(AWKWARD).tolist() == second.encode(AWKWARD).tolist()
     assert exported(AWKWARD)["input_ids"] == first.encode(AWKWARD).tolist()
+
+
+@given(st.lists(st.text("the \n.é▁日🙂"), max_size=5))
+def test_encoding_each_distinct_word_once_gives_sentencepiece_s_ids(pieces, texts):
+    plain = sentencepiece.SentencePieceProcessor(model_proto=pieces).encode(texts) if texts else []
+    encoder = Lossless(pieces)
+    ids, lengths, _ = encoder.encode_many(texts)
+    assert ids.tolist() == [token for text in plain for token in text]
+    assert lengths.tolist() == list(map(len, plain))
+    assert encoder.ends(ids)[-1:].sum() == len("".join(texts))
+    assert encoder.decode_many(ids, lengths) == [text.replace("▁", " ") for text in texts]

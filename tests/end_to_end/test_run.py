@@ -95,23 +95,6 @@ def test_interrupted_killed_and_moved_it_learns_the_same(lacuna, tmp_path):
     assert tree_bytes(tmp_path / "moved/model") == tree_bytes(tmp_path / "whole/model")
 
 
-def test_shards_are_the_same_on_any_runner(lacuna, tmp_path):
-    lacuna("prepare", "bart-tiny", *lacuna.small, "out=a", "data.processes=3")
-    options = ["--", "--direct_running_mode=in_memory", "--direct_num_workers=1"]
-    lacuna("prepare", "bart-tiny", *lacuna.small, "out=b", *options)
-    for part in ("tokenizer", "shards"):
-        assert tree_bytes(tmp_path / "a" / part) == tree_bytes(tmp_path / "b" / part) != {}
-
-
-def test_a_broken_line_that_only_beam_reads(lacuna, tmp_path, corpus, pieces):
-    (tmp_path / "t.model").write_bytes(pieces)
-    (tmp_path / "a.jsonl").write_text('{"text": "fine"}\n' * 9 + '{"text"\n')
-    command = ["prepare", "gpt2-tiny", "data.input=a.jsonl", "tokenizer.path=t.model", "out=a"]
-    assert "a.jsonl, line 10" in lacuna(*command, status=2).stderr
-    (tmp_path / "a.jsonl").write_bytes(corpus.read_bytes())
-    assert lacuna.json(*command)["documents"] == len(corpus.read_text().splitlines())
-
-
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -124,6 +107,8 @@ def test_a_broken_line_that_only_beam_reads(lacuna, tmp_path, corpus, pieces):
         ("model.init=./absent", "does not exist"),
         ("model.hidden=300000", "GiB"),
         ("out=empty.txt", "is a file"),
+        ("data.prepared=theirs", "not a run whose data is prepared"),
+        ("data.exclude=absent.tsv", "data.exclude: absent.tsv does not exist"),
         ("out=memory://run", "cannot see"),
         ("resume.skip=9-3", "210-230"),
         ("out=theirs", "would overwrite"),

@@ -78,3 +78,20 @@ def test_a_bad_file_is_named(tmp_path, content, message):
 def test_the_reference_page_is_current():
     stored = (ROOT / "docs/recipe-keys.md").read_text()
     assert stored == reference.page(), "run: python -m pipeline.reference > docs/recipe-keys.md"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (
+            "a: &a0 [x]\n" + "".join(f"k{n}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)),
+            "aliases",
+        ),
+        ("a: &a [*a]", "nested"),
+    ],
+    ids=["aliases", "a circle"],
+)
+def test_a_recipe_that_stands_for_too_much(tmp_path, content, cause):
+    (tmp_path / "r.yaml").write_text(content)
+    with pytest.raises(InputError, match=cause):
+        load(str(tmp_path / "r.yaml"))

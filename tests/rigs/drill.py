@@ -35,6 +35,7 @@ RECIPE = [
 ]
 KILLS = ("worker", "driver", "everything")
 _COMPARED = ("step", "loss", "lr", "grad_norm", "batch", "tokens_seen", "valid_loss")
+_MANIFEST = "shards/manifest.json"
 _TITLES = {"prep": "sdk_worker_main", "training": "RayTrainWorker", "saving": "RayTrainWorker"}
 
 
@@ -110,15 +111,14 @@ class Round:
             return [process for process in shell.processes(_TITLES[phase]) if process in ours]
 
         if phase == "prep":
-            before = len(storage.names(self._at("shards"))) + rng.randrange(4)
-
-            def has_written():
-                names = storage.names(self._at("shards"))
-                return len(names) > before or "manifest.json" in names
-
-            reached = self._until(has_written, 0.005)
-            unfinished = reached and not storage.exists(self._at("shards/manifest.json"))
-            return (workers() or None) if unfinished else None
+            done = len(storage.names(self._at("shards"))) + rng.randrange(4)
+            if not self._until(lambda: workers() or storage.exists(self._at(_MANIFEST))):
+                return None
+            found, late = workers(), time.monotonic() + rng.uniform(0, 6)
+            self._until(
+                lambda: time.monotonic() > late or len(storage.names(self._at("shards"))) > done
+            )
+            return None if storage.exists(self._at(_MANIFEST)) else found
 
         mark, seen = self._marks.pop(0), [len(shell.metrics(self._out))]
 
@@ -140,7 +140,8 @@ class Round:
         if fault.kind == "worker":
             self._rng.choice(workers).kill()
             if fault.phase == "prep":
-                self._end(0, 1)
+                while self._driver.poll() is None and not storage.exists(self._at(_MANIFEST)):
+                    time.sleep(0.1)
             else:  # it must be replaced; its last steps may still be on their way
                 self._until(lambda: not any(map(psutil.Process.is_running, workers)))
                 time.sleep(1)

@@ -13,12 +13,20 @@ from data_prep.manifest import Manifest
 from pipeline import exporting, inspecting, recipe, starting
 from pipeline.learning import job_of
 from pipeline.run_folder import RunFolder
-from tests.support import ROOT
+from tests.support import ROOT, prepare
 from tests.training.conftest import Run
 from training.metrics import read_metrics
 
 FORMATS = ROOT / "tests/formats"
 RUNS = sorted(str(path.parent.relative_to(FORMATS)) for path in FORMATS.glob("*/*/recipe.yaml"))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_its_corpus_still_gives_its_shards(name, tmp_path):
+    words = [f"out={tmp_path}", f"data.input={FORMATS / 'v1/corpus.txt'}", "model.init=null"]
+    loaded = recipe.load(str(FORMATS / name), words)
+    again = prepare(loaded, (FORMATS / name / "tokenizer/tokenizer.model").read_bytes())
+    assert again.digest == Manifest.load(str(FORMATS / name / "shards")).digest
 
 
 @pytest.mark.parametrize("name", RUNS)

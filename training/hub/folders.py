@@ -34,5 +34,5 @@ def located(name: str) -> Iterator[str]:
     with scratch.folder() as copy:
         for file in storage.names(name):
             if file.endswith((".json", ".txt", ".model", ".safetensors")):
-                storage.download(storage.join(name, file), storage.join(copy, file))
+                storage.copy(storage.join(name, file), storage.join(copy, file))
         yield copy

@@ -1,0 +1,41 @@
+"""What became of every document and token."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+KEPT, BAD, MIX = "kept", "bad_record", "mix"
+
+Row = tuple[int, str, int, int]
+"""A file's number, an outcome, and the documents and tokens that had it."""
+
+
+class Accounts:
+    def __init__(self, rows: Iterable[Row] = ()) -> None:
+        self._counts: dict[int, dict[str, list[int]]] = {}
+        for row in rows:
+            self.add(*row)
+
+    def add(self, file: int, outcome: str, documents: int, tokens: int) -> None:
+        counts = self._counts.setdefault(file, {}).setdefault(outcome, [0, 0])
+        counts[0] += documents
+        counts[1] += tokens
+
+    def drop(self, file: int, reason: str, documents: int, tokens: int) -> None:
+        """Of what an earlier step has counted as kept."""
+        self.add(file, KEPT, -documents, -tokens)
+        self.add(file, reason, documents, tokens)
+
+    def rows(self) -> Iterator[Row]:
+        for file, outcomes in sorted(self._counts.items()):
+            yield from ((file, name, *outcomes[name]) for name in sorted(outcomes))  # type: ignore[misc]
+
+    def summary(self, files: Iterable[int]) -> dict[str, Any]:
+        """What was `read`, which is what was `dropped` for each reason and what was `kept`."""
+        totals = {"read": [0, 0], KEPT: [0, 0]}
+        for file in files:
+            for outcome, counts in self._counts.get(file, {}).items():
+                for name in ("read", outcome):
+                    so_far = totals.get(name, [0, 0])
+                    totals[name] = [so_far[0] + counts[0], so_far[1] + counts[1]]
+        named = {name: {"documents": d, "tokens": t} for name, (d, t) in sorted(totals.items())}
+        return {"read": named.pop("read"), KEPT: named.pop(KEPT), "dropped": named}

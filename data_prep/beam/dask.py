@@ -1,0 +1,47 @@
+"""What Beam's Dask runner needs: it waits for ever on a cluster without workers."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from data_prep import storage
+from data_prep.errors import InputError
+
+WORKERLESS_S = 45
+
+
+@contextmanager
+def watched(options: dict[str, Any], seen: str) -> Iterator[Callable[[], str | None]]:
+    """Yield a test for what keeps the job from going on. Every worker must see the URL `seen`."""
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError("Beam's Dask runner needs Dask: pip install 'dask[distributed]'") from None
+    where = {key: options[key] for key in ("address", "scheduler_file") if options.get(key)}
+    if not where:  # Beam then starts a cluster of its own, which replaces its workers
+        yield lambda: None
+        return
+    try:
+        client = Client(**where, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"no Dask scheduler answers at {', '.join(where.values())}: {error}"
+        ) from None
+    staffed = time.monotonic()
+
+    def trouble() -> str | None:
+        nonlocal staffed
+        if client.status != "running":
+            return "the Dask scheduler is gone"
+        if client.scheduler_info().get("workers"):
+            staffed = time.monotonic()
+        idle = time.monotonic() - staffed > WORKERLESS_S
+        return f"the Dask cluster has had no worker for {WORKERLESS_S} s" if idle else None
+
+    with client:
+        for worker, answer in client.run(storage.exists, seen, on_error="return").items():
+            if answer is not True:
+                cause = answer or "it is not there. Use storage that they share"
+                raise InputError(f"the Dask worker {worker} cannot read {seen}: {cause}.")
+        yield trouble

@@ -1,0 +1,1 @@
+"""Reads the documents of a file, whatever its format."""

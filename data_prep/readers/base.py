@@ -1,0 +1,64 @@
+"""What every reader is given, and what it yields."""
+
+import io
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from data_prep.errors import InputError
+from data_prep.settings import DataSettings
+
+HEAD_BYTES = 1 << 20
+"""A file's format, encoding and separator are found from this much of its start."""
+
+Stream = io.BufferedReader
+
+
+class Record(NamedTuple):
+    number: int
+    text: str
+    problem: str | None = None
+    """Why it is no document. `text` is then the record as it stands in the file."""
+    unit: str = "line"
+    """What `number` counts."""
+    member: str = ""
+    """Its file within an archive."""
+
+    def place(self, url: str) -> str:
+        return ", ".join(filter(None, [url, self.member, f"{self.unit} {self.number}"]))
+
+
+class NoTextError(InputError):
+    """A table or an archive is sound, but holds nothing that is named as text."""
+
+
+@dataclass
+class Reading:
+    """One pass over a file, and what it found out."""
+
+    url: str
+    data: DataSettings
+    everything: bool = False
+    """Yield every string of every record, and not only the text field."""
+    found: dict[str, Any] = field(default_factory=dict)
+    """The `format`, `encoding` and `separator`, and an archive's members that were `left_out`."""
+    lines: int = 0
+
+
+def find_name(wanted: str, names: list[str]) -> int | None:
+    """The place of a column or field. Letter case and spaces count only where they must."""
+    loose = [i for i, name in enumerate(names) if name.strip().casefold() == wanted.casefold()]
+    exact = [i for i, name in enumerate(names) if name == wanted]
+    if len(exact or loose) > 1:
+        raise ValueError(f"more than one field is named {wanted!r}. Rename the others.")
+    return next(iter(exact or loose), None)
+
+
+def listing(names: list[str]) -> str:
+    return ", ".join(repr(name[:30]) for name in names[:12]) or "none"
+
+
+def is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False

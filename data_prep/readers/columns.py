@@ -1,0 +1,62 @@
+"""Parquet."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any, BinaryIO
+
+from data_prep.errors import InputError
+from data_prep.readers import objects, text
+from data_prep.readers.base import NoTextError, Reading, Record, find_name, listing
+
+_BATCH_ROWS = 64
+
+
+def _open(file: BinaryIO, url: str) -> Any:
+    import pyarrow.parquet
+
+    try:
+        return pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{url} is cut off or damaged: {error}") from None
+
+
+def group_sizes(file: BinaryIO, url: str) -> list[int]:
+    described = _open(file, url).metadata
+    return [described.row_group(i).total_byte_size for i in range(described.num_row_groups)]
+
+
+def read(file: BinaryIO, reading: Reading, first: int, end: int | None) -> Iterator[Record]:
+    """The row groups from `first` to `end`."""
+    import pyarrow
+
+    table, field = _open(file, reading.url), reading.data.text_field
+    names = table.schema_arrow.names
+    if not reading.everything:
+        found = (find_name(name, names) for name in (field, field.partition(".")[0]))
+        if (column := next((index for index in found if index is not None), None)) is None:
+            raise NoTextError(
+                f"{reading.url}: no column is named {field!r}; it has {listing(names)}. "
+                "Set data.text_field."
+            )
+        names = [names[column]]
+    groups = range(table.num_row_groups)
+    number = [0, *accumulate(table.metadata.row_group(i).num_rows for i in groups)][first]
+    try:
+        for batch in table.iter_batches(_BATCH_ROWS, groups[first:end], names, use_threads=False):
+            for row in batch.to_pylist():
+                yield from _records(number := number + 1, row, reading)
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise InputError(f"{reading.url} is damaged after row {number}: {error}") from None
+
+
+def _records(number: int, row: dict[str, Any], reading: Reading) -> list[Record]:
+    if reading.everything:
+        return [Record(number, each, unit="row") for each in objects.strings(row)]
+    [(name, value)], most = row.items(), reading.data.max_record_chars
+    try:
+        value = value.decode() if isinstance(value, bytes) else "" if value is None else value
+        if len(found := objects.text_in({name: value}, reading.data.text_field)) > most:
+            raise ValueError(text.too_large(most))
+    except ValueError as error:
+        return [Record(number, str(value)[:most], str(error), "row")]
+    return [Record(number, found, unit="row")]

@@ -1,0 +1,119 @@
+"""A file's bytes, unpacked."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+from data_prep import scratch, storage
+from data_prep.readers.base import HEAD_BYTES, Stream
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zstd.ZstdError)
+_LONG_WINDOWS: Any = {zstd.DecompressionParameter.window_log_max: 31}
+_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": lambda file: gzip.GzipFile(fileobj=file),
+    rb"\x28\xb5\x2f\xfd|[P-_]\*M\x18": lambda file: zstd.ZstdFile(file, options=_LONG_WINDOWS),
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.BZ2File,
+    rb"\xfd7zXZ\x00": lzma.LZMAFile,
+}
+_REMOTE_READ = 1 << 23
+
+
+class _Raw(io.RawIOBase):
+    """Any readable file, as one whose whole head `BufferedReader` can peek at."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        filled = 0
+        while filled < len(buffer) and (chunk := self._file.read(len(buffer) - filled)):
+            buffer[filled : filled + len(chunk)] = chunk
+            filled += len(chunk)
+        return filled
+
+
+class _Range(io.RawIOBase):
+    """Part of a file, by ranged reads, each of which outlasts an outage."""
+
+    def __init__(self, url: str, start: int, end: int) -> None:
+        self._url, self._start, self._end, self._at = url, start, end, start
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (self._start, self._at, self._end)[whence]
+        return self._at - self._start
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self._at + len(buffer), self._end)
+        chunk = storage.read(self._url, self._at, end) if self._at < end else b""
+        buffer[: len(chunk)] = chunk
+        self._at += len(chunk)
+        return len(chunk)
+
+
+def is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def buffered(file: Any) -> Stream:
+    return io.BufferedReader(_Raw(file), HEAD_BYTES)
+
+
+@contextmanager
+def opened(url: str, start: int = 0, end: int | None = None) -> Iterator[Stream]:
+    if is_web(url):  # a web server need not serve ranges, so its files are read as streams
+        with storage.call(url, lambda fs, path: fs.open(path, "rb", block_size=0)) as file:
+            yield buffered(file)
+    else:
+        part = _Range(url, start, storage.size(url) if end is None else end)
+        yield io.BufferedReader(part, HEAD_BYTES if storage.is_local(url) else _REMOTE_READ)
+
+
+def head_of(stream: Stream) -> bytes:
+    return stream.peek(HEAD_BYTES)[:HEAD_BYTES]
+
+
+def compression(head: bytes) -> Callable[[Any], Any] | None:
+    return next((kind for mark, kind in _COMPRESSIONS.items() if re.match(mark, head)), None)
+
+
+def unpacked(stream: Stream) -> Stream:
+    """By its content, not by its name. Files that were joined with `cat` are read whole."""
+    for _ in range(3):
+        if not (kind := compression(head_of(stream))):
+            break
+        stream = buffered(kind(stream))
+    return stream
+
+
+@contextmanager
+def seekable(stream: Stream) -> Iterator[BinaryIO]:
+    if stream.seekable():
+        yield stream
+        return
+    with tempfile.TemporaryFile(dir=scratch.own()) as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+        yield copy

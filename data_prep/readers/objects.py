@@ -1,0 +1,162 @@
+"""JSON: an object on each line, or an array of them."""
+
+import io
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from data_prep.errors import InputError
+from data_prep.readers import text
+from data_prep.readers.base import Reading, Record, find_name, is_unicode, listing
+
+MAX_DEPTH = 500
+_NESTED = f"the JSON is nested more than {MAX_DEPTH} levels deep. Mend or remove the record."
+_SPACE = re.compile(r"[ \t\n\ufeff]*")
+
+
+def read_lines(file: io.TextIOWrapper, reading: Reading) -> Iterator[Record]:
+    for line in text.lines(file, reading, reading.data.max_record_chars, cut=False):
+        if line.problem:
+            yield line
+        elif line.text and not line.text.isspace():
+            try:
+                value = json.loads(line.text)
+            except json.JSONDecodeError as error:
+                problem = f"{_broken(error)} at column {min(error.pos + 1, len(line.text))}"
+                yield line._replace(problem=f"{problem}. Each line must hold one JSON object.")
+            except (RecursionError, ValueError) as error:
+                yield line._replace(problem=str(error) if type(error) is ValueError else _NESTED)
+            else:
+                yield from _records(value, line, reading)
+
+
+def _broken(error: json.JSONDecodeError) -> str:
+    return f"broken JSON ({error.msg.removesuffix(' at')})"
+
+
+def _records(value: Any, raw: Record, reading: Reading) -> Iterator[Record]:
+    try:
+        if _is_too_deep(value):
+            raise ValueError(_NESTED)
+        found = strings(value) if reading.everything else [text_in(value, reading.data.text_field)]
+        if not (reading.data.repair or reading.everything or is_unicode(found[0])):
+            raise ValueError("the text holds half of a surrogate pair. data.repair=true mends it.")
+    except ValueError as error:
+        yield raw._replace(problem=str(error))
+    else:
+        yield from (Record(raw.number, each) for each in found)
+
+
+def _inner(value: Any) -> list[Any]:
+    return list(value.values()) if type(value) is dict else value if type(value) is list else []
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        if not (level := [v for each in level for v in _inner(each) if type(v) in (dict, list)]):
+            return False
+    return True
+
+
+def strings(value: Any) -> list[str]:
+    found, waiting = [], [value]
+    while waiting:
+        if isinstance(each := waiting.pop(), str):
+            found.append(each)
+        waiting += _inner(each)
+    return found
+
+
+def text_in(record: Any, field: str) -> str:
+    """`field` may be a dotted path, and may hold a list of paragraphs."""
+    if not isinstance(record, dict):
+        raise ValueError(f'each record must be one JSON object, like {{"{field}": "..."}}.')
+    if type(value := record.get(field)) is str:
+        return value
+    value = record
+    for name in [field] if find_name(field, list(record)) is not None else field.split("."):
+        names = list(value) if isinstance(value, dict) else []
+        if (index := find_name(name, names)) is None:
+            raise ValueError(f"no field {name!r}; it has {listing(names)}. Set data.text_field.")
+        value = value[names[index]]
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return "\n".join(value)
+    if not isinstance(value, str):
+        raise ValueError(
+            f"the field {field!r} holds {json.dumps(value, default=str)[:40]}, not a string. "
+            "Mend the record or set data.text_field."
+        )
+    return value
+
+
+def read_values(file: io.TextIOWrapper, reading: Reading) -> Iterator[Record]:
+    """Arrays or objects, one after another, in any layout. One item is held at a time."""
+    scanner = _Scanner(file, reading)
+    while mark := scanner.peek():
+        if mark != "[":
+            yield from scanner.item(bare=False)
+            continue
+        scanner.at += 1
+        while scanner.peek() != "]":
+            yield from scanner.item(bare=True)
+            if (mark := scanner.peek()) not in (",", "]"):
+                raise scanner.error("a comma is missing" if mark else "the array is cut off")
+            scanner.at += mark == ","
+        scanner.at += 1
+
+
+class _Scanner:
+    def __init__(self, file: io.TextIOWrapper, reading: Reading) -> None:
+        self._file, self._reading, self._decoder = file, reading, json.JSONDecoder()
+        self._text, self.at = "", 0
+        self._line, self._counted = 1, 0
+
+    def line(self) -> int:
+        self._line += self._text.count("\n", self._counted, self.at)
+        self._counted = self.at
+        return self._line
+
+    def error(self, problem: str) -> InputError:
+        """Nothing tells where the next record starts, so it cannot be skipped."""
+        return InputError(f"{self._reading.url}, line {self.line()}: {problem}")
+
+    def _more(self) -> bool:
+        self.line()
+        rest = self._text[self.at :]
+        room = self._reading.data.max_record_chars + 1 - len(rest)
+        self._text = rest + self._file.read(min(max(1 << 20, len(rest)), room))
+        self.at = self._counted = 0
+        return len(self._text) > len(rest)
+
+    def peek(self) -> str:
+        while True:
+            self.at = _SPACE.match(self._text, self.at).end()  # type: ignore[union-attr]
+            if self.at < len(self._text) or not self._more():
+                return self._text[self.at : self.at + 1]
+
+    def item(self, bare: bool) -> Iterator[Record]:
+        """In an array, a `bare` string is a document too."""
+        most = self._reading.data.max_record_chars
+        value: Any
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self.at)
+                break
+            except json.JSONDecodeError as error:
+                offset, open_ended = error.pos - self.at, error.msg.startswith("Unterminated")
+                if (open_ended or len(self._text) - error.pos < 16) and self._more():
+                    continue
+                if len(self._text) - self.at > most:
+                    raise self.error(text.too_large(most)) from None
+                self.at += offset
+                raise self.error(_broken(error)) from None
+            except (RecursionError, ValueError) as error:
+                raise self.error(str(error) if type(error) is ValueError else _NESTED) from None
+        written = self._text[self.at : end]
+        raw = Record(self.line(), written, text.undecodable(written, self._file.encoding))
+        self.at = end
+        if bare and isinstance(value, str):
+            value = {self._reading.data.text_field: value}
+        yield from [raw] if raw.problem else _records(value, raw, self._reading)

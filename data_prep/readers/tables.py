@@ -1,0 +1,176 @@
+"""CSV and TSV, as people and spreadsheets save them."""
+
+import csv
+import io
+import re
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from data_prep.errors import InputError
+from data_prep.readers import text
+from data_prep.readers.base import NoTextError, Reading, Record, find_name, listing
+
+_SEPARATORS = ",;\t|"
+_NONE = "\x1f"
+"""The separator of a table with one column."""
+_TITLE_ROWS = 50
+
+
+class Layout(NamedTuple):
+    separator: str
+    header: list[str]
+    """Empty if it has none."""
+    column: int
+    width: int
+    above: int
+    """The lines up to the header's end."""
+
+
+def read(file: io.TextIOWrapper, sample: str, reading: Reading) -> Iterator[Record]:
+    data = reading.data
+    csv.field_size_limit(1 << 30)  # our own limit speaks first
+    start = io.StringIO(sample).readlines()
+    try:
+        layout = _layout(start, reading)
+    except ValueError as error:
+        raise InputError(f"{reading.url}: {error}") from None
+    quoted = data.quotes
+    if quoted == "auto":
+        unsure = layout.separator in ("\t", _NONE)
+        quoted = not unsure or _is_quoted(start[layout.above :], layout)
+    reading.found["separator"] = layout.separator.replace(_NONE, "")
+    lines = text.lines(file, reading, data.max_record_chars, cut=False)
+    for raw, cells in _rows(islice(lines, layout.above, None), layout, quoted, reading):
+        if raw.problem:
+            yield raw
+        elif reading.everything:
+            yield from (Record(raw.number, cell) for cell in cells)
+        elif any(map(str.strip, cells)) and cells != layout.header:  # joined files repeat it
+            yield Record(raw.number, cells[layout.column])
+
+
+def _reader(lines: Iterable[str], separator: str, quoted: bool = True, strict: bool = False) -> Any:
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=separator, quoting=quoting, strict=strict)
+
+
+def _layout(start: list[str], reading: Reading) -> Layout:
+    field, given = reading.data.text_field, reading.data.separator
+    separators = given or ("\t" if reading.data.format == "tsv" else _SEPARATORS)
+    headers = []
+    for separator in separators:
+        reader, fullest = _reader(start[:_TITLE_ROWS], separator), 0
+        for cells in reader:
+            filled = sum(map(bool, cells))
+            # Below a row that is as full, the word is a value and not a name.
+            if fullest < max(2, filled) and (column := find_name(field, cells)) is not None:
+                headers.append(Layout(separator, cells, column, len(cells), reader.line_num))
+            fullest = max(fullest, filled)
+    if headers and not reading.everything:
+        best = min(headers, key=lambda header: (header.above, -header.width))
+        if best.width == 1:  # or a title, if a wider table follows
+            best = next((h for h in headers if h.width > 1 and _is_regular(start, h)), best)
+        return best._replace(separator=_NONE) if best.width == 1 else best
+
+    separator = max(separators, key=lambda each: _usual_width(start, each)[1])
+    width = _usual_width(start, separator)[0]
+    if reading.everything or (field.isdecimal() and 1 <= int(field) <= width):
+        column = 0 if reading.everything else int(field) - 1
+        return Layout(separator if width > 1 else _NONE, [], column, width, 0)
+    rows = [row for row in islice(_reader(start, separator), _TITLE_ROWS) if any(row)]
+    names: list[str] = max(rows, key=lambda row: sum(map(bool, row)), default=[])
+    raise NoTextError(
+        f"{reading.url}: no column is named {field!r}; its first row has {listing(names)}. "
+        "Set data.text_field to a column's name, or to its number from 1 if there is no header."
+    )
+
+
+def _usual_width(start: list[str], separator: str) -> tuple[int, float]:
+    """The number of columns, and the share of the rows that have it."""
+    widths = Counter(len(row) for row in islice(_reader(start, separator), 500) if any(row))
+    width, rows = (widths.most_common(1) or [(1, 0)])[0]
+    share = rows / max(widths.total(), 1)
+    return (width, share) if width > 1 and share > 0.5 else (1, 0)
+
+
+def _is_regular(start: list[str], layout: Layout) -> bool:
+    width, share = _usual_width(start[layout.above - 1 :], layout.separator)
+    return width == layout.width and share > 0.9
+
+
+def _is_quoted(start: list[str], layout: Layout) -> bool:
+    """Whether a writer put fields in quotes. Many TSV files have them only as text."""
+    plain = [row for row in _reader(start, layout.separator, quoted=False) if row]
+    rows: list[list[str]] = []
+    reader = _reader(start, layout.separator, strict=True)
+    try:
+        rows += (row for row in reader if row)
+    except csv.Error:
+        if reader.line_num < len(start) or sum(map(len, start)) < 1 << 17:
+            return False  # and not just where the sample was cut
+    if layout.width > 1 and any(len(row) != layout.width for row in plain):
+        return all(len(row) == layout.width for row in rows) or len(rows) < len(plain)
+    if layout.width > 1 and len(rows) < len(plain):
+        return False  # quotes would swallow rows that are whole
+    cells = [cell for row in plain for cell in row]
+    opened = [cell for cell in cells if cell.startswith('"')]
+    # Such a writer quotes every field that holds a quote, and doubles that one.
+    if len(rows) == len(plain) and sum('"' in cell for cell in cells) > len(opened):
+        return False
+    needed = '""|[,;\t]' if layout.separator == _NONE else '""'
+    always = all(row[layout.column].startswith('"') for row in plain if len(row) > layout.column)
+    wrapped = len(rows) < len(plain)
+    return always or wrapped or any(re.search(needed, cell[1:-1]) for cell in opened)
+
+
+def _rows(
+    lines: Iterator[Record], layout: Layout, quoted: bool, reading: Reading
+) -> Iterator[tuple[Record, list[str]]]:
+    """Of a bad row only the first line is taken, so that a stray quote swallows no other."""
+    again: deque[Record] = deque()
+    taken: list[Record] = []
+    most = reading.data.max_record_chars
+
+    def feed() -> Iterator[str]:
+        chars = 0
+        while line := again.popleft() if again else next(lines, None):
+            chars = len(line.text) + chars * bool(taken)
+            taken.append(line)
+            if line.problem or chars > most:
+                raise ValueError(line.problem or text.too_large(most))
+            yield line.text
+
+    reader = _reader(feed(), layout.separator, quoted, strict=True)
+    while True:
+        taken.clear()
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+            _check_width(cells, layout, reading)
+        except (csv.Error, ValueError) as error:
+            problem = str(error)
+            if isinstance(error, csv.Error):
+                problem = (
+                    f"broken quotes ({error}). If quotes are text here, set data.quotes=false."
+                )
+            if taken[-1].problem and len(taken) > 1:
+                yield taken[0]._replace(text="".join(t.text for t in taken), problem=problem), []
+            else:
+                yield taken[0]._replace(problem=problem), []
+                again.extendleft(reversed(taken[1:]))
+            reader = _reader(feed(), layout.separator, quoted, strict=True)
+        else:
+            yield taken[0], cells
+
+
+def _check_width(cells: list[str], layout: Layout, reading: Reading) -> None:
+    """Empty cells at a row's end may come and go, but the text must be seen to be whole."""
+    if reading.everything or len(cells) == layout.width or not any(map(str.strip, cells)):
+        return
+    if any(cells[layout.width :]) or len(cells) < min(layout.column + 2, layout.width):
+        raise ValueError(
+            f"the row has {len(cells)} field(s), and the table {layout.width}. "
+            "Put quotes round a field that holds the separator or a line break."
+        )

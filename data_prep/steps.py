@@ -1,0 +1,66 @@
+"""Work as steps of numbered items, which any runner can hand out.
+
+Bulk data stays in storage. Each item leaves a marker with its result, so it may be run again,
+progress can be watched from outside, and a restarted job skips it.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from data_prep import ranges, storage
+
+WORK = ".work"
+
+
+@dataclass(frozen=True)
+class Board:
+    """A folder that only work with the same result uses."""
+
+    folder: str
+
+    @classmethod
+    def within(cls, parent: str, key: str) -> "Board":
+        return cls(storage.join(parent, WORK, key))
+
+    def __truediv__(self, name: str) -> str:
+        return storage.join(self.folder, name)
+
+    def once(self, name: str, work: Callable[[], Any]) -> None:
+        if not storage.exists(marker := self / f"done/{name}"):
+            storage.write_json(marker, work())
+
+    def result(self, name: str) -> Any:
+        return storage.read_json(self / f"done/{name}")
+
+    def results(self, step: str, items: list[Any]) -> list[Any]:
+        return list(ranges.each(lambda item: self.result(f"{step}-{item}"), items, self.folder))
+
+    @lru_cache(8)  # noqa: B019
+    def plan(self, step: str) -> dict[str, Any]:
+        return self.result(f"plan-{step}")
+
+    def tally(self) -> tuple[Counter[str], list[str]]:
+        """Each step's finished items, and the steps that have been planned."""
+        names = [name.partition("-") for name in storage.names(self / "done")]
+        return Counter(step for step, _, _ in names), [n for kind, _, n in names if kind == "plan"]
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    title: str
+    """What its items are, once they are done."""
+    board: Board
+    make_plan: Callable[[], dict[str, Any]]
+    """Gives its `items`, and what they need to know. All earlier steps are done by then."""
+    work: Callable[[Any], Any]
+
+    def items(self) -> list[Any]:
+        self.board.once(f"plan-{self.name}", self.make_plan)
+        return self.board.plan(self.name)["items"]
+
+    def do(self, item: Any) -> None:
+        self.board.once(f"{self.name}-{item}", lambda: self.work(item))

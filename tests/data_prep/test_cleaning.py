@@ -1,0 +1,187 @@
+import json
+import random
+from collections import Counter
+from unittest import mock
+
+import pytest
+from pytest import approx
+
+from data_prep import corpus as corpus_steps
+from data_prep import dedup, sources, storage
+from data_prep.errors import InputError
+from data_prep.pieces import Cleaner
+from data_prep.shards import read_block
+from data_prep.tokenizer.encoder import load_encoder
+from data_prep.tokenizer.folder import load_pipeline
+from pipeline import preparing
+from pipeline.display import Display
+from pipeline.run_folder import RunFolder
+from tests.support import job_for, prepare, small_recipe, tree_bytes, write_jsonl
+
+
+@pytest.fixture
+def made(tmp_path, pieces):
+    def make(texts, family="gpt2", out="run", **data):
+        given = {"input": write_jsonl(tmp_path / "a.jsonl", texts) if texts else None, "holdout": 0}
+        settings = {f"data.{key}": value for key, value in (given | data).items()}
+        manifest = prepare(small_recipe(family, settings | {"out": tmp_path / out}), pieces)
+        for account in (*manifest.inputs, *manifest.sources):
+            for unit in ("documents", "tokens"):
+                dropped = sum(counts[unit] for counts in account["dropped"].values())
+                assert account["read"][unit] == dropped + account["kept"][unit]
+        for unit in ("documents", "tokens"):
+            assert sum(entry["kept"][unit] for entry in manifest.inputs) == getattr(manifest, unit)
+        return manifest
+
+    return make
+
+
+def dropped(manifest):
+    return {name: counts["documents"] for name, counts in manifest.inputs[0]["dropped"].items()}
+
+
+def lines(path):
+    return list(map(json.loads, path.read_text().splitlines()))
+
+
+def stored_text(tmp_path, shards):
+    rows = (
+        r
+        for s in shards
+        for b in range(s.blocks)
+        for r in read_block(f"{tmp_path}/run/shards", s, b)
+    )
+    decode = load_pipeline(f"{tmp_path}/run/tokenizer").decode
+    return "".join(decode(row["original"][:-1].tolist()) for row in rows)
+
+
+def test_each_reason_is_counted_in_documents_and_tokens_and_sampled(made, tmp_path, texts):
+    bad = {
+        "empty": [" "],
+        "too_short": ["Hi."],
+        "too_long": [" ".join(texts[:40])],
+        "repetitive": ["buy now and save " * 30, "A line.\n" * 9, "Wow " + "!" * 90],
+        "exact_duplicate": [texts[0]],
+        "near_duplicate": [texts[1].upper()],
+    }
+    everything = texts[:3] + [text for found in bad.values() for text in found]
+    manifest = made(everything, min_chars=10, max_chars=4000, max_repetition=0.3, dedup="near")
+    encode = load_encoder(f"{tmp_path}/run/tokenizer").encode
+    assert manifest.inputs[0]["dropped"] == {
+        reason: {"documents": len(found), "tokens": sum(len(encode(text)) for text in found)}
+        for reason, found in bad.items()
+    }
+    sample = lines(tmp_path / "run/dropped/sample.jsonl")
+    assert {entry["reason"] for entry in sample} == set(bad)
+    assert all(everything[entry["line"] - 1].startswith(entry["text"]) for entry in sample)
+
+
+def test_repair_mends_what_is_broken_and_no_more(made, tmp_path):
+    manifest = made(["cafÃ© e\u0301\0 “so” &amp; ，\ud83d"], repair=True, seq_len=64)
+    text = stored_text(tmp_path, manifest.train[0])
+    assert text == "café é “so” &amp; ，\ufffd"
+
+
+def test_near_copies_are_found_in_any_piece_and_bucket(made, monkeypatch, texts):
+    monkeypatch.setattr(corpus_steps, "PIECE_CHARS", 50_000)
+    monkeypatch.setattr(dedup, "KEYS_IN_BUCKET", 4000)
+    rng, words = random.Random(0), " ".join(texts).split()
+    originals = [
+        [*words[:15], *rng.choices(words, k=rng.choice([35, 85, 285]))] for _ in range(600)
+    ]
+    copies = [original.copy() for original in originals[:300]]
+    for copy in copies:
+        for place in rng.sample(range(len(copy)), len(copy) // 50):
+            copy[place] = "changed"
+    assert dropped(made(list(map(" ".join, originals)), dedup="near")) == {}
+    everything = list(map(" ".join, originals + copies))
+    assert dropped(made(everything, dedup="exact")) == {}
+    assert 294 <= dropped(made(everything, dedup="near"))["near_duplicate"] <= 300
+
+
+def test_documents_that_overlap_evaluation_files_of_any_shape(made, tmp_path):
+    long, medium = " ".join(f"w{n}" for n in range(30)), " ".join(f"m{n}" for n in range(8))
+    (tmp_path / "qa.json").write_text(json.dumps({"data": [{"qas": [{"context": long}]}]}))
+    (tmp_path / "dev.tsv").write_text(f"sentence\tlabel\n{medium}\t1\nso good\t1\n")
+    overlapping = [f"See {long[9:60].upper()}!", f"Before, {medium}; after.", "So good."]
+    others = [f"See {long[:37]} only", "It is so good that it stays in the corpus."]
+    manifest = made(overlapping + others, exclude=[tmp_path / "qa.json", tmp_path / "dev.tsv"])
+    assert dropped(manifest) == {"evaluation_overlap": 3}
+    assert [entry["text"] for entry in lines(tmp_path / "run/dropped/sample.jsonl")] == overlapping
+
+
+def test_skipped_records_are_all_kept_with_their_lines(made, tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "PART_BYTES", 300)
+    content = [f'{{"text": "Number {n}."}}' if n % 7 else f"broken {n}" for n in range(1, 101)]
+    (tmp_path / "b.jsonl").write_text("\n".join(content))
+    manifest = made(None, input=tmp_path / "b.jsonl", on_error="skip")
+    assert (manifest.documents, dropped(manifest)) == (86, {"bad_record": 14})
+    kept = lines(tmp_path / "run/dropped/bad-records.jsonl")
+    assert [(e["line"], e["text"]) for e in kept] == [(n, f"broken {n}\n") for n in range(7, 99, 7)]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "roberta"])
+@pytest.mark.parametrize(("weight", "loses"), [(0.3, False), (19, True)])
+def test_sources_are_mixed_by_weight(made, tmp_path, family, weight, loses):
+    many = write_jsonl(tmp_path / "many.jsonl", [f"{n} " + "x. " * 60 for n in range(300)])
+    few = write_jsonl(tmp_path / "few.jsonl", ["q. " * 700, "q. " * 200])
+    manifest = made(None, family, input=[many, {"path": few, "weight": weight}], holdout=0.02)
+    mixed = [entry["mixed_tokens"] for entry in manifest.inputs]
+    assert mixed[1] / mixed[0] == approx(weight, rel=0.001)
+    seen = Counter(stored_text(tmp_path, manifest.train[0]))
+    assert seen["q"] / seen["x"] == approx(weight, rel=0.06)  # not all of a source is its letter
+    assert ("mix" in dropped(manifest)) == loses
+
+
+def test_copies_stay_together_in_a_corpus_too_small_for_chance(made, tmp_path):
+    manifest = made([f"{letter} " * 99 for letter in "abcde"] * 2, holdout=0.001)
+    train, valid = (set(stored_text(tmp_path, s)) for s in (manifest.train[0], manifest.valid))
+    assert train & valid == {" "} and len(valid) == 2
+
+
+def test_cleaning_everything_away_says_why(made):
+    with pytest.raises(InputError, match="2 as too_short"):
+        made(["a", "b"], min_chars=9)
+
+
+def test_a_stopped_job_redoes_only_what_is_unfinished(tmp_path, corpus, pieces, monkeypatch):
+    monkeypatch.setattr(corpus_steps, "PIECE_CHARS", 50_000)
+    settings = {"data.input": corpus, "data.dedup": "exact", "data.noised_copies": 2}
+    whole, stopped = (small_recipe("bert", settings | {"out": tmp_path / o}) for o in "ab")
+    with mock.patch.object(Cleaner, "__call__", autospec=True, side_effect=Cleaner.__call__) as spy:
+        prepare(whole, pieces)
+        needed, attempts = spy.call_count, 0
+        while todo := _next_item(job_for(stopped, pieces)):
+            todo[0].do(todo[1])
+            attempts += 1
+        prepare(stopped, pieces)
+    assert attempts > 10 and spy.call_count == 2 * needed > 6
+    for part in ("shards", "tokens"):
+        assert tree_bytes(tmp_path / "a" / part) == tree_bytes(tmp_path / "b" / part)
+
+
+def _next_item(job):
+    for step in job.begin():
+        for item in step.items():
+            if not storage.exists(step.board / f"done/{step.name}-{item}"):
+                return step, item
+    return None
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert", "bart"])
+def test_another_run_s_tokens_or_shards_serve_without_the_text(made, tmp_path, texts, family):
+    cleaning = {"dedup": "exact", "holdout": 0.1}
+    made(texts[:50] * 2, out="first", **cleaning)
+    direct = made(texts[:50] * 2, family, "direct", **cleaning)
+    (tmp_path / "a.jsonl").unlink()
+    settings = {"data.prepared": tmp_path / "first", "data.holdout": 0.1, "out": tmp_path / "run"}
+    recipe, run = small_recipe(family, settings), RunFolder.at(str(tmp_path / "run"))
+    with (
+        mock.patch("data_prep.beam.runner.run", side_effect=lambda job, *_: job.run_here()) as beam,
+        mock.patch.object(Cleaner, "__call__", side_effect=AssertionError),
+    ):
+        assert preparing.prepare(recipe, run, [], (), Display()) == direct
+    assert beam.called == (family != "gpt2")
+    direct.verify(run / "shards")
+    pipelines = (tmp_path / out / "tokenizer/tokenizer.json" for out in ("run", "direct"))
+    assert len({path.read_text() for path in pipelines}) == 1
