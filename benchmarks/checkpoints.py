@@ -16,12 +16,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from benchmarks.alone import Alone, write_synthetic_shards
+from benchmarks.alone import Alone
 from data_prep import storage
 from data_prep.manifest import Manifest
 from pipeline.learning import job_of
 from pipeline.recipe import Recipe, load
 from pipeline.run_folder import RunFolder
+from pipeline.synthetic import write_synthetic_shards
 from training.group import joined
 from training.order import Rows
 
@@ -97,7 +98,7 @@ def main() -> None:
     url = storage.join(arguments.url, f"benchmark-{os.getpid()}")
     with tempfile.TemporaryDirectory() as out:
         recipe = load(arguments.recipe, [f"out={out}", "train.batch_size=32"])
-        write_synthetic_shards(recipe)
+        write_synthetic_shards(recipe, f"{recipe.out}/shards")
         try:
             print(json.dumps(finding_a_batch(recipe) | saving(recipe, url)))
         finally:

@@ -15,9 +15,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from benchmarks import sides
-from benchmarks.alone import write_synthetic_shards
 from pipeline.capacity import ALLOCATOR
 from pipeline.recipe import Recipe, load
+from pipeline.synthetic import write_synthetic_shards
 from training.families import FAMILIES
 
 _SMALL = [
@@ -50,7 +50,7 @@ def _step(side: Connection) -> _Report:
 
 
 def measure(recipe: Recipe, steps: int) -> _Report:
-    write_synthetic_shards(recipe)
+    write_synthetic_shards(recipe, f"{recipe.out}/shards")
     ours, peer = _start(sides.lacuna, recipe), _start(sides.transformers, recipe)
     pairs = [(_step(ours), _step(peer)) for _ in range(_WARM_UP + steps)][_WARM_UP:]
     peer.send(False)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import signal
 import socket
@@ -13,7 +14,7 @@ from unittest import mock
 
 import psutil
 
-from cluster.settings import ClusterError
+from cluster.settings import WRONG_TOKEN, ClusterError
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -40,6 +41,8 @@ def connected(address: str | None, cores: int, scratch: str) -> Iterator[dict[st
     os.environ.update(_QUIET)
     if not address:  # a token of its own keeps out this machine's other users
         os.environ.update(_EMBEDDED, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    elif "RAY_AUTH_TOKEN" in os.environ:
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
     # Ray puts the current folder on its workers' import path, where the user's files would
     # shadow ours.
     empty = Path(scratch, "cwd")
@@ -83,7 +86,11 @@ def _start(home: str, cores: int) -> dict[str, str]:
 
     # Without this file in its home, Ray asks the clouds' metadata addresses where it is.
     Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    with mock.patch.dict(os.environ, HOME=home):
+    # Where Ray finds its dashboard's packages, it starts an agent that serves metrics and jobs.
+    lean = mock.patch(
+        "ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()
+    )
+    with mock.patch.dict(os.environ, HOME=home), lean:
         ray.init(
             address="local",
             num_cpus=cores,
@@ -100,16 +107,22 @@ def _start(home: str, cores: int) -> dict[str, str]:
 
 
 def _join(address: str) -> dict[str, str]:
+    # Ray itself would keep trying for many minutes, also with a wrong token.
+    os.environ.setdefault("RAY_py_gcs_connect_timeout_s", "5")
     import ray
 
     try:
-        if address != "auto":  # Ray itself would keep trying for many minutes
+        if address != "auto":
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+            ray._raylet.GcsClient(address).internal_kv_get(b"lacuna", timeout=10)
         ray.init(address=address, logging_level=logging.WARNING)
-    except (OSError, ValueError, OverflowError) as error:
+    except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
+        if re.search("(?i)authenticat|token", f"{type(error).__name__} {error}"):
+            raise ClusterError(f"the Ray cluster at {address} {WRONG_TOKEN}") from None
+        cause = str(error).strip().partition("\n")[0]
         raise ClusterError(
-            f"cluster.address: no Ray cluster answers at {address} ({error}). Name its head as "
-            "host:port, or set null for an embedded one."
+            f"cluster.address: no Ray cluster answers at {address} ({cause}). Name its head as "
+            "host:port, or set null for an embedded one. A Jobs URL is for `lacuna submit`."
         ) from None
     return {}

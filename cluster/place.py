@@ -14,11 +14,11 @@ import ray
 import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 
+from cluster.credentials import borrow
 from cluster.mailbox import Beat, Event
 
 _BEAT_S = 0.5
 _COLLECTIVES = ("torch/distributed/", "deepspeed/comm/")
-_KEY = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _terminated = threading.Event()
 
 
@@ -81,10 +81,7 @@ def work(
     on_gpus: bool,
     lent: dict[str, str],
 ) -> None:
-    """`lent` is environment that must stay out of Ray's logs and records."""
-    own_key = any(name in os.environ for name in _KEY)  # parts of two keys make none
-    for name in lent.keys() - os.environ.keys() - set(_KEY if own_key else ()):
-        os.environ[name] = lent[name]
+    borrow(lent)
     place, done = Place(mailbox, attempt, on_gpus), threading.Event()
     if interface := _interface(place.host):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -4,6 +4,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+WRONG_TOKEN = "wants a token, and got none or a wrong one. Set RAY_AUTH_TOKEN to its own."
+
 
 class ClusterError(Exception):
     """The cluster cannot give what the recipe asks of it."""

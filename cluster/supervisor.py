@@ -16,8 +16,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster import place, workers
 from cluster.mailbox import Event, Mailbox, News
-from cluster.nodes import Nodes, least_resources
-from cluster.settings import ClusterError, ClusterSettings, WorkerError
+from cluster.nodes import Nodes, await_start
+from cluster.settings import ClusterSettings, WorkerError
 
 _POLL_S = 0.25
 _STARTING_S = 120
@@ -56,7 +56,7 @@ class Supervisor:
     ) -> None:
         self._course, self._settings = course, settings
         self._environment, self._lent, self._scratch = environment, lent, scratch
-        self._each = self._await_start()
+        self._each = await_start(settings)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._mailbox: Any = ray.remote(num_cpus=0, scheduling_strategy=here)(Mailbox).remote()
         self._counts: Counter[str] = Counter()
@@ -82,25 +82,6 @@ class Supervisor:
             self._course.tell(kind, f"Restarting the workers: {cause}.")
         elif self._counts[kind] == 1:
             self._course.tell(kind, f"Waiting: {cause}.")
-
-    def _await_start(self) -> dict[str, int]:
-        settings = self._settings
-        deadline = time.monotonic() + settings.start_timeout * bool(settings.address)
-        while True:
-            nodes = Nodes.now()
-            each = least_resources(settings, nodes)
-            if nodes.room(each) >= settings.least:
-                return each
-            if time.monotonic() >= deadline:
-                key = "min_workers" if settings.min_workers else "workers"
-                needs = " and ".join(f"{n * settings.least} {kind}s" for kind, n in each.items())
-                has = " and ".join(str(nodes.total(kind)) for kind in each)
-                raise ClusterError(
-                    f"cluster.{key}={settings.least} needs {needs}, and there are {has}, with "
-                    f"room for {nodes.room(each)}. Lower it"
-                    f"{', or set cluster.device=cpu' * ('GPU' in each)}."
-                )
-            time.sleep(1)
 
     def _room(self, nodes: Nodes) -> int:
         return min(nodes.room(self._each), self._settings.workers)

@@ -202,7 +202,7 @@ class Corpus:
         for sources, part in zip(self.parts, parts, strict=True):
             before.append({})
             for source, (count, found) in zip(sources, part["readings"], strict=True):
-                blank = {"url": source.url, "size": 0, "entry": source.entry}
+                blank = {"url": storage.public(source.url), "size": 0, "entry": source.entry}
                 known = files[source.url] = files.get(source.url, blank) | found
                 known["size"] += source.size
                 file = self._files[source.url]
@@ -214,11 +214,11 @@ class Corpus:
         samples = [(int(piece[:6]), s) for piece, result in results for s in result["samples"]]
         bad = [(n, self.board / f"bad-{n}") for n, part in enumerate(parts) if part["bad"]]
         folder = storage.join(self.folder.rpartition("/")[0], dropped.FOLDER)
-        dropped.write(folder, samples, bad, list(files), before)
+        dropped.write(folder, samples, bad, [file["url"] for file in files.values()], before)
         Index(
             key=self.key,
             files=list(files.values()),
-            paths=[storage.absolute(path) for path in self.data.paths],
+            paths=[storage.public(path) for path in self.data.paths],
             weights=self.data.weights,
             pieces={name: piece["documents"] for name, piece in pieces.items()},
             sentences=bool(self.languages),

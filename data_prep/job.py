@@ -9,6 +9,7 @@ from data_prep.corpus import Corpus
 from data_prep.errors import InputError, RunError
 from data_prep.manifest import Manifest
 from data_prep.noise.base import Objective, Vocabulary
+from data_prep.secrets import hidden
 from data_prep.settings import DataSettings
 from data_prep.sharding import Sharding
 from data_prep.sources import Source, expand
@@ -40,7 +41,7 @@ class Job:
         data, run = self.data, self.folder.rpartition("/")[0]
         self._tokens, self.steps, finish = self.prepared or f"{run}/tokens", [], None
         if self.prepared and (index := Index.find(self.prepared)):
-            same = list(map(storage.absolute, data.paths)) == index.paths
+            same = list(map(storage.public, data.paths)) == index.paths
             key, weights = index.key, data.weights if same else index.weights
             self.bytes = sum(file["size"] for file in index.files)
         else:
@@ -91,7 +92,8 @@ class Job:
         """Leave a worker's error where the driver finds it: runners mangle exceptions."""
         known = isinstance(error, InputError | RunError | OSError)
         storage.write_json(
-            self._error, [isinstance(error, InputError), str(error) if known else repr(error)]
+            self._error,
+            [isinstance(error, InputError), hidden(str(error) if known else repr(error))],
         )
 
     def progress(self) -> Progress:

@@ -17,6 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from data_prep import retries, scratch
 from data_prep.errors import InputError
+from data_prep.secrets import hidden
 
 T = TypeVar("T")
 
@@ -50,6 +51,11 @@ def is_local(url: str) -> bool:
 def absolute(url: str) -> str:
     """The same place, as a process in another folder can find it."""
     return resolve(url)[1] if is_local(url) else url.rstrip("/")
+
+
+def public(url: str) -> str:
+    """The same, as it may be stored."""
+    return hidden(absolute(url))
 
 
 def join(url: str, *names: str) -> str:

@@ -31,6 +31,10 @@ Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.")]
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run's folder, a model's, or a hub name.")
 ]
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="What `lacuna submit` printed.")]
+Address = Annotated[
+    str | None, typer.Option(metavar="URL", help="Ray's Jobs endpoint, as http://head:8265.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Put the result on stdout, as JSON.")]
 
 
@@ -169,13 +173,115 @@ def evaluate(
 
 
 @app.command()
-def plan(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Give a recipe's size, without training."""
+def plan(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    device: Annotated[
+        str | None, typer.Option(help="As h100 or a100-40; this machine's by default.")
+    ] = None,
+    network: Annotated[float, typer.Option(min=0.001, help="Gbit/s for each worker.")] = 100,
+    as_json: Json = False,
+) -> None:
+    """Give a recipe's memory, arithmetic and time, without training."""
     loaded = _recipe(recipe, overrides)
     from pipeline import planning
 
-    figures = planning.plan(loaded)
+    figures = planning.plan(loaded, device, network)
     answer(json.dumps(figures) if as_json else planning.describe(figures))
+
+
+@app.command()
+def scale(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    workers: Annotated[str, typer.Option(metavar="1,2,4", help="The counts to try.")] = "1,2",
+    steps: Annotated[int, typer.Option(min=2, help="Timed steps of each trial.")] = 10,
+    as_json: Json = False,
+) -> None:
+    """Measure strong and weak scaling."""
+    loaded = _recipe(recipe, overrides)
+    from pipeline import display, scaling
+
+    results = scaling.scale(loaded, scaling.counts(workers), steps, display.Display())
+    answer(json.dumps(results) if as_json else scaling.describe(results))
+
+
+@app.command()
+def doctor(
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[out=URL] [cluster.KEY=VALUE]...")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Check this machine, a storage and a cluster."""
+    from pipeline import doctoring
+
+    checks = doctoring.examine(overrides or [])
+    answer(json.dumps(checks) if as_json else doctoring.describe(checks))
+    doctoring.conclude(checks)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Several are compared.")],
+    to: Annotated[
+        str | None, typer.Option(metavar="FILE", help="RUN/report.html by default.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a page with a run's curves, restarts and data."""
+    from pipeline import display, reporting
+
+    written = reporting.write(runs, to)
+    display.Display().note(f"The report is {written}.")
+    _result({"report": written}, as_json)
+
+
+@app.command()
+def submit(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="As run RECIPE.")],
+    address: Address = None,
+    module: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="A module or package to send along.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a command as a job on a Ray cluster, and print its id."""
+    from pipeline import display, submitting
+
+    job = submitting.submit(command, address, module or [], display.Display())
+    answer(json.dumps({"job": job}) if as_json else job)
+
+
+@app.command()
+def status(job: JobId, address: Address = None, as_json: Json = False) -> None:
+    """Say how a submitted job is doing."""
+    from pipeline import submitting
+
+    found = submitting.status(job, address)
+    answer(json.dumps(found) if as_json else f"{found['status']}\n{found['last_line']}".strip())
+
+
+@app.command()
+def logs(
+    job: JobId,
+    address: Address = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job ends.")] = False,
+) -> None:
+    """Print what a submitted job has said."""
+    from pipeline import submitting
+
+    for line in submitting.logs(job, address, follow):
+        answer(line)
+
+
+@app.command()
+def stop(job: JobId, address: Address = None, as_json: Json = False) -> None:
+    """Have a submitted job save a checkpoint and end."""
+    from pipeline import submitting
+
+    submitting.stop(job, address)
+    status(job, address, as_json)
 
 
 @app.command()
@@ -197,4 +303,11 @@ def sample(file: Annotated[str, typer.Argument(metavar="FILE.jsonl")]) -> None:
 
 
 def main() -> None:
-    run_command(lambda: app(prog_name="lacuna"), as_json="--json" in sys.argv)
+    def command() -> None:
+        if sys.argv[1:] == ["--submitted"]:
+            from pipeline import parcel
+
+            sys.argv[1:] = parcel.unpack()
+        app(prog_name="lacuna")
+
+    run_command(command, as_json="--json" in sys.argv)

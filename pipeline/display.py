@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
 
+from data_prep.secrets import hidden
+
 Update = Callable[[int, int | None, str], None]
 """Takes how much is done, of how much, and a remark."""
 
@@ -23,7 +25,7 @@ class Display:
         )
 
     def note(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(hidden(text))
 
     @contextmanager
     def bar(self, title: str) -> Iterator[Update]:
@@ -56,3 +58,9 @@ class Display:
                 due, last = time.monotonic() + _LINE_EVERY_S, remark
 
         return update
+
+
+def columns(rows: list[list[str]]) -> str:
+    """A table as plain text, for stdout."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

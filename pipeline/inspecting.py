@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from difflib import SequenceMatcher
+from itertools import groupby
 from typing import Any
 
 from rich.console import Console
@@ -16,6 +17,10 @@ from pipeline.run_folder import RunFolder
 from training.order import Rows
 
 Example = dict[str, list[int]]
+Spans = list[tuple[str, str]]
+"""Pieces of text, each with its kind."""
+
+_STYLES = {"lost": "bold green", "new": "bold red", "special": "blue", "": ""}
 
 
 def examples(run: RunFolder, count: int) -> list[Example]:
@@ -30,31 +35,40 @@ def examples(run: RunFolder, count: int) -> list[Example]:
     return found
 
 
-def show(run: RunFolder, found: list[Example], console: Console) -> None:
+def marked(run: RunFolder, found: list[Example]) -> list[dict[str, Spans]]:
+    """Each example's sequences as text, with what the noise took away and put in."""
     manifest, tokenizer = Manifest.load(run / "shards"), load_pipeline(run / "tokenizer")
     special = set(manifest.vocabulary.special)
 
-    def line(name: str, ids: list[int], marked: Collection[int], style: str) -> None:
-        text, stream = Text(), DecodeStream(skip_special_tokens=False)
-        text.append(f"{name:9}", "bold")
-        for place, token in enumerate(ids):
-            colour = style if place in marked else "blue" if token in special else None
-            text.append(_visible(stream.step(tokenizer, token) or ""), colour)
-        console.print(text)
+    def spans(ids: list[int], places: Collection[int], kind: str) -> Spans:
+        stream = DecodeStream(skip_special_tokens=False)
+        texts = (_visible(stream.step(tokenizer, token) or "") for token in ids)
+        kinds = (kind if n in places else "special" * (t in special) for n, t in enumerate(ids))
+        runs = groupby(zip(texts, kinds, strict=True), lambda pair: pair[1])
+        return [("".join(text for text, _ in run), kind) for kind, run in runs]
 
-    for number, example in enumerate(found, 1):
-        console.rule(f"Example {number}")
+    shown = []
+    for example in found:
         original, given, target = example["original"], example["input"], example["target"]
-        in_place = IGNORED in target
         lost, new = ({p for p, t in enumerate(target) if t != IGNORED},) * 2
-        if not in_place:
+        if IGNORED not in target:
             lost, new = _differences(original, given)
-        line("original", original, lost, "bold green")
+        lines = {"original": spans(original, lost, "lost")}
         if given != original[: len(given)]:
-            line("input", given, new, "bold red")
+            lines["input"] = spans(given, new, "new")
         if target != original:
-            shown = [token for token in target if token != IGNORED]
-            line("target", shown, (), "")
+            lines["target"] = spans([token for token in target if token != IGNORED], (), "")
+        shown.append(lines)
+    return shown
+
+
+def show(run: RunFolder, found: list[Example], console: Console) -> None:
+    manifest = Manifest.load(run / "shards")
+    for number, lines in enumerate(marked(run, found), 1):
+        console.rule(f"Example {number}")
+        for name, spans in lines.items():
+            styled = ((text, _STYLES[kind]) for text, kind in spans)
+            console.print(Text.assemble((f"{name:9}", "bold"), *styled))
     console.rule("Corpus")
     if manifest.inputs:
         console.print(accounting.table(manifest))

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 from data_prep import retries, scratch, storage
 from data_prep.errors import InputError, RunError
+from data_prep.secrets import hidden
 from pipeline.run_folder import RunFolder
 
 NAME = "lacuna.log"
@@ -30,10 +31,24 @@ def kept_in(run: RunFolder) -> Iterator[None]:
     except BaseException as error:
         retries.hurry()
         with suppress(OSError):
-            traceback.print_exc()
+            print(hidden(traceback.format_exc()), file=sys.stderr, flush=True)
         error.add_note(f"The log is {storage.join(run.shown, NAME)}.")
         raise
     finally:
         if not local:
             with suppress(OSError, InputError, RunError):
                 storage.upload(path, url)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For a command without a run: the libraries' output goes nowhere."""
+    kept = [os.dup(1), os.dup(2)]
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        for number, copy in enumerate(kept, 1):
+            os.dup2(copy, number)

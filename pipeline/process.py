@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from data_prep import scratch
 from data_prep.errors import InputError, RunError
+from data_prep.secrets import hidden
 
 # Copies, which stay the user's when a run sends the originals to its log.
 _STDOUT, _STDERR = os.dup(1), os.dup(2)
@@ -43,7 +44,7 @@ def run_command(command: Callable[[], None], as_json: bool) -> NoReturn:
     if message:
         _end_children()
         with suppress(OSError):
-            _write(_STDERR, f"lacuna: {message}")
+            _write(_STDERR, f"lacuna: {(message := hidden(message))}")
             if as_json and parent:
                 answer(json.dumps({"error": message}))
     scratch.clear()
@@ -103,7 +104,7 @@ def _outcome(command: Callable[[], None]) -> tuple[int, str | None]:
         return 1, str(error)
     except Exception as error:
         if not (notes := getattr(error, "__notes__", [])):
-            traceback.print_exc()  # else it is in the run's log, which a note names
+            _write(_STDERR, hidden(traceback.format_exc()))  # else it is in the run's log
         return 1, "\n".join([f"{type(error).__name__}: {str(error).strip()[:500]}", *notes[-1:]])
     return 0, None
 

@@ -1,5 +1,6 @@
 """A recipe: every package's settings, joined and checked."""
 
+import json
 import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from pydantic import BaseModel, Field, SerializeAsAny, ValidationError
 from cluster.settings import ClusterSettings
 from data_prep.errors import InputError
 from data_prep.noise.base import Objective, Vocabulary
+from data_prep.secrets import hidden
 from data_prep.settings import DataSettings, Settings, TokenizerSettings
 from pipeline.recipe_files import VERSION, Tree, nearest, overridden, read_tree
 from training.families import FAMILIES
@@ -61,7 +63,7 @@ class Recipe(Settings):
         return dict(_flatten(self.model_dump()))
 
     def to_yaml(self) -> str:
-        tree = {"version": VERSION, **self.model_dump(mode="json")}
+        tree = {"version": VERSION, **json.loads(hidden(self.model_dump_json(indent=0)))}
         return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 

@@ -87,7 +87,7 @@ def take_shards(
     manifest = Manifest.load(other / "shards")
     paths = [entry["path"] for entry in manifest.inputs]
     weights = [entry["weight"] for entry in manifest.inputs if "weight" in entry] or None
-    names_them = list(map(storage.absolute, recipe.data.paths)) == paths
+    names_them = list(map(storage.public, recipe.data.paths)) == paths
     if manifest.vocabulary != vocabulary or (names_them and recipe.data.weights != weights):
         return None
     display.note(f"Taking the shards of {other.shown}.")

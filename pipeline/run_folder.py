@@ -1,5 +1,6 @@
 """A run's folder: its parts, and which recipes may go on with it."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,7 @@ _FREE = (
     "data.max_record_chars",
     "train.micro_batch_size",
     "train.zero",
+    "train.offload",
     "train.compile",
     "train.activation_checkpointing",
     "train.deterministic",
@@ -128,10 +130,12 @@ def _same(key: str, old: Any, new: Any) -> bool:
     def places(value: Any) -> list[Any]:
         entries = [value] if isinstance(value, str) else value
         pairs = ((e, None) if isinstance(e, str) else (e["path"], e["weight"]) for e in entries)
-        return [(storage.absolute(path), weight) for path, weight in pairs]
+        return [(storage.public(path), weight) for path, weight in pairs]
 
     if key == "data.encoding" and (old, new) == ("utf-8", "auto"):
         return True  # the default of runs whose shards have version 1
+    if key == "objective.noiser" and old and new:  # its file may lie elsewhere on another machine
+        return len({re.split(r"[/.]", name.replace(".py:", ":"))[-1] for name in (old, new)}) == 1
     return old == new or bool(key in _PATHS and old and new and places(old) == places(new))
 
 

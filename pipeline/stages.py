@@ -2,7 +2,7 @@
 
 import errno
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,17 @@ from data_prep.errors import InputError
 from data_prep.manifest import Manifest
 from data_prep.noise.custom import load_noiser
 from data_prep.sources import Source, expand, find_sources
-from pipeline import capacity, exporting, learning, log, process, reusing, starting, steering
+from pipeline import (
+    capacity,
+    exporting,
+    learning,
+    log,
+    preflight,
+    process,
+    reusing,
+    starting,
+    steering,
+)
 from pipeline.display import Display
 from pipeline.lease import Lease
 from pipeline.recipe import Recipe
@@ -37,12 +47,12 @@ def prepare(recipe: Recipe, options: Sequence[str], display: Display) -> dict[st
 def train(recipe: Recipe, display: Display) -> dict[str, Any]:
     if not RunFolder.at(recipe.out).has_shards:
         raise InputError(f"out={recipe.out} has no shards. Use `lacuna prepare` or `lacuna run`.")
-    with _opened(recipe, display) as (recipe, folder, _, lease):
+    with _opened(recipe, display, trains=True) as (recipe, folder, _, lease):
         return _model(recipe, folder, lease, display)
 
 
 def run(recipe: Recipe, display: Display) -> dict[str, Any]:
-    with _opened(recipe, display, capacity.check) as (recipe, folder, sources, lease):
+    with _opened(recipe, display, trains=True) as (recipe, folder, sources, lease):
         if not folder.has_model:
             _shards(recipe, folder, sources, (), display)
         return _model(recipe, folder, lease, display)
@@ -50,12 +60,13 @@ def run(recipe: Recipe, display: Display) -> dict[str, Any]:
 
 @contextmanager
 def _opened(
-    recipe: Recipe, display: Display, check: Callable[[Recipe], None] = lambda _: None
+    recipe: Recipe, display: Display, trains: bool = False
 ) -> Iterator[tuple[Recipe, RunFolder, list[Source], Lease]]:
     """Nothing is written before the checks that need no long work have passed."""
     folder = RunFolder.at(recipe.out)
     recipe = folder.reconcile(starting.with_shape(recipe, folder))
-    check(recipe)
+    if trains and not folder.has_model:
+        capacity.check(recipe)
     if noiser := getattr(recipe.objective, "noiser", None):
         load_noiser(noiser)
     finished = folder.has_shards or (folder.has_model and not recipe.data.input)
@@ -66,11 +77,14 @@ def _opened(
         sources = find_sources(recipe.data, folder.url, display.note)
         for pattern in recipe.data.exclude:
             expand(pattern, "data.exclude", None, folder.url, display.note)
+    if trains and recipe.cluster.address and not folder.has_model:
+        preflight.check(recipe, folder)
     with _leased(folder, display) as lease:
         folder.reconcile(recipe)  # another process may have worked here meanwhile
         storage.remove_partials(folder.url)
         steering.steer(recipe, folder, display.note)
         storage.write(folder / STORED, recipe.to_yaml())
+        preflight.announce(display)
         with log.kept_in(folder):
             starting.store_weights(recipe, folder, display)
             yield recipe, folder, sources, lease

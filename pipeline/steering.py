@@ -29,17 +29,21 @@ def schedule(run: RunFolder) -> Schedule:
     return Schedule(stored["first_steps"], tuple(Change(**c) for c in stored["changes"]))
 
 
+def history(run: RunFolder) -> list[dict[str, Any]]:
+    return _load(run)["history"]
+
+
 def steer(recipe: Recipe, run: RunFolder, note: Callable[[str], None]) -> None:
     """Do and record what `recipe` asks. The same request again, as after a crash, does nothing."""
     if not run.has_learnt:
         storage.remove(run / NAME)
-    history, old, asked = (
-        _load(run)["history"],
+    earlier, old, asked = (
+        history(run),
         schedule(run),
         recipe.resume.model_dump(mode="json"),
     )
     first = old.first_steps or (run.recipe() if run.has_learnt else recipe).train.steps
-    last_back = [entry["asked"] for entry in history if entry["went_back"]][-1:]
+    last_back = [entry["asked"] for entry in earlier if entry["went_back"]][-1:]
     back = recipe.resume.step if [asked] != last_back else None
     kept = tuple(change for change in old.changes if back is None or change.after < back)
     wanted = _wanted(recipe, Schedule(first, kept))
@@ -51,7 +55,7 @@ def steer(recipe: Recipe, run: RunFolder, note: Callable[[str], None]) -> None:
     after = max([after, *(change.after for change in kept)])
     _check(recipe, wanted, after)
     new = Schedule(first, kept + tuple(Change(after, key, wanted[key]) for key in wanted))
-    _set_aside(run, after if back else None, f"superseded/{len(history) + 1}", note)
+    _set_aside(run, after if back else None, f"superseded/{len(earlier) + 1}", note)
     entry = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "after": after,
@@ -60,7 +64,7 @@ def steer(recipe: Recipe, run: RunFolder, note: Callable[[str], None]) -> None:
         "set": wanted,
     }
     storage.write_json(
-        run / NAME, {"version": VERSION, **asdict(new), "history": [*history, entry]}
+        run / NAME, {"version": VERSION, **asdict(new), "history": [*earlier, entry]}
     )
     rate = new.learning_rate(after + 1, recipe.train) if after < recipe.train.steps else 0
     changes = "".join(f", {key}={value}" for key, value in wanted.items())

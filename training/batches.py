@@ -4,7 +4,6 @@ import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -21,26 +20,6 @@ class Share(NamedTuple):
     micro_batches: list[Inputs]
     tally: Tensor
     """To be added up over the workers: each term's targets, the tokens, and a hash's halves."""
-
-
-@dataclass(frozen=True)
-class Split:
-    """How a global batch is divided. Every worker makes equally many forward passes."""
-
-    workers: int
-    accumulation: int
-    size: int
-
-    @classmethod
-    def of(cls, rows: int, workers: int, most: int) -> "Split":
-        share = -(-rows // workers)
-        accumulation = -(-share // most)
-        return cls(workers, accumulation, -(-share // accumulation))
-
-    def places(self, rows: int, rank: int) -> list[range]:
-        """The places in the global batch of each of a worker's micro-batches."""
-        mine = range(rank * rows // self.workers, (rank + 1) * rows // self.workers)
-        return [mine[i * self.size : (i + 1) * self.size] for i in range(self.accumulation)]
 
 
 def make_share(

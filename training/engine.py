@@ -13,13 +13,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from training.lamb import Lamb
+from training.memory import BUCKET
 from training.models.architecture import matrices_in
 from training.optim import make_optimizer
 from training.precision import DTYPES
 from training.settings import TrainSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-_BUCKET = {"cpu": 1 << 22, "cuda": 1 << 26}
 
 
 class Piece(NamedTuple):
@@ -194,11 +194,15 @@ def _config(
         "zero_optimization": {
             "stage": train.zero,
             "overlap_comm": device.type == "cuda",
-            "reduce_bucket_size": _BUCKET[device.type],
+            "reduce_bucket_size": BUCKET[device.type],
             "memory_efficient_linear": False,
             "stage3_param_persistence_threshold": 0,
         },
     }
+    if train.offload:  # PyTorch's fused AdamW serves there too, and needs no compiler
+        config["zero_force_ds_cpu_optimizer"] = False
+        offload = {"device": "cpu", "pin_memory": device.type == "cuda"}
+        config["zero_optimization"]["offload_optimizer"] = offload
     if precision == "fp32":
         return config
     if not train.zero:

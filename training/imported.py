@@ -5,6 +5,7 @@ from dataclasses import asdict
 import numpy as np
 
 from data_prep import storage
+from data_prep.secrets import hidden
 from training import checkpoint
 from training.checkpoint import Checkpoint
 from training.models.architecture import Architecture
@@ -21,7 +22,7 @@ def store(folder: str, source: str, arch: Architecture, weights: dict[str, np.nd
     pieces = checkpoint.merge([checkpoint.stage_pieces(where, 0, flat)()])
     shapes = {name: list(weight.shape) for name, weight in weights.items()}
     Checkpoint(where, 0, 0, 0, {}, "", shapes, pieces).commit()
-    description = {"version": VERSION, "source": source, "architecture": asdict(arch)}
+    description = {"version": VERSION, "source": hidden(source), "architecture": asdict(arch)}
     storage.write_json(storage.join(folder, _NAME), description)
 
 
@@ -31,4 +32,8 @@ def architecture(folder: str, source: str | None = None) -> Architecture | None:
         return None
     stored = storage.read_json(url)
     storage.check_version(url, stored, VERSION)
-    return Architecture(**stored["architecture"]) if source in (None, stored["source"]) else None
+    return (
+        Architecture(**stored["architecture"])
+        if not source or hidden(source) == stored["source"]
+        else None
+    )

@@ -34,6 +34,7 @@ def run(trainer: Trainer) -> None:
             record |= {
                 "tokens_seen": progress.tokens_seen,
                 "tokens_per_s": round(tokens / seconds, 1),
+                "utilisation": round(trainer.utilisation(tokens / seconds), 4),
                 "step_s": round(seconds, 6),
                 "data_wait_s": round(fetched - began, 6),
                 "skipped": progress.skipped,

@@ -1,13 +1,34 @@
 """Estimates of a worker's memory, in bytes. They need no torch."""
 
+import math
+from typing import NamedTuple
+
 from training.models.architecture import Architecture
 from training.settings import TrainSettings
 
 PROCESS = 600 << 20
-"""Python, torch, DeepSpeed and Ray."""
+"""Python, torch, DeepSpeed and Ray; on a GPU, its context."""
+CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}
+BUCKET = {"cpu": 1 << 22, "cuda": 1 << 26}
+"""Gradients that are sent at once."""
 
 # Larger micro-batches are no faster, and only take memory.
 _ENOUGH_TOKENS = {"cpu": 4096, "cuda": 65536}
+_GATHERED = 10**9
+"""ZeRO-3 keeps up to this many weights whole from the forward pass to the backward one."""
+
+
+class Peak(NamedTuple):
+    state: int
+    activations: int
+    buffers: int
+    """The process, one chunk of logits, and what is in flight."""
+    offloaded: int
+    """What lies in the host's memory, and not among the others."""
+
+    @property
+    def total(self) -> int:
+        return self.state + self.activations + self.buffers
 
 
 def state(arch: Architecture, zero: int, workers: int) -> int:
@@ -34,12 +55,48 @@ def activations(arch: Architecture, seq_len: int, recompute: bool, device: str) 
     return values * seq_len * (4 if on_cpu else 2)
 
 
+def stage_of(train: TrainSettings, workers: int, precision: str) -> int:
+    """A lone worker in fp32 has nothing to shard and no master copy: ZeRO would only copy."""
+    return 0 if workers == 1 and precision == "fp32" and not train.offload else train.zero
+
+
+def peak(
+    arch: Architecture,
+    train: TrainSettings,
+    *,
+    seq_len: int,
+    rows: int,
+    predicted: float,
+    workers: int,
+    device: str,
+    precision: str,
+) -> Peak:
+    """With micro-batches of `rows`, of whose tokens the share `predicted` are targets."""
+    zero, count = stage_of(train, workers, precision), arch.parameters
+    width = 4 if precision == "fp32" or not zero else 2
+    held = state(arch, zero, workers) - (4 - width) * count // (workers if zero > 2 else 1)
+    offloaded = 16 * count // workers if train.offload and device != "cpu" else 0
+    table = math.prod(arch.outer_shapes()["tokens"])
+    logits = min(int(rows * seq_len * predicted) * arch.vocab_size, CHUNK_LOGITS[device])
+    buffers = PROCESS + logits * (4 if device == "cpu" and precision == "fp32" else 8) + 4 * table
+    if zero:
+        buffers += 4 * min(count, 2 * BUCKET[device])
+    elif workers > 1:
+        buffers += 4 * min(count, _GATHERED // 2)
+    if zero == 3:
+        buffers += width * min(count, _GATHERED)
+    kept = rows * activations(arch, seq_len, train.activation_checkpointing, device)
+    kept *= 2 if device != "cpu" and precision == "fp32" else 1
+    return Peak(held - offloaded, kept, buffers, offloaded)
+
+
 def most_rows(
     arch: Architecture, train: TrainSettings, seq_len: int, workers: int, device: str, total: int
 ) -> int:
     """The largest micro-batch for a worker that has `total` bytes to itself."""
     if train.micro_batch_size:
         return train.micro_batch_size
-    room = (total - PROCESS - state(arch, train.zero, workers)) // 2
+    offloaded = 16 * arch.parameters // workers if train.offload and device != "cpu" else 0
+    room = (total - PROCESS - state(arch, train.zero, workers) + offloaded) // 2
     fitting = room // activations(arch, seq_len, train.activation_checkpointing, device)
     return max(1, min(fitting, _ENOUGH_TOKENS[device] // seq_len))

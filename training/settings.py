@@ -73,6 +73,8 @@ class TrainSettings(Settings):
     """`auto` is bf16 where the device has it, else fp16 on a GPU and fp32 on a CPU."""
     zero: int = Field(2, ge=0, le=3)
     """The ZeRO stage: 1 shards the optimizer, 2 also the gradients, 3 also the weights."""
+    offload: bool = False
+    """Keep the optimizer and its state on the CPU, to save a GPU's memory."""
     compile: Literal["auto"] | bool = "auto"
     """Compile the blocks; `auto` does where that repays its time."""
     activation_checkpointing: bool = False
@@ -100,6 +102,14 @@ class TrainSettings(Settings):
     @classmethod
     def _as_list(cls, value: Any) -> Any:
         return listed(value)
+
+    @model_validator(mode="after")
+    def _can_offload(self) -> Self:
+        if self.offload and (not self.zero or self.optimizer != "adamw"):
+            raise ValueError(
+                "train.offload needs train.zero of 1 or more, and train.optimizer=adamw"
+            )
+        return self
 
     def saves_at(self, step: int) -> bool:
         every = self.checkpoint_every

@@ -11,14 +11,16 @@ from torch import Tensor
 
 from data_prep import host, seeds
 from data_prep.manifest import Manifest
-from training import memory
-from training.batches import Share, Split, batch_hash, make_share
+from training import costs, memory
+from training.batches import Share, batch_hash, make_share
 from training.engine import Engine
 from training.job import Job, Place
+from training.kernels.linear import peak_flops
 from training.metrics import Record
 from training.models.transformer import Transformer
 from training.order import Rows
 from training.precision import choose_compile, choose_precision
+from training.split import Split
 from training.tasks.base import Inputs
 from training.tasks.pretrain import pretraining_task
 
@@ -33,11 +35,13 @@ class Trainer:
         self.manifest = Manifest.load(job.shards)
         self.task = pretraining_task(job.arch, job.objective, self.manifest.vocabulary, job.seq_len)
         self.precision = choose_precision(train.precision, device)
-        if place.workers == 1 and self.precision == "fp32":
-            # There is nothing to shard and no master copy to keep: ZeRO would only copy buffers.
-            train = train.model_copy(update={"zero": 0})
+        stage = memory.stage_of(train, place.workers, self.precision)
+        train = train.model_copy(update={"zero": stage})
         self.compiled = choose_compile(job, self.precision, device, self.note)
         self.split = Split.of(train.batch_size, place.workers, self._most_rows())
+        self._flops = costs.flops_per_token(job.arch, job.objective, job.seq_len)
+        speed = torch.tensor(peak_flops(device, self.precision))
+        self._peak_flops = float(self._over_workers(speed))
         self._rows = Rows(job.shards, self.manifest, job.objective, job.seed)
         self.engine = Engine(
             lambda: Transformer(job.arch, self.compiled, train.activation_checkpointing),
@@ -46,6 +50,10 @@ class Trainer:
             self.split.accumulation,
             device,
         )
+
+    def utilisation(self, tokens_per_s: float) -> float:
+        """The model's arithmetic, as a share of what the workers reach in bare multiplication."""
+        return tokens_per_s * self._flops / self._peak_flops
 
     def note(self, text: str) -> None:
         if not self.place.rank:

@@ -14,3 +14,19 @@ def work(job: Job, place: Place) -> None:
         from training.trainer import Trainer
 
         loop.run(Trainer(job, place, device))
+
+
+def time_steps(jobs: dict[str, Job], place: Place) -> None:
+    from training import trial
+    from training.group import joined
+
+    with joined(place) as device:
+        trial.time_steps(jobs, place, device)
+
+
+def time_all_reduce(place: Place) -> None:
+    from training import trial
+    from training.group import joined
+
+    with joined(place) as device:
+        trial.time_all_reduce(place, device)

@@ -1,5 +1,6 @@
 """The Beam graph: one chain, whose elements only describe work."""
 
+import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,6 +8,7 @@ import apache_beam as beam
 
 from data_prep import retries
 from data_prep.job import Job
+from data_prep.secrets import hidden
 from data_prep.steps import Step
 
 Keyed = list[tuple[int, Any]]
@@ -34,7 +36,7 @@ def _guarded(group: Any, work: Callable[[Step, Any], Keyed], job: Job, number: i
         return work(job.steps[number], group[1])
     except Exception as error:
         job.report(error)
-        raise
+        raise RuntimeError(hidden(traceback.format_exc())) from None  # runners log it
 
 
 def _plan(step: Step, _: Iterable[Any]) -> Keyed:

@@ -100,6 +100,11 @@ class Objective(Settings):
         return False
 
     @property
+    def predicted(self) -> float:
+        """The share of tokens that are targets."""
+        return 1
+
+    @property
     def tags(self) -> list[str]:
         """Special tokens of its own."""
         return []

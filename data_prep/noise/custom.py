@@ -15,6 +15,10 @@ from pydantic import field_validator
 from data_prep.errors import InputError
 from data_prep.noise.base import Objective, Vocabulary
 
+SUBMITTED = "submitted_modules"
+"""In a submitted job, the user's modules lie in this folder beside our packages."""
+_HOME = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+
 
 class Customizable(Objective):
     noiser: str | None = None
@@ -57,6 +61,8 @@ class Customizable(Objective):
 @cache
 def load_noiser(name: str) -> Callable[..., Any]:
     module, _, function = name.rpartition(":")
+    if os.path.isdir(sent := os.path.join(_HOME, SUBMITTED)):
+        sys.path.append(sent)
     try:
         loaded = _from_file(module) if module.endswith(".py") else importlib.import_module(module)
         return getattr(loaded, function)

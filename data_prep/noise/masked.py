@@ -32,6 +32,10 @@ class Masking(CutAtSentences, Customizable):
     ngram: int = Field(1, ge=1, le=100)
     """Choose runs of up to this many units, n with a chance in proportion to 1/n."""
 
+    @property
+    def predicted(self) -> float:
+        return self.mask
+
     def widths(self, seq_len: int) -> dict[str, int]:
         return {"original": seq_len, "input": seq_len, "chosen": seq_len}
 

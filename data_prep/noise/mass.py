@@ -22,6 +22,10 @@ class MaskedSpan(CutAtSentences):
     """A language code for each entry of `data.input`. Its tag then starts both stacks' input."""
 
     @property
+    def predicted(self) -> float:
+        return self.span
+
+    @property
     def tags(self) -> list[str]:
         return [f"<lang:{language}>" for language in self.languages]
 

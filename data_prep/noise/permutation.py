@@ -25,6 +25,10 @@ class Permutation(Objective):
     memory: int | None = Field(None, ge=1)
     """The earlier tokens whose states are remembered; one segment's when null."""
 
+    @property
+    def predicted(self) -> float:
+        return self.predict
+
     def window(self, seq_len: int) -> tuple[int, int]:
         return seq_len, seq_len
 

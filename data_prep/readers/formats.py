@@ -86,3 +86,8 @@ def textual(name: str, sample: str, reading: Reading) -> str:
         if "\t" in first and field.casefold() in first.casefold().split("\t"):
             return "table"
     return kind
+
+
+def is_packed(url: str) -> bool:
+    """By its name."""
+    return bool(_PACKED.search(url.lower())) or extension(url) in (".zip", ".tgz", ".parquet")

@@ -1,31 +1,117 @@
 """A Ray head and a second node, with an S3 server as all that they share."""
 
+from itertools import pairwise
+
+import pytest
 from pytest import approx
 
+from data_prep import storage
 from pipeline import events
 from pipeline.run_folder import RunFolder
 from tests.rigs.nodes import running_cluster
-from tests.rigs.s3 import BUCKET
+from tests.rigs.s3 import BUCKET, SECRET
+from tests.rigs.shell import Shell
+from training import checkpoint
+
+NOISER = """from beside import KEPT
+
+def noise(tokens, vocabulary, rng):
+    return tokens[rng.random(len(tokens)) < KEPT]
+"""
 
 
-def test_a_draining_node_loses_no_step(lacuna):
-    out = f"s3://{BUCKET}/run"
-    command = ["run", "gpt2-tiny", *lacuna.small, "model.dropout=0", "train.steps=900"]
-    command += ["train.checkpoint_every=null", "train.lr=1e-4"]
-    lacuna(*command, "out=alone")
-    with running_cluster(lacuna) as cluster:
-        command += [f"out={out}", f"cluster.address={cluster.address}"]
-        assert "there are 2" in lacuna(*command, "cluster.workers=3", status=2).stderr
-        driver = lacuna.start(*command, "cluster.workers=2", "cluster.min_workers=1")
-        lacuna.wait_for(lambda: lacuna.metrics(out), driver)
-        cluster.drain(1)
-        said = driver.communicate(timeout=300)[1]
-        assert driver.returncode == 0, said
-        first, notice, second = events.read(RunFolder.at(out))
-        assert (first["workers"], notice["event"], second["workers"]) == (2, "preemption", 1)
-        assert second["step"] == notice["step"] > 0
-        for there, here in zip(lacuna.metrics(out), lacuna.metrics("alone"), strict=True):
-            assert (there["batch"], there["loss"]) == (
-                here["batch"],
-                approx(here["loss"], abs=1e-4),
-            )
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, corpus):
+    shell = Shell(tmp_path_factory.mktemp("cluster"), corpus)
+    with running_cluster(shell, dashboard=True) as running:
+        running.shell = shell
+        yield running
+    calls = shell.folder / "outside-calls"
+    assert not calls.exists(), calls.read_text()
+
+
+def test_what_cannot_work_is_refused_with_its_cause(cluster):
+    lacuna, there = cluster.shell, f"cluster.address={cluster.address}"
+    command = ["run", "gpt2-tiny", *lacuna.small, f"out=s3://{BUCKET}/refused"]
+
+    def refusal(*words):
+        return lacuna(*words, status=2).stderr
+
+    def submitted(*words, address=cluster.jobs):
+        return refusal("submit", "--address", address, "--", *command, *words)
+
+    assert "no Ray Jobs endpoint" in submitted(address=f"http://{cluster.hosts[0]}:9")
+    assert "no Ray cluster answers" in refusal(*command, f"cluster.address={cluster.hosts[0]}:9")
+    assert "unknown key" in submitted("train.step=1")
+    assert "there are 2" in submitted("cluster.workers=3", "cluster.start_timeout=0")
+    if cluster.apart:
+        assert "does not see the local path" in submitted(f"out={cluster.unshared}/run")
+    lacuna.environment["RAY_AUTH_TOKEN"] = "wrong"
+    try:
+        assert "RAY_AUTH_TOKEN" in submitted()
+        assert "RAY_AUTH_TOKEN" in refusal(*command, there)
+    finally:
+        lacuna.environment["RAY_AUTH_TOKEN"] = cluster.token
+    assert storage.names(f"s3://{BUCKET}/refused") == []
+
+
+def test_the_doctor_visits_every_node(cluster):
+    words = [f"cluster.address={cluster.address}", f"out=s3://{BUCKET}/doctor"]
+    checks = {check["check"]: check for check in cluster.shell.json("doctor", *words)}
+    for host in cluster.hosts:
+        assert "deepspeed 0." in checks[f"node {host}"]["detail"]
+        assert checks[f"storage from {host}"]["status"] == "ok"
+    assert "among 2 workers" in checks["all-reduce"]["detail"]
+
+
+def test_a_submitted_job_outlasts_its_nodes_and_learns_as_on_one(cluster):
+    lacuna, run = cluster.shell, RunFolder.at(f"s3://{BUCKET}/run")
+    (lacuna.folder / "my_noise.py").write_text(NOISER)
+    (lacuna.folder / "beside.py").write_text("KEPT = 0.8")
+    (lacuna.folder / "mine.yaml").write_text(
+        "extends: bart-tiny\nobjective: {noiser: 'my_noise.py:noise', online: true}\n"
+        "train: {steps: 100000, lr: 2.0e-5, checkpoint_every: 25, keep_checkpoints: 2}\n"
+        "model: {dropout: 0, layers: 1}"
+    )
+    command = ["run", "mine.yaml", *lacuna.small]
+    elastic = [f"out={run.url}", "cluster.workers=2", "cluster.min_workers=1"]
+    job = lacuna("submit", "--address", cluster.jobs, "--", *command, *elastic).stdout.split()[-1]
+    following = lacuna.start("logs", "--follow", job)
+
+    def await_workers(count):
+        def have_stepped():
+            last = [{"event": None}, *events.read(run)][-1]
+            saved = checkpoint.steps_in(run / "checkpoints")[:1]
+            return last["event"] == "start" and last["workers"] == count and saved > [last["step"]]
+
+        lacuna.wait_for(have_stepped, following, pause=0.5)
+
+    await_workers(2)
+    assert [len(cluster.processes(node, "RayTrainWorker")) for node in (0, 1)] == [1, 1]
+    assert lacuna.json("status", job)["status"] == "RUNNING"
+    cluster.kill(1)
+    await_workers(1)
+    cluster.start(1)
+    await_workers(2)
+    cluster.drain(1)
+    await_workers(1)
+    assert lacuna.json("stop", job)["status"] == "STOPPED"
+
+    happened, metrics = events.read(run), lacuna.metrics(run.url)
+    ends = [event["event"] for event in happened if event["event"] not in ("start", "wait")]
+    assert ends == ["failure", "resize", "preemption", "stop"]
+    for event, following_it in pairwise(happened):
+        if event["event"] in ("resize", "preemption"):
+            assert following_it["step"] == event["step"]  # no step was lost
+    assert checkpoint.newest_sound(run / "checkpoints", print).step == len(metrics)
+    said = following.communicate(timeout=60)[0]
+    assert f"with a checkpoint of step {len(metrics)}" in said
+
+    lacuna(*command, "out=alone", f"train.stop_at={len(metrics)}")
+    for there, here in zip(metrics, lacuna.metrics("alone"), strict=True):
+        assert (there["batch"], there["loss"]) == (here["batch"], approx(here["loss"], abs=1e-4))
+
+    lacuna("report", run.url)
+    stored = [storage.read(run / name) for name in ("recipe.yaml", "lacuna.log", "report.html")]
+    for content in (said.encode(), *stored, *cluster.files()):
+        assert SECRET.encode() not in content and cluster.token.encode() not in content

@@ -27,13 +27,12 @@ def command(lacuna, tmp_path, texts, pieces):
 def start_dask(lacuna, workers):
     [port] = free_ports(1)
     lacuna.environment["PYTHONPATH"] += f":{ROOT}"
-    program, quiet = [sys.executable, "-P", "-m"], ["--host=127.0.0.1", "--no-dashboard"]
+    program, quiet = (
+        [sys.executable, "-P", "-m"],
+        ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"],
+    )
     lacuna.environment["DASK_LOGGING__DISTRIBUTED"] = "error"
-    scheduler = [
-        "distributed.cli.dask_scheduler",
-        f"--port={port}",
-        "--dashboard-address=127.0.0.1:0",
-    ]
+    scheduler = ["distributed.cli.dask_scheduler", f"--port={port}"]
     lacuna.start(*scheduler, *quiet, program=program)
     worker = [
         "distributed.cli.dask_worker",
@@ -68,7 +67,7 @@ def test_shards_are_the_same_on_any_runner(lacuna, tmp_path, command):
 def test_it_needs_no_torch(lacuna, tmp_path):
     listed = (ROOT / "configs/launchers/data-prep-requirements.txt").read_text().splitlines()
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    absent = ("torch", "deepspeed", "ray", "webdataset", "jinja2", "tensorboard")
+    absent = ("torch", "deepspeed", "ray", "webdataset", "jinja2", "matplotlib", "tensorboard")
     assert [line for line in listed if line[0] != "#"] == [
         n for n in needs if not n.startswith(absent)
     ]

@@ -69,6 +69,9 @@ class Cluster:
         )
         stack.callback(shell.kill_all)
         (self._folder / "s3").mkdir()
+        self.unshared = self._folder / "unshared"
+        """If the nodes are apart, the second has a folder of its own at this path."""
+        self.unshared.mkdir()
         shell.prefix = _inside(self._pids[0])
         s3 = running_s3(self._folder / "s3", self.hosts[0], shell.prefix, self._enter_head)
         self.s3 = stack.enter_context(s3)
@@ -116,6 +119,9 @@ class Cluster:
 
     def _ray(self, node, *arguments, **environment):
         command = [*_inside(self._pids[node]), sys.executable, "-m", "ray.scripts.scripts"]
+        if node and self.apart:
+            hide = 'mount -t tmpfs own "$0" && exec "$@"'
+            command = ["unshare", "--mount", "sh", "-c", hide, self.unshared, *command]
         with open(log := self._folder / "ray.log", "w") as file:
             done = subprocess.run(
                 [*command, *arguments],
@@ -134,6 +140,11 @@ class Cluster:
                 if process.environ().get("TEST_NODE") == str(node):
                     found.append(process)
         return found
+
+    def files(self):
+        """The content of all that Ray has written on both nodes."""
+        paths = (path for node in "01" for path in (self._folder / node).rglob("*"))
+        return (path.read_bytes() for path in paths if path.is_file())
 
     def kill(self, node):
         for process in self.processes(node):

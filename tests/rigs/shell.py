@@ -32,6 +32,7 @@ class Shell:
             "PYTHONPATH": str(Path(__file__).parent / "guard"),
             "OUTSIDE_CALLS": str(folder / "outside-calls"),
             "TEST_MARK": self._mark,
+            "XDG_STATE_HOME": str(folder / "home/state"),
             "SPT_NOENV": "1",  # or Ray's process titles overwrite the mark
         }
 
@@ -62,12 +63,12 @@ class Shell:
     def url(self, run):
         return run if "://" in run else str(self.folder / run)
 
-    def wait_for(self, condition, process=None, seconds=200):
+    def wait_for(self, condition, process=None, seconds=200, pause=0.05):
         deadline = time.monotonic() + seconds
         while not condition():
             assert process is None or process.poll() is None, process.communicate()
             assert time.monotonic() < deadline
-            time.sleep(0.05)
+            time.sleep(pause)
 
     def processes(self, title=""):
         """The live ones that these commands started."""

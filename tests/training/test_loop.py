@@ -60,6 +60,17 @@ def test_recomputing_changes_nothing_even_with_dropout(new_run, pool, zero):
     assert recomputed.train(pool(2)).column("loss") == approx(expected, abs=1e-6)
 
 
+@pytest.mark.parametrize("zero", [1, 2, 3])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 2e-2)])
+def test_an_offloaded_optimizer_follows_a_plain_loop(new_run, pool, zero, precision, tolerance):
+    run = new_run("bart", zero=zero, precision=precision, steps=9, micro_batch_size=2)
+    for offload, stop in [(True, 3), (False, 6), (True, None)]:
+        run.changed(offload=offload, stop_at=stop).train(pool(2))
+    losses, norms, _ = plain_loop(run)
+    assert run.column("loss") == approx(losses, abs=tolerance)
+    assert run.column("grad_norm") == approx(norms, rel=0.05)
+
+
 def run_with_fp16(place, device, job, function=run_loop, *arguments):
     from deepspeed.accelerator import get_accelerator
 

@@ -191,3 +191,13 @@ def test_from_two_workers_to_one_to_three(new_run, pool, family):
         run.changed(zero=zero, stop_at=stop).train(pool(workers))
     assert run.column("loss") == approx(whole.train(pool(1)).column("loss"), abs=1e-4)
     assert run.column("batch") == whole.column("batch")
+
+
+def test_tensorboard_shows_each_step_once_after_going_back(run, pool):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    checkpoint.remove(run.job.checkpoints, 6)
+    run.train(pool(2))
+    shown = EventAccumulator(f"{run.recipe.out}/tensorboard").Reload().Scalars("loss")
+    assert [point.step for point in shown] == run.column("step")
+    assert [point.value for point in shown] == approx(run.column("loss"))

@@ -1,5 +1,7 @@
 """Linear layers on the machine's fastest matrix multiplication."""
 
+import time
+from functools import cache
 from typing import Any
 
 import torch
@@ -59,3 +61,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     bias = None if bias is None else autocast(bias)
     flat = _Linear.apply(autocast(x).reshape(-1, x.shape[-1]), autocast(weight), bias)
     return flat.view(*x.shape[:-1], len(weight))
+
+
+@cache
+def peak_flops(device: torch.device, precision: str) -> float:
+    """The best of a few large products. It is only reported, and decides nothing."""
+    half = precision != "fp32" and (device.type == "cuda" or machine.has_bf16(device))
+    size, times = 8192 if device.type == "cuda" else 1024, []
+    square = torch.rand(size, size, device=device).to(torch.bfloat16 if half else torch.float32)
+    square = square.half() if half and not machine.has_bf16(device) else square
+    for _ in range(5):
+        began = time.perf_counter()
+        product(square, square)[0, 0].item()
+        times.append(time.perf_counter() - began)
+    return 2 * size**3 / min(times)

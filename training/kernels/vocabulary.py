@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from training.kernels.linear import autocast, product, uses_onednn
-
-CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}
+from training.memory import CHUNK_LOGITS
 
 
 def cross_entropy(

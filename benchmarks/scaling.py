@@ -1,0 +1,181 @@
+"""Weak scaling to two workers, what Ray costs beside `torchrun`, and `plan`'s memory estimates.
+
+Run it as `python -m benchmarks.scaling [CASE…]`. `namespaces` needs the right to make them.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.alone import Alone
+from data_prep.manifest import Manifest
+from pipeline import launching, log, planning, scaling
+from pipeline.capacity import ALLOCATOR
+from pipeline.learning import job_of
+from pipeline.recipe import Recipe, load
+from pipeline.run_folder import RunFolder
+from pipeline.synthetic import write_synthetic_shards
+from training import worker
+from training.job import Job
+
+Figures = dict[str, Any]
+
+_COMMON = ["train.precision=fp32", "cluster.device=cpu", "cluster.cores=1", "data.seq_len=128"]
+_SCALED = ["model.layers=8", "model.hidden=512", "model.heads=8", "tokenizer.vocab_size=16000"]
+"""34M parameters."""
+_SIZES = {
+    "bert, 11M": ["bert-tiny", "model.layers=4", "model.hidden=384", "train.batch_size=32"],
+    "bart, 53M": ["bart-tiny", *_SCALED, "model.layers=6", "train.batch_size=8"],
+    "gpt2, 124M": ["gpt2-small", "train.batch_size=4"],
+}
+_EACH, _STEPS = 8, 4
+
+
+def _recipe(out: str, name: str, *words: str) -> Recipe:
+    return load(name, [*_COMMON, *words, f"out={out}"])
+
+
+def _job(recipe: Recipe, steps: int) -> Job:
+    run = RunFolder.at(recipe.out)
+    manifest = Manifest.load(run / "shards") if run.has_shards else None
+    job = job_of(recipe, run, manifest or write_synthetic_shards(recipe, run / "shards"))
+    return scaling.trial_job(job, recipe.train.batch_size, steps)
+
+
+def _trial(recipe: Recipe, steps: int, ray: Any, work: Any = worker.time_steps) -> Figures:
+    size = recipe.train.batch_size
+    timed = partial(work, {str(size): _job(recipe, steps)})
+    events = launching.errand(timed, recipe.cluster, recipe.out, ray)
+    return scaling.summary(events, size) | {"events": events}
+
+
+def _scaled(out: str, workers: int, zero: int) -> Recipe:
+    split = (
+        f"cluster.workers={workers}",
+        f"train.batch_size={_EACH * workers}",
+        f"train.zero={zero}",
+    )
+    return _recipe(out, "gpt2-tiny", *_SCALED, *split)
+
+
+def efficiency(out: str, ray: Any) -> Iterator[Figures]:
+    """The lone worker is timed before and after, since the machine's speed drifts."""
+    before = _trial(_scaled(out, 1, 2), _STEPS, ray)["tokens_per_s"]
+    pairs = {zero: _trial(_scaled(out, 2, zero), _STEPS, ray) for zero in (1, 2, 3)}
+    after = _trial(_scaled(out, 1, 2), _STEPS, ray)["tokens_per_s"]
+    for zero, pair in pairs.items():
+        ratio = round(pair["tokens_per_s"] / (before + after), 3)
+        yield {"zero": zero, "efficiency": ratio, "alone": [before, after], **pair["shares"]}
+
+
+def _with_ray_s_time(jobs: dict[str, Job], place: Any) -> None:
+    """Also emits, at each step, the CPU time of the driver and of Ray's own processes so far."""
+    emit, driver = place.emit, psutil.Process().parents()[1]
+    others = [p for p in (driver, *driver.children(True)) if "TrainWorker" not in str(p.cmdline())]
+
+    def counting(event: Figures) -> None:
+        seconds = 0.0
+        for process in others:
+            with suppress(psutil.Error):
+                seconds += sum(process.cpu_times()[:2])
+        emit(event | {"others_s": seconds, "at": time.perf_counter()})
+
+    place.emit = counting
+    worker.time_steps(jobs, place)
+
+
+def overhead(out: str, ray: Any) -> Iterator[Figures]:
+    """Ray, torchrun, torchrun, Ray."""
+    recipe, times = _scaled(out, 2, 2), {"ray": [], "torchrun": []}  # type: ignore[var-annotated]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", "-m", "benchmarks.scaling", f"--torchrun={out}"]
+    for side in ("ray", "torchrun", "torchrun", "ray"):
+        if side == "ray":
+            events = ours = _trial(recipe, _STEPS + 2, ray, _with_ray_s_time)["events"][:-1]
+        else:
+            environment = os.environ | ALLOCATOR | ray[0] | {"OMP_NUM_THREADS": "1"}
+            subprocess.run(command, env=environment, check=True)
+            events = json.loads(Path(out, "events.json").read_text())[:-1]
+        times[side] += [event["step_s"] for event in events[scaling.WARM_UP :]]
+    medians = {side: round(statistics.median(found), 3) for side, found in times.items()}
+    used, passed = (ours[-1][key] - ours[scaling.WARM_UP][key] for key in ("others_s", "at"))
+    yield {
+        "step_s": medians,
+        "range_s": {side: [round(min(t), 2), round(max(t), 2)] for side, t in times.items()},
+        "ratio": round(medians["ray"] / medians["torchrun"], 3),
+        "share_of_two_cores_in_ray_and_driver": round(used / passed / 2, 4),
+    }
+
+
+def _under_torchrun(out: str) -> None:
+    events: list[Figures] = []
+    store = f"{out}/store-{os.getppid()}"
+    place = Alone(None, events.append, lambda _: store, int(os.environ["RANK"]), 2, 2)
+    worker.time_steps({"": _job(_scaled(out, 2, 2), _STEPS + 2)}, place)
+    if not place.rank:
+        Path(out, "events.json").write_text(json.dumps(events))
+
+
+def memory(out: str, ray: Any) -> Iterator[Figures]:
+    for size, words in _SIZES.items():
+        for zero in (1, 3):
+            recipe = _recipe(f"{out}/{size}", *words, "cluster.workers=2", f"train.zero={zero}")
+            planned = planning.plan(recipe, "cpu")["chosen"]["memory_bytes"] >> 20
+            measured = _trial(recipe, 1, ray)["peak_bytes"] >> 20
+            ratio = round(planned / measured, 2)
+            yield {"size": size, "zero": zero, "plan_mb": planned, "mb": measured, "ratio": ratio}
+
+
+def namespaces(out: str) -> Iterator[Figures]:
+    from tests.rigs.nodes import running_cluster
+    from tests.rigs.shell import Shell
+
+    shell = Shell(Path(out), None)
+    with running_cluster(shell) as cluster:
+        words = [*_COMMON, *_SCALED, f"cluster.address={cluster.address}", "out=s3://lacuna/run"]
+        words += [f"train.batch_size={_EACH}", f"--steps={_STEPS}"]
+        _, pair = shell.json("scale", "gpt2-tiny", *words)
+        yield {"apart": cluster.apart, "efficiency": pair["efficiency"], **pair["shares"]}
+
+
+def main() -> None:
+    cases: dict[str, Callable[..., Iterator[Figures]]] = {
+        case.__name__: case for case in (efficiency, overhead, memory, namespaces)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"some of {', '.join(cases)}")
+    parser.add_argument("--torchrun", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.torchrun:
+        return _under_torchrun(arguments.torchrun)
+    if unknown := set(arguments.cases) - set(cases):
+        parser.error(f"no such case: {', '.join(unknown)}")
+    wanted, shown = arguments.cases or list(cases), os.fdopen(os.dup(1), "w", buffering=1)
+
+    def run(name: str, *more: Any) -> None:
+        with tempfile.TemporaryDirectory() as out:
+            for figures in cases[name](out, *more):
+                print(json.dumps({"case": name} | figures), file=shown)
+
+    if "namespaces" in wanted:
+        run("namespaces")
+    if rest := [name for name in wanted if name != "namespaces"]:
+        with log.silenced(), launching.joined(_scaled("unused", 2, 2).cluster) as ray:
+            for name in rest:
+                run(name, ray)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Line charts, as SVG."""
+
+import io
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+_MOST_POINTS = 1000
+_STYLE = {
+    "text.parse_math": False,  # labels are the user's text
+    "svg.hashsalt": "lacuna",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "font.size": 9,
+}
+
+
+class Line(NamedTuple):
+    label: str
+    points: Sequence[tuple[float, float]]
+    colour: int = 0
+    style: str = "-"
+
+
+class Chart(NamedTuple):
+    title: str
+    lines: list[Line]
+    across: str = "Step"
+    from_zero: bool = True
+    percent: bool = False
+    marks: Sequence[int] = ()
+    """Places to draw a vertical line."""
+
+
+def svg(*charts: Chart) -> bytes:
+    """Side by side."""
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(5.4 * len(charts), 3.1), layout="constrained")
+        for axes, chart in zip(
+            figure.subplots(1, len(charts), squeeze=False)[0], charts, strict=True
+        ):
+            lines = [line for line in chart.lines if line.points]
+            drawn = [
+                axes.plot(*_thinned(line.points).T, line.style, color=f"C{line.colour}", ms=4)[0]
+                for line in lines
+            ]
+            for mark in chart.marks:
+                axes.axvline(mark, color="grey", linestyle=":", linewidth=1)
+            axes.set_title(chart.title, loc="left", fontweight="bold")
+            axes.set(xlabel=chart.across, ylim=(0 if chart.from_zero else None, None))
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+            if chart.percent:
+                axes.yaxis.set_major_formatter(PercentFormatter(1))
+            if len(lines) > 1:
+                axes.legend(drawn, [line.label for line in lines], frameon=False)
+        figure.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None})
+    return content.getvalue()
+
+
+def _thinned(points: Sequence[tuple[float, float]]) -> np.ndarray:
+    """The means of neighbours."""
+    groups = np.array_split(np.array(points, float), min(len(points), _MOST_POINTS))
+    return np.array([group.mean(0) for group in groups])

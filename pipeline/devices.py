@@ -1,0 +1,67 @@
+"""What `lacuna plan` knows of devices."""
+
+import re
+import subprocess
+from contextlib import suppress
+from typing import NamedTuple
+
+from data_prep import host
+from data_prep.errors import InputError
+
+_GIB = 1 << 30
+
+
+class Device(NamedTuple):
+    name: str
+    memory: int
+    flops: float
+    """The maker's dense peak in `precision`."""
+    precision: str = "bf16"
+    utilisation: float = 0.4
+    """An assumption, not a measurement."""
+
+    @property
+    def kind(self) -> str:
+        return "cpu" if self.name == "cpu" else "cuda"
+
+
+GPUS = {
+    device.name: device
+    for device in (
+        Device("b200", 178 * _GIB, 2250e12),
+        Device("h200", 140 * _GIB, 989e12),
+        Device("h100", 79 * _GIB, 989e12),
+        Device("a100", 79 * _GIB, 312e12),
+        Device("a100-40", 39 * _GIB, 312e12),
+        Device("l40s", 44 * _GIB, 362e12),
+        Device("rtx4090", 23 * _GIB, 165e12),
+        Device("l4", 22 * _GIB, 121e12),
+        Device("v100", 15 * _GIB, 125e12, "fp16"),
+        Device("t4", 14 * _GIB, 65e12, "fp16"),
+    )
+}
+_CORE_FLOPS = 80e9
+"""Two AVX2 units at 2.5 GHz."""
+
+
+def find(name: str | None, workers: int, cores: int | None, wanted: str) -> Device:
+    """`wanted` is `cluster.device`."""
+    name = name.lower() if name else "cpu" if wanted == "cpu" else _own_gpu()
+    if name is None and wanted == "gpu":
+        raise InputError(f"name the GPU to plan for, with --device: {', '.join(GPUS)}")
+    if name in (None, "cpu"):
+        each = cores or host.cores() / workers
+        return Device("cpu", host.memory() // workers, each * _CORE_FLOPS, "fp32", 0.6)
+    if name not in GPUS:
+        raise InputError(f"--device {name} is unknown. These are known: cpu, {', '.join(GPUS)}.")
+    return GPUS[name]
+
+
+def _own_gpu() -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        said = subprocess.run(query, capture_output=True, text=True, check=True, timeout=20).stdout
+        words = re.findall(r"[a-z0-9]+", said.lower().replace("rtx ", "rtx"))
+        known = next((word for word in words if word in GPUS), said.partition("\n")[0] or None)
+        return "a100-40" if known == "a100" and "40gb" in words else known
+    return None

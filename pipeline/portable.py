@@ -1,0 +1,113 @@
+"""A command as another machine can run it: with its recipe, its modules and absolute paths."""
+
+import glob
+import importlib.util
+import os
+from modulefinder import ModuleFinder
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from data_prep import storage
+from data_prep.errors import InputError
+from pipeline.parcel import RECIPE
+from pipeline.recipe import load
+from pipeline.recipe_files import nearest
+
+_WITH_RECIPE = ("run", "prepare", "train", "plan", "scale")
+_OTHERS = ("export", "inspect", "generate", "eval", "report", "doctor", "recipes")
+_ON_WORKERS = ("run", "train", "scale", "doctor")
+_VALUED = ("--device", "--network", "--workers", "--steps")
+_PLACES = {"data": ("input", "prepared", "exclude"), "tokenizer": ("path",), "model": ("init",)}
+
+
+class Command(NamedTuple):
+    words: list[str]
+    recipe: str
+    modules: list[Path]
+    written: list[str]
+    """Where it will write."""
+
+
+def make(words: list[str], modules: list[str]) -> Command:
+    name, *rest = words[1:] if words[0] == "lacuna" and words[1:] else words
+    if name not in (known := (*_WITH_RECIPE, *_OTHERS)):
+        hint = nearest(name, known) or f" These can: {', '.join(known)}."
+        raise InputError(f"{name!r} cannot be submitted.{hint}")
+    sent = [Path(module).expanduser().absolute() for module in modules]
+    if absent := [path for path in sent if not path.exists()]:
+        raise InputError(f"--module {absent[0]} does not exist")
+    here = ["cluster.address=auto"] * (name in _ON_WORKERS)
+    if name not in _WITH_RECIPE:
+        words, written = _absolute_words(name, rest)
+        return Command([name, *words, *here], "", sent, written)
+
+    end = rest.index("--") if "--" in rest else len(rest)
+    valued = {place + 1 for place, word in enumerate(rest) if word in _VALUED}
+    plain = [w for n, w in enumerate(rest[:end]) if not w.startswith("-") and n not in valued]
+    options = [w for n, w in enumerate(rest) if w.startswith("-") or n in valued or n > end]
+    if not plain:
+        raise InputError(f"name a recipe, as in: lacuna submit -- {name} bart-tiny KEY=VALUE…")
+    recipe = load(plain[0], [*plain[1:], *here])
+    tree = recipe.model_dump(mode="json")
+    tree["out"] = storage.absolute(recipe.out)
+    tree["resume"] = recipe.resume.model_dump() | {
+        "skip": [f"{a}-{b}" for a, b in recipe.resume.skip]
+    }
+    for section, keys in _PLACES.items():
+        for key in keys:
+            tree[section][key] = _absolute(tree[section][key], always=section == "data")
+    if noiser := tree["objective"].get("noiser"):
+        tree["objective"]["noiser"] = _send(noiser, sent)
+    written = [tree["out"]] * (name != "plan")
+    return Command(
+        [name, RECIPE, *options], yaml.safe_dump(tree, allow_unicode=True), sent, written
+    )
+
+
+def _absolute(value: Any, always: bool) -> Any:
+    """What is no path here may be a hub name."""
+    if isinstance(value, list):
+        return [_absolute(entry, always) for entry in value]
+    if isinstance(value, dict):
+        return value | {"path": _absolute(value["path"], always)}
+    return storage.absolute(value) if value and (always or os.path.exists(value)) else value
+
+
+def _absolute_words(name: str, words: list[str]) -> tuple[list[str], list[str]]:
+    found: list[str] = []
+    written = []
+    for before, word in zip(["", *words], words, strict=False):
+        key, equals, value = word.partition("=")
+        if before == "--to":
+            written.append(word := storage.absolute(word))
+        elif equals and key in ("--to", "out"):
+            written.append(value := storage.absolute(value))
+            word = f"{key}={value}"
+        elif glob.glob(word) and not (name == "generate" and found) and word != "lm":
+            word = storage.absolute(word)
+        found.append(word)
+    return found, written
+
+
+def _send(noiser: str, sent: list[Path]) -> str:
+    """Add a noiser's file and the neighbours that it imports, and give its name over there."""
+    module, _, function = noiser.rpartition(":")
+    if not module.endswith(".py"):
+        return noiser
+    file = Path(module)
+    if not file.is_file():
+        raise InputError(f"objective.noiser: {file} does not exist")
+    if importlib.util.find_spec(file.stem.partition(".")[0]) or not file.stem.isidentifier():
+        raise InputError(
+            f"objective.noiser: {file.name} cannot be imported by its name. Rename it."
+        )
+    finder = ModuleFinder([str(file.parent)])
+    try:
+        finder.run_script(str(file))
+    except SyntaxError as error:
+        raise InputError(f"objective.noiser: cannot load {noiser}: {error}") from None
+    paths = (getattr(found, "__file__", None) for found in finder.modules.values())
+    sent += {file.parent / Path(path).relative_to(file.parent).parts[0] for path in paths if path}
+    return f"{file.stem}:{function}"

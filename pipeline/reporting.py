@@ -1,0 +1,105 @@
+"""`lacuna report`: one page that needs nothing else, of one run or several."""
+
+import base64
+import posixpath
+import statistics
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from data_prep import storage
+from data_prep.errors import InputError
+from data_prep.manifest import Manifest
+from data_prep.secrets import hidden
+from pipeline import accounting, charts, events, inspecting, steering
+from pipeline.charts import Chart, Line
+from pipeline.run_folder import RunFolder
+from training.metrics import Record, read_metrics
+
+_EXAMPLES = 3
+
+
+def write(names: list[str], to: str | None) -> str:
+    folders = [RunFolder.at(name) for name in names]
+    short = [posixpath.basename(folder.url) for folder in folders]
+    labels = short if len(set(short)) == len(short) else list(map(hidden, names))
+    runs = [_gather(folder, label) for folder, label in zip(folders, labels, strict=True)]
+    keys = dict.fromkeys(key for run in runs for key in run["recipe"])
+    differing = [key for key in keys if len({str(run["recipe"].get(key)) for run in runs}) > 1]
+    template = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
+    pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    page = pages.from_string(template).render(runs=runs, charts=_charts(runs), differing=differing)
+    if storage.kind(to := to or storage.join(names[0], "report.html")) == "directory":
+        raise InputError(f"--to {to} is a folder. Name a file.")
+    storage.write(to, page.encode(errors="backslashreplace"))
+    return to
+
+
+def _gather(run: RunFolder, label: str) -> dict[str, Any]:
+    recipe, metrics = run.recipe(), read_metrics(run / "metrics.jsonl")
+    manifest = Manifest.load(run / "shards") if run.has_shards else None
+    happened = [
+        (
+            e["time"],
+            e["step"],
+            e["event"],
+            e.get("text") or f"{e['workers']} worker(s), ZeRO {e['zero']}",
+        )
+        for e in events.read(run)
+    ]
+    for entry in steering.history(run):
+        changes = [f"{key}={value}" for key, value in entry["set"].items()]
+        what = ", ".join(["went back"] * entry["went_back"] + changes)
+        happened.append((entry["time"], entry["after"], "steered", what))
+
+    def median(key: str) -> float | None:
+        return (
+            statistics.median(values) if (values := [y for _, y in _points(metrics, key)]) else None
+        )
+
+    return {
+        "label": label,
+        "recipe": {key: value for key, value in recipe.flat().items() if key != "out"},
+        "metrics": metrics,
+        "parameters": manifest and recipe.architecture(manifest.vocabulary).parameters,
+        "last": metrics[-1] if metrics else {},
+        "valid_loss": next((y for _, y in reversed(_points(metrics, "valid_loss"))), None),
+        "tokens_per_s": median("tokens_per_s"),
+        "utilisation": median("utilisation"),
+        "events": sorted(happened, key=lambda event: event[0]),
+        "restarts": [step for _, step, kind, _ in happened if kind == "start"][1:],
+        "manifest": manifest,
+        "accounts": [
+            (e["path"], list(accounting.lines(e))) for e in (manifest.inputs if manifest else [])
+        ],
+        "examples": inspecting.marked(run, inspecting.examples(run, _EXAMPLES)) if manifest else [],
+    }
+
+
+def _points(metrics: list[Record], key: str) -> list[tuple[float, float]]:
+    return [(record["step"], record[key]) for record in metrics if record.get(key) is not None]
+
+
+def _charts(runs: list[dict[str, Any]]) -> dict[str, str]:
+    """Each one's title and picture."""
+
+    def lines(key: str, suffix: str = "", style: str = "-") -> list[Line]:
+        return [
+            Line(run["label"] + suffix, _points(run["metrics"], key), colour, style)
+            for colour, run in enumerate(runs)
+        ]
+
+    wanted = [
+        Chart("Loss", lines("loss") + lines("valid_loss", ", held out", "o"), from_zero=False),
+        Chart("Learning rate", lines("lr")),
+        Chart("Tokens a second", lines("tokens_per_s")),
+        Chart("Utilisation", lines("utilisation"), percent=True),
+        Chart("Gradient norm", lines("grad_norm")),
+    ]
+    marks = runs[0]["restarts"] if len(runs) == 1 else []
+    return {
+        chart.title: base64.b64encode(charts.svg(chart._replace(marks=marks))).decode()
+        for chart in wanted
+        if any(line.points for line in chart.lines)
+    }
