@@ -97,10 +97,14 @@ class Bench:
         return float(output.split()[-1])
 
     def beside_peers(self, algorithm: str, peers: list[str]) -> dict[str, float]:
-        """Megabytes a second."""
-        seconds = {family: self.ours(family, algorithm)[0] for family in RECIPES}
-        seconds |= {name: self.peer(name, algorithm) for name in peers}
-        return {name: round(self.megabytes / took, 1) for name, took in seconds.items()}
+        """Megabytes a second. The machine drifts, so SentencePiece is timed around each side."""
+        raw, figures = [self.peer("sentencepiece", algorithm)], {}
+        for name in (*RECIPES, *peers):
+            took = self.peer(name, algorithm) if name in peers else self.ours(name, algorithm)[0]
+            raw.append(self.peer("sentencepiece", algorithm))
+            figures[name] = round(self.megabytes / took, 1)
+            figures[f"{name}_over_sentencepiece"] = round(sum(raw[-2:]) / 2 / took, 2)
+        return figures | {"sentencepiece": round(self.megabytes * len(raw) / sum(raw), 1)}
 
     def scaling(self) -> dict[str, float]:
         tenth = f"data.input={self._folder}/corpus/0.jsonl"
@@ -121,7 +125,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)}")
     parser.add_argument("--mb", type=int, default=500)
     parser.add_argument("--processes", type=int, default=2)
-    parser.add_argument("--peers", default="sentencepiece,datatrove,datasets")
+    parser.add_argument("--peers", default="datatrove,datasets")
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(unknown)}")

@@ -25,10 +25,11 @@ def _encoding_seconds(tokenizer: str, file: Path) -> float:
 
 
 def raw(corpus: str, tokenizer: str, out: str, processes: int) -> float:
-    """Encoding alone, of texts that are in memory, with nothing kept."""
+    """Encoding alone, of texts in memory: one file for each process, scaled to all files."""
+    files = sorted(Path(corpus).iterdir())
     with multiprocessing.Pool(processes) as pool:
-        seconds = pool.map(partial(_encoding_seconds, tokenizer), Path(corpus).iterdir(), 1)
-    return sum(seconds) / processes
+        seconds = pool.map(partial(_encoding_seconds, tokenizer), files[:processes], 1)
+    return sum(seconds) / len(seconds) * len(files) / processes
 
 
 def datatrove(corpus: str, tokenizer: str, out: str, processes: int) -> float:

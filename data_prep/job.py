@@ -118,6 +118,8 @@ class Job:
         manifest.verify_sizes(self.folder)
         if not self.prepared:
             storage.remove(storage.join(self._tokens, WORK))
+            storage.remove_partials(self._tokens)
+        storage.remove_partials(self.folder)  # of a worker that died and was replaced
         manifest.save(self.folder)
         storage.remove(storage.join(self.folder, WORK))
         return manifest

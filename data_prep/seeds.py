@@ -1,6 +1,7 @@
 """Randomness as a pure function of a key, so that no generator's state is ever saved."""
 
 import hashlib
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,6 +14,12 @@ def derive(*key: int | str) -> int:
 
 def generator(*key: int | str) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(derive(*key)))
+
+
+def generators(numbers: list[int], *key: int | str) -> Iterator[np.random.Generator]:
+    """One for each number. They are made in batches, whose code stays in the processor's cache."""
+    for start in range(0, len(numbers), 256):
+        yield from [generator(*key, number) for number in numbers[start : start + 256]]
 
 
 def permuted(index: int, size: int, *key: int | str) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -178,11 +179,12 @@ class Sharding:
             rows = (online.to_row(window) for _, window in numbered)
             widths = online.widths(objective, self.data.seq_len)
         else:
-            seeded = partial(seeds.generator, *key, "noise")
-            unused = None if objective.noisy else seeded()  # making one takes longer than a row
+            examples = [example for example, _ in numbered]
+            rngs = seeds.generators(examples, *key, "noise")
+            rngs = rngs if objective.noisy else repeat(next(rngs))  # one takes longer than a row
             rows = (
-                objective.row(window, self.vocabulary, unused or seeded(example))
-                for example, window in numbered
+                objective.row(window, self.vocabulary, rng)
+                for (_, window), rng in zip(numbered, rngs, strict=False)
             )
             widths = objective.widths(self.data.seq_len)
         limit = max(self.vocabulary.size, self.data.seq_len)  # rows hold ids and places

@@ -1,10 +1,12 @@
 """The first two stages: the tokenizer and the shards."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import TypeVar
+from unittest import mock
 
 from data_prep import host, seeds
 from data_prep.errors import InputError
@@ -15,12 +17,15 @@ from data_prep.settings import CLEANING, READING
 from data_prep.sources import Source, find_files
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.train import train_draft
-from pipeline import accounting, reusing
+from pipeline import accounting, capacity, reusing
 from pipeline.display import Display
 from pipeline.recipe import Recipe
 from pipeline.run_folder import RunFolder
 
 T = TypeVar("T")
+
+# For the embedded workers, whose pieces then reuse each other's memory without page faults.
+_HEAP = capacity.ALLOCATOR | {"ARROW_DEFAULT_MEMORY_POOL": "system"}
 
 
 def prepare(
@@ -51,7 +56,8 @@ def prepare(
 
         from data_prep.beam import runner
 
-        manifest = runner.run(job, data.processes or host.cores(), options, show)
+        with mock.patch.dict(os.environ, _HEAP | os.environ):
+            manifest = runner.run(job, data.processes or host.cores(), options, show)
     for note in accounting.notes(manifest, run):
         display.note(note)
     if manifest.holdout == "tail":

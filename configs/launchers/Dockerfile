@@ -3,7 +3,6 @@
 # PyTorch's wheel brings CUDA; the host needs only NVIDIA's driver and container toolkit.
 FROM python:3.11-slim
 # g++ compiles the fused blocks, and KubeRay's probes call wget.
-# hadolint ignore=DL3008
 RUN apt-get update && apt-get install -y --no-install-recommends g++ wget \
     && rm -rf /var/lib/apt/lists/*
 COPY . /tmp/lacuna

@@ -40,7 +40,8 @@ def _records(value: Any, raw: Record, reading: Reading) -> Iterator[Record]:
         if _is_too_deep(value):
             raise ValueError(_NESTED)
         found = strings(value) if reading.everything else [text_in(value, reading.data.text_field)]
-        if not (reading.data.repair or reading.everything or is_unicode(found[0])):
+        mended = reading.data.repair or reading.everything
+        if not mended and "\\u" in raw.text and not is_unicode(found[0]):
             raise ValueError("the text holds half of a surrogate pair. data.repair=true mends it.")
     except ValueError as error:
         yield raw._replace(problem=str(error))

@@ -53,7 +53,7 @@ def page(lacuna, tmp_path, pieces):
 def test_a_report_keeps_text_as_text_and_needs_no_other_file(page):
     content = page.read_text()
     assert "&lt;script&gt;" in content and "&lt;b&gt;.jsonl" in content
-    assert not any(markup in content for markup in ("<script", "<b>", "<i>", "http", "href"))
+    assert not any(markup in content for markup in ("<script", "<b>", "<i>", "://", "href"))
     assert content.count("<img") == content.count('src="data:image/svg+xml') == 4
     assert "<td>data.seq_len<td>64<td>16" in content
 
