@@ -88,7 +88,7 @@ class Cluster:
             "RAY_health_check_period_ms": "1000",
             "RAY_health_check_failure_threshold": "3",
             "PYTHONSAFEPATH": "1",
-            "TEST_HOSTS": " ".join(self.hosts),
+            "TEST_HOSTS": " ".join([*self.hosts, "0.0.0.0"]),  # the head's metrics listen there
         }
         if not self.apart:
             shell.environment["GLOO_SOCKET_IFNAME"] = "lo"
