@@ -40,7 +40,10 @@ _SIZES = {
     "bart, 53M": ["bart-tiny", *_SCALED, "model.layers=6", "train.batch_size=8"],
     "gpt2, 124M": ["gpt2-small", "train.batch_size=4"],
 }
-_EACH, _STEPS = 8, 4
+_EACH, _STEPS = 32, 3
+"""Sequences for each worker, as in the tiny recipes; and timed steps."""
+_SHORT = 8
+"""Ray's cost for each step would show most in short ones."""
 
 
 def _recipe(out: str, name: str, *words: str) -> Recipe:
@@ -61,10 +64,10 @@ def _trial(recipe: Recipe, steps: int, ray: Any, work: Any = worker.time_steps) 
     return scaling.summary(events, size) | {"events": events}
 
 
-def _scaled(out: str, workers: int, zero: int) -> Recipe:
+def _scaled(out: str, workers: int, zero: int, each: int = _EACH) -> Recipe:
     split = (
         f"cluster.workers={workers}",
-        f"train.batch_size={_EACH * workers}",
+        f"train.batch_size={each * workers}",
         f"train.zero={zero}",
     )
     return _recipe(out, "gpt2-tiny", *_SCALED, *split)
@@ -98,12 +101,12 @@ def _with_ray_s_time(jobs: dict[str, Job], place: Any) -> None:
 
 def overhead(out: str, ray: Any) -> Iterator[Figures]:
     """Ray, torchrun, torchrun, Ray."""
-    recipe, times = _scaled(out, 2, 2), {"ray": [], "torchrun": []}  # type: ignore[var-annotated]
+    recipe, times = _scaled(out, 2, 2, _SHORT), {"ray": [], "torchrun": []}  # type: ignore[var-annotated]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--master-addr=127.0.0.1", "-m", "benchmarks.scaling", f"--torchrun={out}"]
     for side in ("ray", "torchrun", "torchrun", "ray"):
         if side == "ray":
-            events = ours = _trial(recipe, _STEPS + 2, ray, _with_ray_s_time)["events"][:-1]
+            events = ours = _trial(recipe, 2 * _STEPS, ray, _with_ray_s_time)["events"][:-1]
         else:
             environment = os.environ | ALLOCATOR | ray[0] | {"OMP_NUM_THREADS": "1"}
             subprocess.run(command, env=environment, check=True)
@@ -123,7 +126,7 @@ def _under_torchrun(out: str) -> None:
     events: list[Figures] = []
     store = f"{out}/store-{os.getppid()}"
     place = Alone(None, events.append, lambda _: store, int(os.environ["RANK"]), 2, 2)
-    worker.time_steps({"": _job(_scaled(out, 2, 2), _STEPS + 2)}, place)
+    worker.time_steps({"": _job(_scaled(out, 2, 2, _SHORT), 2 * _STEPS)}, place)
     if not place.rank:
         Path(out, "events.json").write_text(json.dumps(events))
 

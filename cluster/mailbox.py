@@ -39,7 +39,7 @@ class News:
         stalled = self.now - self.moved
 
         def is_frozen(beat: Beat) -> bool:
-            return self.now - beat.heard > max(2, stalled / 2)
+            return self.now - beat.heard > max(2.5, stalled / 2)
 
         beat = min(self.beats.values(), key=lambda b: (not is_frozen(b), b.waiting, b.pulses))
         return beat, "its process does not respond" if is_frozen(beat) else f"it is {beat.where}"

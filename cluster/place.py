@@ -17,7 +17,7 @@ from ray.train.collective import broadcast_from_rank_zero
 from cluster.credentials import borrow
 from cluster.mailbox import Beat, Event
 
-_BEAT_S = 0.5
+_BEAT_S = 1
 _COLLECTIVES = ("torch/distributed/", "deepspeed/comm/")
 _terminated = threading.Event()
 

@@ -4,6 +4,7 @@ Ray Train could restart and resize by itself, but neither saves first.
 """
 
 import itertools
+import os
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from cluster.mailbox import Event, Mailbox, News
 from cluster.nodes import Nodes, await_start
 from cluster.settings import ClusterSettings, WorkerError
 
-_POLL_S = 0.25
+_POLL_S = 0.75
 _STARTING_S = 120
 """Added to the time-out until the first step, for loading and compiling."""
 
@@ -60,11 +61,19 @@ class Supervisor:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._mailbox: Any = ray.remote(num_cpus=0, scheduling_strategy=here)(Mailbox).remote()
         self._counts: Counter[str] = Counter()
+        self._crowded = False
+        last_resort = settings.hang_timeout + 2 * _STARTING_S  # for one that cannot be killed
+        os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(last_resort)
 
     def run(self) -> None:
         """Return when the course is done, or has stopped."""
         for attempt in itertools.count():
-            kind, cause = self._attempt(attempt, self._await_room())
+            try:
+                kind, cause = self._attempt(attempt, nodes := self._await_room())
+            except ray.exceptions.RayActorError:
+                raise WorkerError("one of Ray's own processes died") from None
+            # If no node has just gone, other jobs hold what the workers asked for.
+            self._crowded = kind == "wait" and Nodes.now() == nodes
             if self._course.done or self._course.stopping():
                 return
             self._count(kind, cause)
@@ -100,8 +109,8 @@ class Supervisor:
     def _attempt(self, attempt: int, nodes: Nodes) -> tuple[str, str]:
         """Run one group of workers. Returns the kind and the cause of its end."""
         count, each, course = self._room(nodes), self._each, self._course
-        if "GPU" not in each and not self._settings.cores and not self._counts["wait"]:
-            each = {"CPU": nodes.most_cores(count)}  # unless that met with other jobs
+        if "GPU" not in each and not self._settings.cores and not self._crowded:
+            each = {"CPU": nodes.most_cores(count)}
         self._mailbox.open.remote(attempt)
         threads = {"OMP_NUM_THREADS": str(each["CPU"])} if "CPU" in each else {}
         work = partial(
@@ -120,6 +129,8 @@ class Supervisor:
             hang = hang or (None if done else self._hang(news))
 
         error = finished.exception()
+        if isinstance(error, ray.exceptions.RayActorError):
+            raise error  # Ray Train's controller, which has not given its resources back
         if error and not isinstance(error, WorkerError):
             course.examine(error)
         if hang:
@@ -149,8 +160,10 @@ class Supervisor:
 
     def _hang(self, news: News) -> str | None:
         limit = self._settings.hang_timeout + _STARTING_S * (not news.stepped)
-        if not news.beats or news.now - news.moved < limit:
+        if news.now - news.moved < limit:
             return None
+        if not news.beats:
+            raise WorkerError(f"no worker has started in {limit:g} s")
         beat, doing = news.laggard()
         workers.kill(beat)
         return f"worker {beat.rank} on {beat.host} has hung for {limit:g} s: {doing}"

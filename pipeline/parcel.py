@@ -55,6 +55,8 @@ def unpack() -> list[str]:
     for path, mark in contents["marks"].items():
         if not preflight.sees(mark):
             raise InputError(f"the cluster does not see the local path {path}. {preflight.SHARE}")
+    if not contents["recipe"]:  # the others have checks of their own to come
+        print(preflight.ACCEPTED, flush=True)
     recipe = Path(scratch.own(), "submitted.yaml")
     recipe.write_text(contents["recipe"], "utf-8")
     return [str(recipe) if word == RECIPE else word for word in contents["words"]]

@@ -13,14 +13,8 @@ from training.checkpoint import Checkpoint
 from training.hub.export import CONFIG
 
 _PARTS = (
-    "tokenizer",
-    "shards",
-    "checkpoints",
-    "metrics.jsonl",
-    "model",
-    "init",
-    "tokens",
-    "dropped",
+    *("tokenizer", "tokens", "dropped", "shards", "init", "checkpoints", "model"),
+    *("metrics.jsonl", "events.jsonl", "steering.json"),
 )
 # These change how the work is done, and not what is learnt.
 _FREE = (

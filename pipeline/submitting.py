@@ -1,5 +1,6 @@
 """Commands as jobs on a Ray cluster."""
 
+import math
 import os
 import re
 import shlex
@@ -78,15 +79,16 @@ def submit(words: list[str], address: str | None, modules: list[str], display: D
             _note_of(job).parent.mkdir(parents=True, exist_ok=True)
             _note_of(job).write_text(address)
         display.note(f"Sent {job} to {address}.")
-        _await_checks(client, job, display)
+        # The marks must stay until the job has looked for them.
+        _await_checks(client, job, math.inf if contents["marks"] else _CHECKS_S, display)
     display.note(
         f"Follow it with `lacuna logs --follow {job}`, or end it with `lacuna stop {job}`."
     )
     return job
 
 
-def _await_checks(client: Any, job: str, display: Display) -> None:
-    deadline = time.monotonic() + _CHECKS_S
+def _await_checks(client: Any, job: str, seconds: float, display: Display) -> None:
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         info = client.get_job_info(job)
         said = client.get_job_logs(job) if info.status != "PENDING" else ""

@@ -79,8 +79,8 @@ def peak(
     table = math.prod(arch.outer_shapes()["tokens"])
     logits = min(int(rows * seq_len * predicted) * arch.vocab_size, CHUNK_LOGITS[device])
     buffers = PROCESS + logits * (4 if device == "cpu" and precision == "fp32" else 8) + 4 * table
-    if zero:
-        buffers += 4 * min(count, 2 * BUCKET[device])
+    if zero:  # it flattens what it sends and updates, and the heap keeps the room for that
+        buffers += 4 * min(count, 2 * BUCKET[device]) + 2 * width * count // max(workers, 2)
     elif workers > 1:
         buffers += 4 * min(count, _GATHERED // 2)
     if zero == 3:

@@ -9,7 +9,8 @@ metadata:
 spec:
   entrypoint: >-
     lacuna train s3://my-bucket/runs/mine
-    cluster.address=auto cluster.workers=16 cluster.min_workers=8 cluster.start_timeout=1800
+    cluster.address=auto cluster.device=gpu cluster.start_timeout=1800
+    cluster.workers=16 cluster.min_workers=8
   runtimeEnvYAML: |
     env_vars:
       RAY_JOB_STOP_WAIT_TIME_S: "900"

@@ -20,6 +20,7 @@ _TITLE_ROWS = 50
 
 class Layout(NamedTuple):
     separator: str
+    """With a space after it, if the header has one there."""
     header: list[str]
     """Empty if it has none."""
     column: int
@@ -38,7 +39,7 @@ def read(file: io.TextIOWrapper, sample: str, reading: Reading) -> Iterator[Reco
         raise InputError(f"{reading.url}: {error}") from None
     quoted = data.quotes
     if quoted == "auto":
-        unsure = layout.separator in ("\t", _NONE)
+        unsure = layout.separator[0] in ("\t", _NONE)
         quoted = not unsure or _is_quoted(start[layout.above :], layout)
     reading.found["separator"] = layout.separator.replace(_NONE, "")
     lines = text.lines(file, reading, data.max_record_chars, cut=False)
@@ -47,13 +48,15 @@ def read(file: io.TextIOWrapper, sample: str, reading: Reading) -> Iterator[Reco
             yield raw
         elif reading.everything:
             yield from (Record(raw.number, cell) for cell in cells)
-        elif any(map(str.strip, cells)) and cells != layout.header:  # joined files repeat it
+        elif _is_filled(cells) and cells != layout.header:  # joined files repeat it
             yield Record(raw.number, cells[layout.column])
 
 
 def _reader(lines: Iterable[str], separator: str, quoted: bool = True, strict: bool = False) -> Any:
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=separator, quoting=quoting, strict=strict)
+    spaced = separator.endswith(" ") and len(separator) > 1
+    options = {"quoting": quoting, "strict": strict, "skipinitialspace": spaced}
+    return csv.reader(lines, delimiter=separator[0], **options)
 
 
 def _layout(start: list[str], reading: Reading) -> Layout:
@@ -65,13 +68,16 @@ def _layout(start: list[str], reading: Reading) -> Layout:
         for cells in reader:
             filled = sum(map(bool, cells))
             # Below a row that is as full, the word is a value and not a name.
-            if fullest < max(2, filled) and (column := find_name(field, cells)) is not None:
+            if fullest < max(2, filled) and (column := find_name(field, _bare(cells))) is not None:
                 headers.append(Layout(separator, cells, column, len(cells), reader.line_num))
             fullest = max(fullest, filled)
     if headers and not reading.everything:
         best = min(headers, key=lambda header: (header.above, -header.width))
         if best.width == 1:  # or a title, if a wider table follows
             best = next((h for h in headers if h.width > 1 and _is_regular(start, h)), best)
+        if best.width > 1 and all(name.startswith(" ") for name in best.header[1:]):
+            names = _bare(best.header)
+            return best._replace(separator=f"{best.separator} ", header=names)
         return best._replace(separator=_NONE) if best.width == 1 else best
 
     separator = max(separators, key=lambda each: _usual_width(start, each)[1])
@@ -89,10 +95,18 @@ def _layout(start: list[str], reading: Reading) -> Layout:
 
 def _usual_width(start: list[str], separator: str) -> tuple[int, float]:
     """The number of columns, and the share of the rows that have it."""
-    widths = Counter(len(row) for row in islice(_reader(start, separator), 500) if any(row))
+    widths = Counter(len(row) for row in islice(_reader(start, separator), 500) if _is_filled(row))
     width, rows = (widths.most_common(1) or [(1, 0)])[0]
     share = rows / max(widths.total(), 1)
     return (width, share) if width > 1 and share > 0.5 else (1, 0)
+
+
+def _bare(names: list[str]) -> list[str]:
+    return [name.lstrip(" ").strip('"') for name in names]
+
+
+def _is_filled(cells: list[str]) -> bool:
+    return any(map(str.strip, cells))
 
 
 def _is_regular(start: list[str], layout: Layout) -> bool:
@@ -102,16 +116,17 @@ def _is_regular(start: list[str], layout: Layout) -> bool:
 
 def _is_quoted(start: list[str], layout: Layout) -> bool:
     """Whether a writer put fields in quotes. Many TSV files have them only as text."""
-    plain = [row for row in _reader(start, layout.separator, quoted=False) if row]
+    plain = [row for row in _reader(start, layout.separator, quoted=False) if _is_filled(row)]
     rows: list[list[str]] = []
     reader = _reader(start, layout.separator, strict=True)
     try:
-        rows += (row for row in reader if row)
+        rows += filter(_is_filled, reader)
     except csv.Error:
         if reader.line_num < len(start) or sum(map(len, start)) < 1 << 17:
             return False  # and not just where the sample was cut
-    if layout.width > 1 and any(len(row) != layout.width for row in plain):
-        return all(len(row) == layout.width for row in rows) or len(rows) < len(plain)
+    ragged = [sum(len(row) != layout.width for row in found) for found in (rows, plain)]
+    if ragged[0] != ragged[1]:
+        return ragged[0] < ragged[1]
     if layout.width > 1 and len(rows) < len(plain):
         return False  # quotes would swallow rows that are whole
     cells = [cell for row in plain for cell in row]
@@ -167,7 +182,7 @@ def _rows(
 
 def _check_width(cells: list[str], layout: Layout, reading: Reading) -> None:
     """Empty cells at a row's end may come and go, but the text must be seen to be whole."""
-    if reading.everything or len(cells) == layout.width or not any(map(str.strip, cells)):
+    if reading.everything or len(cells) == layout.width or not _is_filled(cells):
         return
     if any(cells[layout.width :]) or len(cells) < min(layout.column + 2, layout.width):
         raise ValueError(

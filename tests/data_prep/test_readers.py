@@ -83,6 +83,8 @@ FILES = {
     "joined.csv": table(ROWS[:3] + ROWS[:1] + ROWS[3:]).encode(),
     "one-column.csv": table([row[1:2] for row in ROWS]).encode(),
     "a.tsv": table(ROWS, delimiter="\t").encode(),
+    "blank-row.tsv": (table(ROWS, delimiter="\t") + "  \n").encode(),
+    "spaced.csv": table(ROWS, delimiter="~", quoting=csv.QUOTE_ALL).replace("~", ", ").encode(),
     "unicode-text.txt": table(ROWS, delimiter="\t").encode("utf-16"),
     "a.parquet": parquet(),
     "a.warc.wet": wet(),
