@@ -47,7 +47,9 @@ def svg(*charts: Chart) -> bytes:
         ):
             lines = [line for line in chart.lines if line.points]
             drawn = [
-                axes.plot(*_thinned(line.points).T, line.style, color=f"C{line.colour}", ms=4)[0]
+                axes.plot(
+                    *_thinned(line.points).T, line.style, color=f"C{line.colour}", ms=5, mec="k"
+                )[0]
                 for line in lines
             ]
             for mark in chart.marks:

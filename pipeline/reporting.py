@@ -26,7 +26,11 @@ def write(names: list[str], to: str | None) -> str:
     labels = short if len(set(short)) == len(short) else list(map(hidden, names))
     runs = [_gather(folder, label) for folder, label in zip(folders, labels, strict=True)]
     keys = dict.fromkeys(key for run in runs for key in run["recipe"])
-    differing = [key for key in keys if len({str(run["recipe"].get(key)) for run in runs}) > 1]
+    differing = [
+        key
+        for key in keys
+        if any(run["recipe"].get(key) != runs[0]["recipe"].get(key) for run in runs)
+    ]
     template = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     page = pages.from_string(template).render(runs=runs, charts=_charts(runs), differing=differing)
@@ -44,7 +48,7 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
             e["time"],
             e["step"],
             e["event"],
-            e.get("text") or f"{e['workers']} worker(s), ZeRO {e['zero']}",
+            e.get("text") or f"{e['workers']} worker(s), train.zero={e['zero']}",
         )
         for e in events.read(run)
     ]

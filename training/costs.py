@@ -23,8 +23,9 @@ def flops_per_token(arch: Architecture, objective: Objective, seq_len: int) -> f
 
 
 def bytes_sent(parameters: int, zero: int, workers: int, accumulation: int, precision: str) -> int:
-    """By each worker in a step, with ring collectives (Rajbhandari et al., 2020)."""
+    """By each worker in a step, with ring collectives."""
     width = 4 if precision == "fp32" or not zero else 2
-    # A pass scatters the gradients or gathers the weights; an all-reduce is two.
+    # A pass scatters the gradients or gathers the weights; an all-reduce is two, and is
+    # what DeepSpeed uses for the gradients below ZeRO 3.
     passes = [2, 3, 2 * accumulation + 1, 3 * accumulation][zero]
     return passes * width * parameters * (workers - 1) // workers

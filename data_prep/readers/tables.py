@@ -76,8 +76,7 @@ def _layout(start: list[str], reading: Reading) -> Layout:
         if best.width == 1:  # or a title, if a wider table follows
             best = next((h for h in headers if h.width > 1 and _is_regular(start, h)), best)
         if best.width > 1 and all(name.startswith(" ") for name in best.header[1:]):
-            names = _bare(best.header)
-            return best._replace(separator=f"{best.separator} ", header=names)
+            return best._replace(separator=f"{best.separator} ", header=_bare(best.header))
         return best._replace(separator=_NONE) if best.width == 1 else best
 
     separator = max(separators, key=lambda each: _usual_width(start, each)[1])
