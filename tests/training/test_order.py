@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data_prep import packing, storage
-from training.batches import Split
 from training.order import Rows
+from training.split import Split
 
 
 @given(st.integers(1, 200), st.integers(1, 9), st.integers(1, 40))
