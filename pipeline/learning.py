@@ -117,9 +117,9 @@ class _Course:
             checkpoint.remove(root, step)
         if self._resume:
             self._note(f"Resuming from step {self._resume}.")
-        events.record(run, "start", self._resume, workers=workers, zero=self._recipe.train.zero)
         job = job_of(self._recipe, run, self._manifest, self._resume)
         self._ledger = Ledger(job, run / "metrics.jsonl", self._manifest.digest)
+        events.record(run, "start", self._resume, workers=workers, zero=self._recipe.train.zero)
         return partial(work, replace(job, lease=self._lease.url))
 
     def receive(self, event: dict[str, Any]) -> None:
