@@ -55,6 +55,7 @@ class Mailbox:
         if attempt == self._attempt:
             self._news.events.append(event)
             self._news.stepped |= "step" in event
+            self._news.moved = time.monotonic()  # it may come before the beat that would say so
 
     def beat(self, attempt: int, beat: Beat) -> bool:
         """Whether the worker is to save and end."""

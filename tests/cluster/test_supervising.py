@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 
 from cluster.mailbox import Beat, Mailbox, News
@@ -29,6 +31,15 @@ def test_a_worker_of_an_earlier_attempt_is_not_heard():
     mailbox.beat(0, beat(0))
     news = mailbox.take(leave=False)
     assert (news.events, news.beats) == ([{"step": "new"}], {})
+
+
+def test_a_first_step_is_progress_before_any_beat_says_so():
+    mailbox = Mailbox()
+    with mock.patch("time.monotonic", return_value=1e12):
+        mailbox.open(0)
+        mailbox.put(0, {"step": 1})
+        news = mailbox.take(leave=False)
+    assert news.stepped and news.moved == news.now
 
 
 def test_room_and_cores_are_counted_node_by_node():
