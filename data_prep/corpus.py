@@ -63,9 +63,13 @@ class Corpus:
             held += source.size
         return parts
 
+    def _is_finished(self) -> bool:
+        index = Index.find(self.folder)
+        return bool(index and index.key == self.key)
+
     def begin(self) -> list[Step]:
         """Keep what this very work has left before, and give the steps that it still needs."""
-        if (index := Index.find(self.folder)) and index.key == self.key:
+        if self._is_finished():
             return []
         if not storage.exists(self.board.folder):
             storage.remove(storage.join(self.folder, clean_tokens.NAME))
@@ -141,15 +145,15 @@ class Corpus:
             "samples": cleaned.samples.found,
         }
 
-    def _pieces(self) -> dict[str, dict[str, Any]]:
+    def _pieces(self, parts: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
         """What tokenizing each has found, in the corpus's order."""
-        found = {part["pieces"][-1]: part["last"] for part in self._parts_read()}
+        found = {part["pieces"][-1]: part["last"] for part in parts}
         rest = self.board.plan("tokenize")["items"]
         found |= zip(rest, self.board.results("tokenize", rest), strict=True)
         return dict(sorted(found.items()))
 
     def _plan_buckets(self) -> dict[str, Any]:
-        pieces = self._pieces()
+        pieces = self._pieces(self._parts_read())
         keys = sum(piece["keys"] for piece in pieces.values())
         buckets = min(1 + keys // dedup.KEYS_IN_BUCKET, dedup.SLOTS)
         return {"items": list(range(buckets)), "pieces": list(pieces)}
@@ -186,9 +190,10 @@ class Corpus:
 
     def finish(self) -> None:
         """Write what was dropped, and then the index, which makes the tokens count."""
-        if (index := Index.find(self.folder)) and index.key == self.key:
+        if self._is_finished():
             return
-        parts, pieces = self._parts_read(), self._pieces()
+        parts = self._parts_read()
+        pieces = self._pieces(parts)
         sifted = self.data.dedup != "none"
         results = list(pieces.items())
         if sifted:

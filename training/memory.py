@@ -55,6 +55,10 @@ def activations(arch: Architecture, seq_len: int, recompute: bool, device: str) 
     return values * seq_len * (4 if on_cpu else 2)
 
 
+def _offloaded(arch: Architecture, train: TrainSettings, workers: int, device: str) -> int:
+    return 16 * arch.parameters // workers if train.offload and device != "cpu" else 0
+
+
 def stage_of(train: TrainSettings, workers: int, precision: str) -> int:
     """A lone worker in fp32 has nothing to shard and no master copy: ZeRO would only copy."""
     return 0 if workers == 1 and precision == "fp32" and not train.offload else train.zero
@@ -75,7 +79,7 @@ def peak(
     zero, count = stage_of(train, workers, precision), arch.parameters
     width = 4 if precision == "fp32" or not zero else 2
     held = state(arch, zero, workers) - (4 - width) * count // (workers if zero > 2 else 1)
-    offloaded = 16 * count // workers if train.offload and device != "cpu" else 0
+    offloaded = _offloaded(arch, train, workers, device)
     table = math.prod(arch.outer_shapes()["tokens"])
     logits = min(int(rows * seq_len * predicted) * arch.vocab_size, CHUNK_LOGITS[device])
     buffers = PROCESS + logits * (4 if device == "cpu" and precision == "fp32" else 8) + 4 * table
@@ -96,7 +100,7 @@ def most_rows(
     """The largest micro-batch for a worker that has `total` bytes to itself."""
     if train.micro_batch_size:
         return train.micro_batch_size
-    offloaded = 16 * arch.parameters // workers if train.offload and device != "cpu" else 0
+    offloaded = _offloaded(arch, train, workers, device)
     room = (total - PROCESS - state(arch, train.zero, workers) + offloaded) // 2
     fitting = room // activations(arch, seq_len, train.activation_checkpointing, device)
     return max(1, min(fitting, _ENOUGH_TOKENS[device] // seq_len))
