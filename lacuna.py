@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 __all__ = ["InputError", "Result", "run"]
 __version__ = "0.1.0"
@@ -30,6 +31,12 @@ class Result:
     loss: float | None
     valid_loss: float | None
     """The last that was measured."""
+    scores: dict[str, Any] | None = None
+    """A fine-tuned model's, on its validation examples."""
+    comparison: dict[str, Any] | None = None
+    """A student beside its teacher."""
+    stages: dict[str, "Result"] | None = None
+    """Each stage's result, if the recipe has several. The other fields are then the last one's."""
 
 
 def run(recipe: str | os.PathLike[str], overrides: Mapping[str, object] | None = None) -> Result:
@@ -56,7 +63,8 @@ def run(recipe: str | os.PathLike[str], overrides: Mapping[str, object] | None =
     if child.returncode:
         message = answer.get("error", f"lacuna ended with status {child.returncode}")
         raise InputError(message) if child.returncode == 2 else RuntimeError(message)
-    return Result(**answer)
+    stages = {name: Result(**each) for name, each in answer.pop("stages", {}).items()}
+    return Result(**answer, stages=stages or None)
 
 
 def _plain(value: object) -> object:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -60,3 +61,27 @@ def permuted(
         "target_mapping": mapping,
         "labels": labels,
     }
+
+
+def distillation_losses(
+    student: Any, teacher: Any, batch: dict[str, Tensor], temperature: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The soft, hard and cosine loss, in the plain way. `labels` stand where they are predicted."""
+    inputs = dict(batch)
+    labels = inputs.pop("labels")
+    real, last = labels != IGNORED, "hidden_states"
+    if student.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = student.prepare_decoder_input_ids_from_labels(labels)
+        last = "decoder_hidden_states"
+    elif "attention_mask" in inputs:
+        real = inputs["attention_mask"].bool()
+    with torch.no_grad():
+        theirs = teacher(**inputs, output_hidden_states=True)
+    ours = student(**inputs, output_hidden_states=True)
+    log_p = (ours.logits[real] / temperature).log_softmax(-1)
+    q = (theirs.logits[real] / temperature).softmax(-1)
+    return (
+        F.kl_div(log_p, q, reduction="batchmean") * temperature**2,
+        F.cross_entropy(ours.logits.flatten(0, 1), labels.flatten()),
+        1 - F.cosine_similarity(ours[last][-1][real], theirs[last][-1][real]).mean(),
+    )

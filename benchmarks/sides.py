@@ -1,19 +1,23 @@
 """The two sides of the speed benchmark. Each is a process that takes a step when told to."""
 
+import itertools
 import os
 import resource
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 from benchmarks.alone import Alone
 from data_prep.manifest import Manifest
+from data_prep.noise.base import Vocabulary
 from pipeline.learning import job_of
 from pipeline.recipe import Recipe
 from pipeline.run_folder import RunFolder
+from training.families import FAMILIES
 from training.hub.export import config_of
+from training.models.architecture import Architecture
 from training.order import Rows
 
 
@@ -52,22 +56,61 @@ def lacuna(recipe: Recipe, pipe: Connection) -> None:
     work(job_of(recipe, run, Manifest.load(run / "shards")), place)
 
 
-def transformers(recipe: Recipe, pipe: Connection) -> None:
+def _model(recipe: Recipe, arch: Architecture, vocabulary: Vocabulary) -> Any:
+    import transformers as hf
+
+    stored = config_of(recipe.family, arch, vocabulary)
+    config = hf.AutoConfig.for_model(**stored)
+    config.use_cache = False
+    return getattr(hf, stored["architectures"][0])(config)
+
+
+def _model_and_batches(recipe: Recipe) -> tuple[Any, Rows, Callable[..., Any]]:
+    from benchmarks.peer import peer_batch
+
+    manifest = Manifest.load(shards := RunFolder.at(recipe.out) / "shards")
+    model = _model(recipe, recipe.architecture(manifest.vocabulary), manifest.vocabulary)
+    collate = partial(peer_batch, model.config.model_type, recipe.objective, manifest.vocabulary)
+    return model, Rows(shards, manifest, recipe.objective, recipe.seed), collate
+
+
+def plain_distillation(recipe: Recipe, pipe: Connection) -> None:
+    """The same two models, batches and loss, with SDPA and fused AdamW."""
+    import torch
+    import transformers as hf
+
+    from benchmarks.peer import distillation_losses
+
+    assert recipe.imported_teacher
+    train, turns, device = (
+        recipe.train,
+        _Turns(pipe),
+        "cuda" if torch.cuda.is_available() else "cpu",
+    )
+    student, rows, collate = _model_and_batches(recipe)
+    config = FAMILIES["bert"].config(recipe.imported_teacher)
+    teacher = hf.BertForMaskedLM(hf.BertConfig(**config)).eval().requires_grad_(False).to(device)
+    optimizer = torch.optim.AdamW(student.to(device).train().parameters(), 1e-5, fused=True)
+    for first in itertools.count(0, train.batch_size):
+        batch = collate([rows.train(first + row) for row in range(train.batch_size)])
+        batch = {name: tensor.to(device) for name, tensor in batch.items()}
+        with torch.autocast(device, torch.bfloat16, enabled=train.precision != "fp32"):
+            soft, hard, cosine = distillation_losses(student, teacher, batch, 2)
+        (5 * soft + 2 * hard + cosine).backward()
+        torch.nn.utils.clip_grad_norm_(student.parameters(), train.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        turns.next()
+
+
+def transformers(recipe: Recipe, pipe: Connection, has: str) -> None:
     """The same model and batches, with fused AdamW, and SDPA where the class has it."""
     import torch
     import transformers as hf
 
-    from benchmarks.peer import peer_batch
-
     run, train, turns = RunFolder.at(recipe.out), recipe.train, _Turns(pipe)
-    manifest = Manifest.load(run / "shards")
-    arch = recipe.architecture(manifest.vocabulary)
-    stored = config_of(recipe.family, arch, manifest.vocabulary)
-    config = hf.AutoConfig.for_model(**stored)
-    config.use_cache = False
-    model = getattr(hf, stored["architectures"][0])(config)
-    rows = Rows(run / "shards", manifest, recipe.objective, recipe.seed)
-    collate = partial(peer_batch, config.model_type, recipe.objective, manifest.vocabulary)
+    model, rows, collate = _model_and_batches(recipe)
+    precision = "fp32" if has == "defaults" else train.precision
 
     class Corpus(torch.utils.data.IterableDataset):
         def __iter__(self) -> Iterator[Any]:
@@ -88,8 +131,9 @@ def transformers(recipe: Recipe, pipe: Connection) -> None:
         weight_decay=train.weight_decay,
         max_grad_norm=train.clip,
         optim="adamw_torch_fused",
-        bf16=train.precision == "bf16",
-        fp16=train.precision == "fp16",
+        bf16=precision == "bf16",
+        fp16=precision == "fp16",
+        torch_compile=has == "compiled",
         use_cpu=not torch.cuda.is_available(),
         remove_unused_columns=False,
         save_strategy="no",

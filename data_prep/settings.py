@@ -42,10 +42,20 @@ class DataSettings(Settings):
     """The corpus: a file, folder, glob or fsspec URL; or a list of them, or of `{path, weight}`."""
     prepared: str | None = None
     """Another run, in place of `input`: its shards if they fit, else its clean tokens."""
+    train: str | None = None
+    """A task's examples to learn from: a file, folder or glob."""
+    valid: str | None = None
+    """Those to score on; a `holdout` share of `train` when null."""
     format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "wet", "tar"] = "auto"
     """Of the files, or of the members of archives."""
     text_field: str = Field("text", min_length=1)
     """The text's field or column: a name, a dotted path, or a number if there is no header."""
+    pair_field: str | None = None
+    """A task's second text, or its question. This and the next two go by usual names when unset."""
+    label_field: list[str] = Field([])
+    """Its label, tags, answer or target text; for `classify`, also one column for each label."""
+    options_field: list[str] = Field([])
+    """For `choice`: the list of options, or one column for each."""
     text_unit: Literal["file", "block", "line"] = "file"
     """One document of a text file: the whole `file`, a `block` between blank lines, or a `line`."""
     encoding: str = "auto"
@@ -119,6 +129,7 @@ class DataSettings(Settings):
             raise ValueError("should be one character, or tab")
         return value
 
+    _lists = field_validator("label_field", "options_field", mode="before")(listed)
     _quotes = field_validator("quotes", mode="before")(auto_or_bool)
 
     @property

@@ -47,7 +47,8 @@ def check(recipe: Recipe, vocabulary: Vocabulary | None = None) -> None:
             f"enough for {most}. Lower it, or name a cluster in cluster.address."
         )
     arch = recipe.architecture(vocabulary or recipe.expected_vocabulary)
-    needed = workers * (memory.PROCESS + memory.state(arch, recipe.train.zero, workers))
+    teacher = memory.teacher_bytes(recipe.teacher_in(""), recipe.train.precision)
+    needed = workers * (memory.PROCESS + teacher + memory.state(arch, recipe.train.zero, workers))
     if needed > host.memory():
         raise InputError(
             f"cluster.workers={workers} with {arch.parameters:,} parameters at ZeRO "

@@ -21,6 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+_TASKS = "classify, tag, qa, choice, summarize or translate"
 RecipeName = Annotated[
     str, typer.Argument(metavar="RECIPE", help="A YAML file, or a shipped recipe's name.")
 ]
@@ -56,7 +57,7 @@ def _options(
 
 
 def _recipe(name: str, overrides: list[str] | None) -> "Recipe":
-    from pipeline.recipe import load
+    from pipeline.deriving import load
 
     return load(name, overrides or ())
 
@@ -72,10 +73,40 @@ def run(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) 
 
     The stages are the tokenizer, shards, training and export. The same line again resumes.
     """
-    loaded = _recipe(recipe, overrides)
+    from pipeline.recipe_files import read_tree
+
+    if "stages" in (tree := read_tree(recipe, ())):
+        from pipeline import chains, display
+
+        _result(chains.run(chains.resolved(tree, overrides or ()), display.Display()), as_json)
+    else:
+        _run(_recipe(recipe, overrides), as_json)
+
+
+def _run(recipe: "Recipe", as_json: bool) -> None:
     from pipeline import display, stages
 
-    _result(stages.run(loaded, display.Display()), as_json)
+    _result(stages.run(recipe, display.Display()), as_json)
+
+
+@app.command()
+def distill(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
+    """As run, for a student of teacher=MODEL."""
+    from pipeline import deriving
+
+    _run(deriving.derive(deriving.student_tree(recipe, overrides or ())), as_json)
+
+
+@app.command()
+def finetune(
+    task: Annotated[str, typer.Argument(metavar="TASK", help=f"{_TASKS}.")],
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Fine-tune model.init=MODEL on data.train=FILE, score it on data.valid=FILE, and export."""
+    from pipeline import deriving
+
+    _run(deriving.derive(deriving.task_tree(task, overrides or ())), as_json)
 
 
 @app.command()
@@ -136,12 +167,14 @@ def inspect(
 def generate(
     model: Model,
     text: Annotated[str, typer.Argument(metavar="TEXT")],
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most that it adds.")] = 40,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The most that it adds: 40, or as its task has it.")
+    ] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
     seed: Annotated[int, typer.Option(help="For sampling.")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Continue a text, fill its <mask>, or rewrite it."""
+    """Continue a text, fill its <mask>, rewrite it, or do the model's task on it."""
     from pipeline import generating
 
     output = generating.generate(model, text, max_new_tokens, temperature, seed)
@@ -150,26 +183,37 @@ def generate(
 
 @app.command("eval")
 def evaluate(
-    task: Annotated[str, typer.Argument(metavar="TASK", help="lm: the pretraining loss.")],
+    task: Annotated[
+        str, typer.Argument(metavar="TASK", help=f"{_TASKS}; or lm, the pretraining loss.")
+    ],
     model: Model,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="Text, as for data.input.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="The examples; for lm, text.")],
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[data.KEY=VALUE]...", help="How to read it.")
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Keys of data and task.")
+    ] = None,
+    predictions: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Write them there. FILE needs no labels then."),
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Score a model on a file."""
     from data_prep.errors import InputError
-    from pipeline.recipe import data_settings
+    from data_prep.tasks.settings import NAMES
+    from pipeline import deriving, display, evaluating
+    from pipeline.recipe import scoring_settings
 
+    deriving.check_task(task, (*NAMES, "lm"))
+    data, settings = scoring_settings(task, file, overrides or ())
     if task != "lm":
-        raise InputError(f"there is no task {task!r} to score. This works: lm.")
-    data = data_settings(file, overrides or ())
-    from pipeline import display, scoring
+        scores = evaluating.evaluate(model, data, settings, predictions, display.Display())
+    elif predictions:
+        raise InputError("eval lm makes no predictions. `lacuna generate` does.")
+    else:
+        from pipeline import scoring
 
-    scores = scoring.score(model, data, display.Display())
-    lines = (f"{name}: {round(value, 4):,}" for name, value in scores.items())
-    answer(json.dumps(scores) if as_json else "\n".join(lines))
+        scores = scoring.score(model, data, display.Display())
+    answer(json.dumps(scores) if as_json else evaluating.describe(scores, "\n"))
 
 
 @app.command()

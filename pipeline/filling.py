@@ -53,6 +53,6 @@ def _state(
         return model.permute(filled, masked.cumsum(1) * masked, 0 * filled, here, None, 1)[0][0, 0]
     before = int((~masked[0, :place]).nonzero().max())  # the last given token before this run
     run = filled[:, before:place].clone()
-    run[0, 0] = (*vocabulary.tags, vocabulary.eos)[0]
+    run[0, 0] = vocabulary.decoder_start
     encoded = model.encode(filled.masked_fill(masked, vocabulary.mask or 0), None)
     return model.decode(run, encoded, None, torch.arange(before, place, device=run.device))[0, -1]

@@ -1,18 +1,27 @@
 """Trying a model: through `transformers` where that can generate with it."""
 
+import json
 from typing import Any
 
 import torch
 
 from data_prep.errors import InputError
+from data_prep.tasks.fields import Example
+from data_prep.tasks.settings import TaskSettings
 from pipeline.filling import fill
 from pipeline.loading import load
-from training.hub.importing import load_quietly, read_architecture
+from pipeline.predicting import Predictor
+from training.hub.importing import load_quietly, read_model
 
 
-def generate(name: str, text: str, max_new_tokens: int, temperature: float, seed: int) -> str:
-    family, arch = read_architecture(name)
+def generate(
+    name: str, text: str, max_new_tokens: int | None, temperature: float, seed: int
+) -> str:
+    family, arch = read_model(name)
     torch.manual_seed(seed)
+    if arch.head:
+        return _predict(name, arch.head.task, text, max_new_tokens, temperature)
+    max_new_tokens = max_new_tokens or 40
     if family == "mass" or not arch.decoder_layers:
 
         def pick(logits: torch.Tensor) -> torch.Tensor:
@@ -38,6 +47,25 @@ def generate(name: str, text: str, max_new_tokens: int, temperature: float, seed
         **sampling,
     )
     return tokenizer.decode(output[0], skip_special_tokens=True)
+
+
+def _predict(name: str, task: str, text: str, most: int | None, temperature: float) -> str:
+    if task in ("qa", "choice"):
+        raise InputError(f"{name} needs more than a text. Use `lacuna eval {task} --predictions`.")
+    if not text.split():
+        raise InputError("TEXT is empty")
+    predictor = Predictor.load(name, TaskSettings.model_validate({"name": task}), None)
+    if predictor.search and most:
+        predictor.search.update(max_new_tokens=most)
+    if predictor.search and temperature:
+        predictor.search.update(do_sample=True, temperature=temperature, num_beams=1)
+    words = text.split()
+    [found] = predictor.predict(
+        [Example("TEXT", " ".join(words) if task == "tag" else text, words=words)]
+    )
+    if task == "tag":
+        return "\n".join(map("\t".join, zip(words, found["prediction"], strict=True)))
+    return answer if isinstance(answer := found["prediction"], str) else json.dumps(answer)
 
 
 def _load(hf: Any, folder: str) -> tuple[Any, Any]:

@@ -5,13 +5,17 @@ from difflib import SequenceMatcher
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.text import Text
+from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from data_prep import storage
 from data_prep.manifest import Manifest
 from data_prep.noise.base import IGNORED
-from data_prep.tokenizer.folder import load_pipeline
+from data_prep.tasks.head import Head
+from data_prep.tokenizer.folder import SOURCE, load_pipeline
 from pipeline import accounting
 from pipeline.run_folder import RunFolder
 from training.order import Rows
@@ -26,10 +30,10 @@ _STYLES = {"lost": "bold green", "new": "bold red", "special": "blue", "": ""}
 def examples(run: RunFolder, count: int) -> list[Example]:
     """The first that training sees."""
     recipe = run.recipe()
-    rows = Rows(run / "shards", Manifest.load(run / "shards"), recipe.objective, recipe.seed)
-    found = []
+    manifest, noise = Manifest.load(run / "shards"), None if recipe.task.name else recipe.objective
+    rows, found = Rows(run / "shards", manifest, noise, recipe.seed), []
     for row in map(rows.train, range(min(count, rows.per_pass))):
-        given, target = recipe.objective.input_and_target(row)
+        given, target = noise.input_and_target(row) if noise else (row["original"], row["target"])
         arrays = {"original": row["original"], "input": given, "target": target}
         found.append({name: array.tolist() for name, array in arrays.items()})
     return found
@@ -38,18 +42,29 @@ def examples(run: RunFolder, count: int) -> list[Example]:
 def marked(run: RunFolder, found: list[Example]) -> list[dict[str, Spans]]:
     """Each example's sequences as text, with what the noise took away and put in."""
     manifest, tokenizer = Manifest.load(run / "shards"), load_pipeline(run / "tokenizer")
-    special = set(manifest.vocabulary.special)
+    special, source = set(manifest.vocabulary.special), run / f"tokenizer/{SOURCE}"
+    reader = Tokenizer.from_buffer(storage.read(source)) if storage.exists(source) else tokenizer
 
-    def spans(ids: list[int], places: Collection[int], kind: str) -> Spans:
+    def spans(
+        ids: list[int], places: Collection[int], kind: str, by: Tokenizer = tokenizer
+    ) -> Spans:
         stream = DecodeStream(skip_special_tokens=False)
-        texts = (_visible(stream.step(tokenizer, token) or "") for token in ids)
+        texts = (_visible(stream.step(by, token) or "") for token in ids)
         kinds = (kind if n in places else "special" * (t in special) for n, t in enumerate(ids))
         runs = groupby(zip(texts, kinds, strict=True), lambda pair: pair[1])
         return [("".join(text for text, _ in run), kind) for kind, run in runs]
 
-    shown = []
+    shown, head = [], recipe.imported.head if (recipe := run.recipe()).imported else None
     for example in found:
         original, given, target = example["original"], example["input"], example["target"]
+        if head and not head.outputs:
+            shown.append({"input": spans(given, (), "", reader), "target": spans(target, (), "")})
+            continue
+        if head:
+            answer = range(target[0], target[-1] + 1) if head.task == "qa" else ()
+            named = [(_visible(_named(head, target)), "")]
+            shown.append({"input": spans(given, answer, "lost"), "target": named})
+            continue
         lost, new = ({p for p, t in enumerate(target) if t != IGNORED},) * 2
         if IGNORED not in target:
             lost, new = _differences(original, given)
@@ -60,6 +75,15 @@ def marked(run: RunFolder, found: list[Example]) -> list[dict[str, Spans]]:
             lines["target"] = spans([token for token in target if token != IGNORED], (), "")
         shown.append(lines)
     return shown
+
+
+def _named(head: Head, target: list[int]) -> str:
+    if head.kind != "single":
+        values = np.array(target, np.uint32).view(np.float32)
+        return ", ".join(
+            f"{name} {value:g}" for name, value in zip(head.labels, values, strict=True)
+        )
+    return " ".join(head.labels[index] if head.labels else str(index) for index in target)
 
 
 def show(run: RunFolder, found: list[Example], console: Console) -> None:
@@ -74,9 +98,11 @@ def show(run: RunFolder, found: list[Example], console: Console) -> None:
         console.print(accounting.table(manifest))
     for note in accounting.notes(manifest, run):
         console.print(note, markup=False)
-    console.print(f"{_counts(vars(manifest))} from {len(manifest.sources):,} file(s)")
+    if manifest.sources:
+        console.print(f"{_counts(vars(manifest))} from {len(manifest.sources):,} file(s)")
     for split, counts in manifest.splits.items():
-        console.print(f"{split}: {_counts(counts)}, {counts['rows']:,} sequences")
+        cut = f", {counts['cut']:,} cut to length" if "cut" in counts else ""
+        console.print(f"{split}: {_counts(counts)}, {counts['rows']:,} sequences{cut}")
     console.print(f"{len(manifest.train)} copies in {len(manifest.shards)} shards")
 
 

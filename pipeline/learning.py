@@ -16,7 +16,7 @@ from pipeline.display import Display, Update
 from pipeline.lease import Lease
 from pipeline.recipe import Recipe
 from pipeline.run_folder import RunFolder
-from training import checkpoint
+from training import checkpoint, imported
 from training.checkpoint import Checkpoint, DamagedError
 from training.job import Job, Place
 from training.ledger import Ledger
@@ -27,17 +27,23 @@ _READ_BYTES = 1 << 30
 
 
 def job_of(recipe: Recipe, run: RunFolder, manifest: Manifest, resume: int = 0) -> Job:
+    arch, schedule = recipe.architecture(manifest.vocabulary), steering.schedule(run)
+    known = imported.names(run / "init") if arch.source_layers else ()
+    two_steps = known and "source_tokens" not in known  # a new encoder before a trained model
+    frozen = recipe.task.frozen_share * (schedule.first_steps or recipe.train.steps)
     return Job(
-        arch=recipe.architecture(manifest.vocabulary),
+        arch=arch,
         objective=recipe.objective,
         train=recipe.train,
         seq_len=recipe.data.seq_len,
         seed=recipe.seed,
         shards=run / "shards",
         checkpoints=run / "checkpoints",
-        schedule=steering.schedule(run),
+        schedule=schedule,
         init=run / "init" if recipe.imported else None,
         resume=resume,
+        teacher=recipe.teacher_in(run / "teacher"),
+        frozen_steps=int(frozen) if two_steps else 0,
     )
 
 
@@ -61,7 +67,8 @@ def train(recipe: Recipe, run: RunFolder, lease: Lease, display: Display) -> int
 
 def _note_passes(recipe: Recipe, manifest: Manifest, display: Display) -> None:
     passes = recipe.train.steps * recipe.train.batch_size / manifest.splits["train"]["rows"]
-    if recipe.objective.noisy and not recipe.objective.online and passes > len(manifest.train):
+    stored = recipe.objective.noisy and not (recipe.objective.online or recipe.task.name)
+    if stored and passes > len(manifest.train):
         display.note(
             f"Training makes {passes:.1f} passes and outlasts data.noised_copies="
             f"{len(manifest.train)}, so noise will repeat. objective.online=true avoids that."

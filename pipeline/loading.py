@@ -3,17 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from data_prep import storage
-from data_prep.errors import InputError
 from data_prep.noise.base import Objective
 from data_prep.tokenizer import folder as tokenizers
 from pipeline.recipe_files import STORED
 from pipeline.run_folder import RunFolder
 from training.families import FAMILIES
-from training.hub.importing import read_architecture, read_weights
-from training.models.transformer import Transformer
+from training.hub.importing import read_architecture, read_whole
+from training.models.architecture import Architecture
+from training.models.transformer import Transformer, with_weights
 
 
 @dataclass
@@ -25,14 +26,17 @@ class Loaded:
     seq_len: int
 
 
+def on_device(arch: Architecture, weights: dict[str, np.ndarray]) -> Transformer:
+    return with_weights(arch, weights).to("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def model_of(name: str, family: str, arch: Architecture) -> Transformer:
+    return on_device(arch, read_whole(name, FAMILIES[family], arch))
+
+
 def load(name: str) -> Loaded:
     family, arch = read_architecture(name)
-    weights, lacking = read_weights(name, FAMILIES[family], arch)
-    if any(not weight.startswith(("pair", "pooler")) for weight in lacking):
-        raise InputError(f"{name} has no language-model head: it lacks {', '.join(lacking)}")
-    model = Transformer(arch).eval().requires_grad_(False)
-    model.load_state_dict({k: torch.from_numpy(v) for k, v in weights.items()}, strict=False)
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    model = model_of(name, family, arch)
     if storage.exists(storage.join(name, STORED)):
         recipe = RunFolder.at(name).recipe()
         return Loaded(model, tokenizers.from_path(name), recipe.objective, recipe.data.seq_len)

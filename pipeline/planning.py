@@ -1,6 +1,7 @@
 """What a recipe will take, without allocating it."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from data_prep.errors import InputError
@@ -38,7 +39,8 @@ def plan(recipe: Recipe, device_name: str | None = None, network: float = 100) -
     arch, train, cluster = recipe.architecture(vocabulary), recipe.train, recipe.cluster
     device = devices.find(device_name, cluster.workers, cluster.cores, cluster.device)
     tokens = train.steps * train.batch_size * recipe.data.seq_len
-    flops = tokens * costs.flops_per_token(arch, recipe.objective, recipe.data.seq_len)
+    teacher = recipe.teacher_in("")
+    flops = tokens * costs.flops_per_token(arch, recipe.objective, recipe.data.seq_len, teacher)
 
     def option(**changes: Any) -> dict[str, Any]:
         changed = recipe.model_copy(update={"train": train.model_copy(update=changes)})
@@ -63,7 +65,7 @@ def plan(recipe: Recipe, device_name: str | None = None, network: float = 100) -
     corpus = _corpus(recipe, vocabulary)
     return {
         "family": recipe.model.family,
-        "parameters": arch.parameters,
+        "parameters": replace(arch, projection=None).parameters,
         "vocabulary": arch.vocab_size,
         "tokens": tokens,
         "flops": flops,
@@ -85,7 +87,8 @@ def _option(
 ) -> dict[str, Any]:
     train, workers, seq_len = recipe.train, recipe.cluster.workers, recipe.data.seq_len
     precision = device.precision if train.precision == "auto" else train.precision
-    most = memory.most_rows(arch, train, seq_len, workers, device.kind, device.memory)
+    teacher = memory.teacher_bytes(recipe.teacher_in(""), precision)
+    most = memory.most_rows(arch, train, seq_len, workers, device.kind, device.memory - teacher)
     split = Split.of(train.batch_size, workers, most)
     peak = memory.peak(
         arch,
@@ -97,6 +100,7 @@ def _option(
         device=device.kind,
         precision=precision,
     )
+    peak = peak._replace(state=peak.state + teacher)
     sent = costs.bytes_sent(arch.parameters, train.zero, workers, split.accumulation, precision)
     slow = 15 if precision == "fp32" and device.kind != "cpu" else 1  # without tensor cores
     computing = slow * flops / (workers * device.flops * device.utilisation)

@@ -11,15 +11,17 @@ import yaml
 
 from data_prep import storage
 from data_prep.errors import InputError
+from pipeline import chains
+from pipeline.deriving import is_derived, student_tree, task_tree
 from pipeline.parcel import RECIPE
-from pipeline.recipe import load
-from pipeline.recipe_files import nearest
+from pipeline.recipe import from_tree
+from pipeline.recipe_files import Tree, nearest, read_tree
+from pipeline.run_folder import PATHS
 
-_WITH_RECIPE = ("run", "prepare", "train", "plan", "scale")
+_WITH_RECIPE = ("run", "prepare", "train", "distill", "finetune", "plan", "scale")
 _OTHERS = ("export", "inspect", "generate", "eval", "report", "doctor", "recipes")
-_ON_WORKERS = ("run", "train", "scale", "doctor")
+_ON_WORKERS = ("run", "train", "distill", "finetune", "scale", "doctor")
 _VALUED = ("--device", "--network", "--workers", "--steps")
-_PLACES = {"data": ("input", "prepared", "exclude"), "tokenizer": ("path",), "model": ("init",)}
 
 
 class Command(NamedTuple):
@@ -49,21 +51,38 @@ def make(words: list[str], modules: list[str]) -> Command:
     options = [w for n, w in enumerate(rest) if w.startswith("-") or n in valued or n > end]
     if not plain:
         raise InputError(f"name a recipe, as in: lacuna submit -- {name} bart-tiny KEY=VALUE…")
-    recipe = load(plain[0], [*plain[1:], *here])
-    tree = recipe.model_dump(mode="json")
-    tree["out"] = storage.absolute(recipe.out)
-    tree["resume"] = recipe.resume.model_dump() | {
-        "skip": [f"{a}-{b}" for a, b in recipe.resume.skip]
-    }
-    for section, keys in _PLACES.items():
-        for key in keys:
-            tree[section][key] = _absolute(tree[section][key], always=section == "data")
-    if noiser := tree["objective"].get("noiser"):
-        tree["objective"]["noiser"] = _send(noiser, sent)
+    tree = _tree(name, plain[0], [*plain[1:], *here])
+    tree["out"] = storage.absolute(tree["out"])
+    for run in tree.get("stages", {name: tree}).values():
+        _make_portable(run, sent)
+    name = "run" if name == "finetune" else name
     written = [tree["out"]] * (name != "plan")
     return Command(
         [name, RECIPE, *options], yaml.safe_dump(tree, allow_unicode=True), sent, written
     )
+
+
+def _tree(command: str, first: str, overrides: list[str]) -> Tree:
+    """Checked as far as can be without another model, which may lie only on the cluster."""
+    if command in ("distill", "finetune"):
+        tree = (student_tree if command == "distill" else task_tree)(first, overrides)
+    elif command == "run" and "stages" in (tree := read_tree(first, ())):
+        return chains.resolved(tree, overrides)
+    else:
+        tree = read_tree(first, overrides)
+    if not is_derived(tree):
+        from_tree(tree)
+    return tree
+
+
+def _make_portable(tree: Tree, sent: list[Path]) -> None:
+    for key in PATHS:
+        section, _, name = key.rpartition(".")
+        keys = tree.get(section) or {} if section else tree
+        if (value := keys.get(name)) and not str(value).startswith("@"):
+            keys[name] = _absolute(value, always=section == "data")
+    if noiser := (tree.get("objective") or {}).get("noiser"):
+        tree["objective"]["noiser"] = _send(noiser, sent)
 
 
 def _absolute(value: Any, always: bool) -> Any:
@@ -80,12 +99,12 @@ def _absolute_words(name: str, words: list[str]) -> tuple[list[str], list[str]]:
     written = []
     for before, word in zip(["", *words], words, strict=False):
         key, equals, value = word.partition("=")
-        if before == "--to":
+        if before in ("--to", "--predictions"):
             written.append(word := storage.absolute(word))
-        elif equals and key in ("--to", "out"):
+        elif equals and key in ("--to", "--predictions", "out"):
             written.append(value := storage.absolute(value))
             word = f"{key}={value}"
-        elif glob.glob(word) and not (name == "generate" and found) and word != "lm":
+        elif glob.glob(word) and not (name == "generate" and found) and (found or name != "eval"):
             word = storage.absolute(word)
         found.append(word)
     return found, written

@@ -20,6 +20,8 @@ from data_prep.secrets import hidden
 _STDOUT, _STDERR = os.dup(1), os.dup(2)
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _reasons: list[str] = []
+PARENT, STAGE = "LACUNA_PARENT", "LACUNA_STAGE"
+"""Set for a command whose caller waits for its answer; and whose caller also shows its error."""
 
 
 def _write(descriptor: int, text: str) -> None:
@@ -33,7 +35,7 @@ def answer(text: str) -> None:
 
 def run_command(command: Callable[[], None], as_json: bool) -> NoReturn:
     interrupt_on_signals()
-    if parent := os.environ.pop("LACUNA_PARENT", None):
+    if parent := os.environ.pop(PARENT, None):
         threading.Thread(target=_follow, args=[int(parent)], daemon=True).start()
     status, message = _outcome(command)
     for number in _SIGNALS:
@@ -44,7 +46,9 @@ def run_command(command: Callable[[], None], as_json: bool) -> NoReturn:
     if message:
         _end_children()
         with suppress(OSError):
-            _write(_STDERR, f"lacuna: {(message := hidden(message))}")
+            message = hidden(message)
+            if STAGE not in os.environ:
+                _write(_STDERR, f"lacuna: {message}")
             if as_json and parent:
                 answer(json.dumps({"error": message}))
     scratch.clear()

@@ -14,20 +14,25 @@ from data_prep.errors import InputError
 from data_prep.noise.base import Objective, Vocabulary
 from data_prep.secrets import hidden
 from data_prep.settings import DataSettings, Settings, TokenizerSettings
+from data_prep.tasks.settings import TaskSettings
 from pipeline.recipe_files import VERSION, Tree, nearest, overridden, read_tree
 from training.families import FAMILIES
 from training.families.base import Family
+from training.job import Teacher
 from training.models.architecture import Architecture
-from training.settings import ModelSettings, ResumeSettings, TrainSettings
+from training.settings import DistillSettings, ModelSettings, ResumeSettings, TrainSettings
 
 SECTIONS: dict[str, type[BaseModel]] = {
     "data": DataSettings,
     "tokenizer": TokenizerSettings,
     "model": ModelSettings,
+    "distill": DistillSettings,
+    "task": TaskSettings,
     "train": TrainSettings,
     "cluster": ClusterSettings,
     "resume": ResumeSettings,
 }
+NO_TEACHER = "teacher is not set. Add teacher=MODEL: a run's folder, a model's, or a hub name."
 
 
 class Recipe(Settings):
@@ -35,14 +40,21 @@ class Recipe(Settings):
     """The run's folder; `runs/` and the recipe's name by default."""
     seed: int = 0
     """Decides the holdout, the noise, the order, the first weights and dropout."""
+    edition: int = Field(1, ge=1, le=2)
+    """The `-tiny` recipes set 2; 1 gives their earlier, AdamW settings. A run keeps its own."""
+    teacher: str | None = None
+    """Train a student of this run, `transformers` folder or hub name."""
     data: DataSettings
     tokenizer: TokenizerSettings
     model: ModelSettings
     objective: SerializeAsAny[Objective]
+    distill: DistillSettings
+    task: TaskSettings
     train: TrainSettings
     cluster: ClusterSettings
     resume: ResumeSettings = Field(exclude=True)  # a request, not a part of the stored recipe
     imported: Architecture | None = Field(None, exclude=True)
+    imported_teacher: Architecture | None = Field(None, exclude=True)
 
     @property
     def family(self) -> Family:
@@ -59,6 +71,13 @@ class Recipe(Settings):
             return replace(self.imported, vocab_size=size, dropout=self.model.dropout)
         return self.family.architecture(self.model, vocabulary)
 
+    def teacher_in(self, folder: str) -> Teacher | None:
+        arch = self.imported_teacher
+        return Teacher(folder, arch, self.distill) if arch else None
+
+    def changed(self, section: str, **keys: Any) -> "Recipe":
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
+
     def flat(self) -> dict[str, Any]:
         return dict(_flatten(self.model_dump()))
 
@@ -68,28 +87,44 @@ class Recipe(Settings):
 
 
 def load(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
+    """One that says all itself. `deriving.load` also asks a teacher or a task's model."""
     return from_tree(read_tree(recipe, overrides))
 
 
-def data_settings(file: str, overrides: Sequence[str]) -> DataSettings:
-    """For a command that reads text without a recipe."""
-    tree = overridden({"data": {"input": file}}, overrides)
-    if list(tree) != ["data"] or not isinstance(tree["data"], dict):
-        raise InputError("only keys of data can be set here, as in data.text_field=body")
-    _check_keys(tree, {"data": DataSettings})
-    return _validate(DataSettings, tree["data"], "data.")
+def scoring_settings(
+    task: str, file: str, overrides: Sequence[str]
+) -> tuple[DataSettings, TaskSettings]:
+    """For a command that reads a file without a recipe."""
+    own = {} if task == "lm" else {"name": task}
+    tree = overridden({"data": {"input": file}, "task": own}, overrides)
+    if list(tree) != ["data", "task"] or not all(isinstance(each, dict) for each in tree.values()):
+        raise InputError("only keys of data and task can be set here, as in data.text_field=body")
+    _check_keys(tree, {"data": DataSettings, "task": TaskSettings})
+    data = _validate(DataSettings, tree["data"], "data.")
+    return data, _validate(TaskSettings, tree["task"] | own, "task.")
+
+
+def with_sections(tree: Tree) -> Tree:
+    """A copy that has each section, and only keys that some family knows."""
+    tree = dict(tree)
+    if "stages" in tree:
+        raise InputError("this recipe has stages, and only `lacuna run` takes it. Name one's run.")
+    for name in [*SECTIONS, "objective"]:
+        if not isinstance(section := {} if tree.get(name) is None else tree[name], dict):
+            raise InputError(f"{name} is a section: set a key in it, as {name}.KEY=VALUE")
+        tree[name] = dict(section)
+    _check_keys(tree, SECTIONS)
+    return tree
 
 
 def from_tree(tree: Tree) -> Recipe:
-    tree = dict(tree)
-    for name in [*SECTIONS, "objective"]:
-        tree[name] = {} if tree.get(name) is None else tree[name]
-        if not isinstance(tree[name], dict):
-            raise InputError(f"{name} is a section: set a key in it, as {name}.KEY=VALUE")
+    tree = with_sections(tree)
     family = tree["model"].get("family")
     named = FAMILIES.get(family) if isinstance(family, str) else None
     sections = SECTIONS | ({"objective": _objective(tree)} if named else {})
     _check_keys(tree, sections)
+    if not named and family is None and tree["distill"]:
+        raise InputError(NO_TEACHER)
     if not named:
         problem = "is not set" if family is None else f"cannot be {reprlib.repr(family)}"
         raise InputError(f"model.family {problem}. The families are {', '.join(FAMILIES)}.")
@@ -128,6 +163,8 @@ def _check_family(recipe: Recipe) -> None:
                 raise InputError(f"model.{key} works for {name}, not {recipe.model.family}")
     if not recipe.model.init and (problem := recipe.family.problem(recipe.model)):
         raise InputError(problem)
+    if recipe.model.reset and not (recipe.model.init or recipe.teacher):
+        raise InputError("model.reset needs model.init or a teacher, whose shape it keeps")
     entries, tags = recipe.data.paths, recipe.objective.tags
     if tags and entries and len(tags) != len(entries):
         raise InputError("objective.languages must name one language for each entry of data.input")
@@ -142,7 +179,11 @@ def _flatten(tree: Tree) -> Iterator[tuple[str, Any]]:
 
 
 def _check_keys(tree: Tree, sections: dict[str, type[BaseModel]]) -> None:
-    known = [name for name in Recipe.model_fields if name not in (*sections, "imported")]
+    known = [
+        name
+        for name in Recipe.model_fields
+        if name not in sections and not name.startswith("imported")
+    ]
     known += [f"{name}.{key}" for name, kind in sections.items() for key in kind.model_fields]
     for key, _ in _flatten(tree):
         section, _, last = key.rpartition(".")

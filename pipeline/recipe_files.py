@@ -76,10 +76,24 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 
 def read_tree(recipe: str, overrides: Sequence[str]) -> Tree:
-    url = _locate(recipe, "")
-    tree = _read(url, ())
+    """A run keeps to the edition of the shipped recipes with which it began."""
+    tree = _tree(recipe, overrides, "")
+    if "edition" not in tree or not isinstance(tree["out"], str):
+        return tree
+    stored = storage.join(tree["out"], STORED)
+    if storage.exists(stored) and storage.read(stored).startswith(b"version: "):
+        tree["edition"] = parse(stored).get("edition", "1")
+    edition = str(overridden({"edition": tree["edition"]}, overrides)["edition"])
+    return _tree(recipe, overrides, edition) | {"edition": edition}
+
+
+def _tree(recipe: str, overrides: Sequence[str], edition: str) -> Tree:
+    url = _locate(recipe, "", edition)
+    tree = _read(url, (), edition)
     folder, name = posixpath.split(url)
-    if name == STORED and storage.exists(storage.join(folder, "tokenizer/lacuna.json")):
+    stages = tree["stages"] if isinstance(tree.get("stages"), dict) else ()
+    marks = ["tokenizer/lacuna.json", *(f"{stage}/{STORED}" for stage in stages)]
+    if name == STORED and any(storage.exists(storage.join(folder, mark)) for mark in marks):
         tree["out"] = folder or "."  # a run's own recipe means that run, wherever it is now
     tree.setdefault("out", f"runs/{posixpath.splitext(name)[0]}")
     return overridden(tree, overrides)
@@ -93,35 +107,52 @@ def overridden(tree: Tree, overrides: Sequence[str]) -> Tree:
                 f"{override!r} is not of the form KEY=VALUE, as in train.steps=200. "
                 "Put a glob, or a path with spaces, in quotes."
             )
-        _put(tree, key, _value(text))
+        put(tree, key, _value(text))
     return tree
 
 
-def _locate(name: str, beside: str) -> str:
+def _locate(name: str, beside: str, edition: str) -> str:
     local = "://" not in name and not name.startswith(("/", "~"))
     url = storage.join(beside, name) if beside and local else name
     if storage.kind(url) == "file":
         return url
     if name in shipped():
-        return str(SHIPPED / f"{name}.yaml")
+        earlier = SHIPPED / f"edition-{edition}" / f"{name}.yaml"
+        return str(earlier if edition.isdecimal() and earlier.exists() else SHIPPED / earlier.name)
     if storage.exists(storage.join(url, STORED)):
         return storage.join(url, STORED)
     hint = nearest(name.removesuffix(".yaml"), shipped()) or " `lacuna recipes` lists them."
     raise InputError(f"{url} is neither a file nor a shipped recipe.{hint}")
 
 
-def _read(url: str, children: tuple[str, ...]) -> Tree:
+def _read(url: str, children: tuple[str, ...], edition: str) -> Tree:
     if storage.absolute(url) in children:
         raise InputError(f"{url}: `extends` goes round in a circle")
     own = parse(url)
-    tree: Tree = {}
-    if (parent := own.pop("extends", None)) is not None:
-        if not isinstance(parent, str):
+
+    def parent(of: Tree) -> Tree:
+        if (name := of.pop("extends", None)) is None:
+            return {}
+        if not isinstance(name, str):
             raise InputError(f"{url}: `extends` must be one recipe's name or path")
-        tree = _read(_locate(parent, posixpath.dirname(url)), (*children, storage.absolute(url)))
-    for key, value in own.items():
-        _put(tree, str(key), value)
-    return tree
+        found = _locate(name, posixpath.dirname(url), edition)
+        return _read(found, (*children, storage.absolute(url)), edition)
+
+    tree = parent(own)
+    if isinstance(stages := own.get("stages"), dict):  # theirs stay apart, as `base`
+        for name, stage in stages.items():
+            if isinstance(stage, dict) and "extends" in stage:
+                stages[name] = stage = dict(stage)
+                stage["base"] = parent(stage)
+    return merged(tree, own)
+
+
+def merged(*trees: Tree) -> Tree:
+    """Later ones win, key by key."""
+    whole: Tree = {}
+    for key, value in (item for tree in trees for item in tree.items()):
+        put(whole, str(key), value)
+    return whole
 
 
 def parse(url: str) -> Tree:
@@ -154,12 +185,22 @@ def _value(text: str) -> Any:
     return text
 
 
-def _put(tree: Tree, key: str, value: Any) -> None:
+def put(tree: Tree, key: str, value: Any) -> None:
     """Set a dotted key. A section is merged into the one that is there."""
     head, dot, rest = key.partition(".")
     if dot:
         value = {rest: value}
-    if isinstance(value, dict):
+    if head == "stages" and isinstance(value, dict):
+        stages = tree[head] = dict(tree[head]) if isinstance(tree.get(head), dict) else {}
+        for path, inner in value.items():
+            name, dot, rest = str(path).partition(".")
+            own, old = {rest: inner} if dot else inner, stages.get(name)
+            stages[name] = (
+                merged(old or {}, own)
+                if isinstance(own, dict) and isinstance(old, dict | None)
+                else own
+            )
+    elif isinstance(value, dict):
         section = tree[head] = dict(tree[head]) if isinstance(tree.get(head), dict) else {}
         section.update({str(name): inner for name, inner in value.items()})
     elif value is not None or not isinstance(tree.get(head), dict):  # `train:` alone says nothing

@@ -12,7 +12,7 @@ from data_prep import storage
 from data_prep.errors import InputError
 from data_prep.manifest import Manifest
 from data_prep.secrets import hidden
-from pipeline import accounting, charts, events, inspecting, steering
+from pipeline import accounting, charts, concluding, events, inspecting, steering
 from pipeline.charts import Chart, Line
 from pipeline.run_folder import RunFolder
 from training.metrics import Record, read_metrics
@@ -21,6 +21,8 @@ _EXAMPLES = 3
 
 
 def write(names: list[str], to: str | None) -> str:
+    to = to or storage.join(names[0], "report.html")
+    names = [each for name in names for each in _runs_in(name)]
     folders = [RunFolder.at(name) for name in names]
     short = [posixpath.basename(folder.url) for folder in folders]
     labels = short if len(set(short)) == len(short) else list(map(hidden, names))
@@ -31,13 +33,22 @@ def write(names: list[str], to: str | None) -> str:
         for key in keys
         if any(run["recipe"].get(key) != runs[0]["recipe"].get(key) for run in runs)
     ]
+    measures = list(dict.fromkeys(name for run in runs for name in run.get("scores", ())))
     template = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    page = pages.from_string(template).render(runs=runs, charts=_charts(runs), differing=differing)
-    if storage.kind(to := to or storage.join(names[0], "report.html")) == "directory":
+    page = pages.from_string(template).render(
+        runs=runs, charts=_charts(runs), differing=differing, measures=measures
+    )
+    if storage.kind(to) == "directory":
         raise InputError(f"--to {to} is a folder. Name a file.")
     storage.write(to, page.encode(errors="backslashreplace"))
     return to
+
+
+def _runs_in(name: str) -> list[str]:
+    """Of a chain, the stages that have begun."""
+    stages = (storage.join(name, stage) for stage in RunFolder.at(name).stages())
+    return [stage for stage in stages if RunFolder.at(stage).is_ours()] or [name]
 
 
 def _gather(run: RunFolder, label: str) -> dict[str, Any]:
@@ -63,6 +74,7 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
         )
 
     return {
+        **concluding.stored(run),
         "label": label,
         "recipe": {key: value for key, value in recipe.flat().items() if key != "out"},
         "metrics": metrics,

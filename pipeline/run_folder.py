@@ -13,8 +13,9 @@ from training.checkpoint import Checkpoint
 from training.hub.export import CONFIG
 
 _PARTS = (
-    *("tokenizer", "tokens", "dropped", "shards", "init", "checkpoints", "model"),
+    *("tokenizer", "tokens", "dropped", "shards", "init", "teacher", "checkpoints", "model"),
     *("metrics.jsonl", "events.jsonl", "steering.json"),
+    *("scores.json", "predictions.jsonl", "comparison.json"),
 )
 # These change how the work is done, and not what is learnt.
 _FREE = (
@@ -35,8 +36,11 @@ _FREE = (
     "train.eval_every",
     "train.stop_at",
 )
-_IN_SHARDS = ("seed", "data.", "tokenizer.", "objective.", "model.family")
-_PATHS = ("data.input", "tokenizer.path", "model.init", "data.prepared", "data.exclude")
+_IN_SHARDS = ("seed", "data.", "tokenizer.", "objective.", "model.family", "task.")
+PATHS = (
+    *("data.input", "data.prepared", "data.exclude", "data.train", "data.valid"),
+    *("tokenizer.path", "model.init", "teacher"),
+)
 
 
 @dataclass(frozen=True)
@@ -72,12 +76,20 @@ class RunFolder:
             raise InputError(f"{self.shown} has no checkpoint of step {step}. It has: {listed}.")
         return Checkpoint.open(self / "checkpoints", step)
 
+    def stages(self) -> list[str]:
+        """The names of its runs, if it is a chain's folder."""
+        return list(parse(self / STORED).get("stages", ())) if self.is_ours() else []
+
     def recipe(self) -> Recipe:
         if not storage.exists(self / STORED):
             raise InputError(f"{self.shown} is not a run's folder: it has no {STORED}")
+        if stages := self.stages():
+            raise InputError(f"{self.shown} holds several runs. Name one: {', '.join(stages)}.")
         recipe = from_tree(parse(self / STORED))
-        arch = imported.architecture(self / "init") if recipe.model.init else None
-        return recipe.model_copy(update={"imported": arch})
+        start = imported.describe(self / "init") if recipe.model.init or recipe.teacher else None
+        teacher = imported.describe(self / "teacher") if recipe.teacher else None
+        copies = {"imported": start and start.arch, "imported_teacher": teacher and teacher.arch}
+        return recipe.model_copy(update=copies)
 
     def reconcile(self, recipe: Recipe) -> Recipe:
         """The recipe to go on with, unless it differs in a key that finished work rests on."""
@@ -85,7 +97,7 @@ class RunFolder:
             raise InputError(f"out={self.shown}: the workers cannot see this process's memory")
         if storage.kind(self.url) == "file":
             raise InputError(f"out={self.shown} is a file. Name a folder.")
-        if not self._is_ours():
+        if not self.is_ours():
             if found := [name for name in (STORED, *_PARTS) if storage.exists(self / name)]:
                 raise InputError(
                     f"out={self.shown} is not a run's folder, yet holds its own {found[0]}, which "
@@ -115,7 +127,7 @@ class RunFolder:
             )
         return recipe
 
-    def _is_ours(self) -> bool:
+    def is_ours(self) -> bool:
         url = self / STORED
         return storage.exists(url) and storage.read(url).startswith(b"version: ")
 
@@ -130,7 +142,7 @@ def _same(key: str, old: Any, new: Any) -> bool:
         return True  # the default of runs whose shards have version 1
     if key == "objective.noiser" and old and new:  # its file may lie elsewhere on another machine
         return len({re.split(r"[/.]", name.replace(".py:", ":"))[-1] for name in (old, new)}) == 1
-    return old == new or bool(key in _PATHS and old and new and places(old) == places(new))
+    return old == new or bool(key in PATHS and old and new and places(old) == places(new))
 
 
 def _shown(value: Any) -> str:

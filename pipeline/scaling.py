@@ -31,6 +31,8 @@ def counts(text: str) -> list[int]:
 
 def scale(recipe: Recipe, workers: list[int], steps: int, display: Display) -> list[Result]:
     """Weak scaling keeps each worker's batch, and strong scaling the global one."""
+    if recipe.teacher or recipe.task.name:
+        raise InputError("scale times pretraining. Give it a recipe without a teacher or a task.")
     each = -(-recipe.train.batch_size // recipe.cluster.workers)
     recipe, vocabulary = planning.shaped(recipe)
     most = recipe.cluster.model_copy(update={"workers": workers[-1], "min_workers": None})
@@ -48,7 +50,8 @@ def scale(recipe: Recipe, workers: list[int], steps: int, display: Display) -> l
         preflight.announce(display)
         cluster = _with_fixed_cores(recipe.cluster)
         try:
-            job = job_of(recipe, folder, write_synthetic_shards(recipe, folder / "shards"))
+            manifest = write_synthetic_shards(recipe, folder / "shards")
+            job = replace(job_of(recipe, folder, manifest), init=None)  # any weights take as long
             for count in workers:
                 display.note(f"Timing {count} worker{'s' * (count > 1)}.")
                 batches = {"weak": each * count, "strong": recipe.train.batch_size}

@@ -21,6 +21,7 @@ from pipeline.display import Display
 from pipeline.loading import load
 from training.models.transformer import Transformer
 from training.order import Rows
+from training.tasks.base import tensors
 from training.tasks.pretrain import pretraining_task
 
 _BATCH_TOKENS = 4096
@@ -79,9 +80,8 @@ def _as_in_training(model: Transformer, job: Job) -> Iterator[Score]:
     for start in range(0, rows.per_pass, size):
         batch = list(map(rows.train, range(start, min(start + size, rows.per_pass))))
         arrays, counts, _ = task.collate(batch, len(batch))
-        inputs = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
         with torch.no_grad():
-            loss = float(task.losses(model, inputs)[0])
+            loss = float(task.losses(model, tensors(arrays, device))[0])
         yield loss, counts[0]
 
 

@@ -13,6 +13,7 @@ from data_prep.noise.custom import load_noiser
 from data_prep.sources import Source, expand, find_sources
 from pipeline import (
     capacity,
+    concluding,
     exporting,
     learning,
     log,
@@ -21,6 +22,7 @@ from pipeline import (
     reusing,
     starting,
     steering,
+    tasking,
 )
 from pipeline.display import Display
 from pipeline.lease import Lease
@@ -64,12 +66,15 @@ def _opened(
 ) -> Iterator[tuple[Recipe, RunFolder, list[Source], Lease]]:
     """Nothing is written before the checks that need no long work have passed."""
     folder = RunFolder.at(recipe.out)
-    recipe = folder.reconcile(starting.with_shape(recipe, folder))
+    recipe, examples = starting.with_shape(recipe, folder), None
+    if recipe.task.name:
+        recipe, examples = tasking.fit(recipe, folder, display)
+    recipe = folder.reconcile(recipe)
     if trains and not folder.has_model:
         capacity.check(recipe)
     if noiser := getattr(recipe.objective, "noiser", None):
         load_noiser(noiser)
-    finished = folder.has_shards or (folder.has_model and not recipe.data.input)
+    finished = examples or folder.has_shards or (folder.has_model and not recipe.data.input)
     sources = []
     if not finished and recipe.data.prepared:
         reusing.check(recipe, folder)
@@ -87,6 +92,9 @@ def _opened(
         preflight.announce(display)
         with log.kept_in(folder):
             starting.store_weights(recipe, folder, display)
+            if examples and not folder.has_shards:
+                tasking.write(recipe, folder, examples)
+            del examples
             yield recipe, folder, sources, lease
 
 
@@ -110,6 +118,11 @@ def _leased(run: RunFolder, display: Display) -> Iterator[Lease]:
 def _shards(
     recipe: Recipe, run: RunFolder, sources: list[Source], options: Sequence[str], display: Display
 ) -> Manifest:
+    if recipe.task.name:
+        display.note(
+            tasking.describe(manifest := Manifest.load(run / "shards"), recipe.data.seq_len)
+        )
+        return manifest
     from pipeline import preparing
 
     if run.has_shards:
@@ -127,6 +140,7 @@ def _model(recipe: Recipe, run: RunFolder, lease: Lease, display: Display) -> di
         display.note("This run is finished already.")
     elif (step := learning.train(recipe, run, lease, display)) == recipe.train.steps:
         storage.remove(run / "model")  # what an interrupted export left
+        concluding.forget(run)
         exporting.export(recipe, run, run.checkpoint(step), run / "model")
 
     records = [record for record in read_metrics(run / "metrics.jsonl") if record["step"] <= step]
@@ -135,11 +149,15 @@ def _model(recipe: Recipe, run: RunFolder, lease: Lease, display: Display) -> di
     figures = {"loss": loss, "held-out loss": held_out}
     shown = "".join(f", {name} {value:.3f}" for name, value in figures.items() if value is not None)
     display.note(f"Step {step} of {recipe.train.steps}{shown}.")
-    if run.has_model:
-        text = "It is a <mask> of" if "mask" in recipe.objective.needs else "It is a"
-        display.note(f"The model is in {storage.join(run.shown, 'model')}. Try it:")
-        display.note(f"  lacuna generate {shlex.quote(run.shown)} {shlex.quote(text)}")
-    else:
+    result = {"out": run.url, "model": None, "step": step, "loss": loss, "valid_loss": held_out}
+    if not run.has_model:
         display.note("Stopped at train.stop_at. The same command with train.stop_at=null goes on.")
-    model = run / "model" if run.has_model else None
-    return {"out": run.url, "model": model, "step": step, "loss": loss, "valid_loss": held_out}
+        return result
+    result |= {"model": run / "model"} | concluding.conclude(recipe, run, display)
+    display.note(f"The model is in {storage.join(run.shown, 'model')}. Try it:")
+    if task := recipe.task.name:
+        display.note(f"  lacuna eval {task} {shlex.quote(run.shown)} FILE --predictions new.jsonl")
+    else:
+        text = "It is a <mask> of" if "mask" in recipe.objective.needs else "It is a"
+        display.note(f"  lacuna generate {shlex.quote(run.shown)} {shlex.quote(text)}")
+    return result

@@ -1,54 +1,183 @@
-"""`model.init`: a run that takes its shape, tokenizer and first weights from another model."""
+"""A run that takes its shape, tokenizer and first weights from `model.init` or its teacher."""
+
+from dataclasses import replace
+
+import numpy as np
 
 from data_prep.errors import InputError
+from data_prep.noise.base import Vocabulary
+from data_prep.tasks.head import Head
+from data_prep.tasks.settings import WRITING
+from data_prep.tokenizer import folder as tokenizers
+from pipeline.deriving import Describe, describer
 from pipeline.display import Display
 from pipeline.recipe import Recipe, check_lengths
 from pipeline.run_folder import RunFolder
 from training import imported
 from training.families import FAMILIES
-from training.hub.importing import read_architecture, read_weights
+from training.hub.importing import read_architecture, read_model, read_weights, read_whole
+from training.imported import Described
+from training.models import student
+from training.models.architecture import Architecture, Stack
 
 
-def with_shape(recipe: Recipe, run: RunFolder) -> Recipe:
-    """The recipe with the shape and the tokenizer of its `model.init`."""
-    if not (source := recipe.model.init):
+def with_shape(recipe: Recipe, run: RunFolder, describe: Describe | None = None) -> Recipe:
+    """The recipe with the shape and the tokenizer of those models. A task's head comes later."""
+    init, describe = recipe.model.init, describe or describer(run, bool(recipe.task.name))
+    if not (source := recipe.teacher or init):
         return recipe
     if recipe.tokenizer.path not in (None, source):
-        raise InputError("model.init brings its own tokenizer, so tokenizer.path must be null")
-    # Once it has learnt, the run's own copy holds; another `model.init` is then refused by key.
-    arch = imported.architecture(run / "init", None if run.has_learnt else source)
-    if arch is None:
-        family, arch = read_architecture(source)
-        kind = FAMILIES[family].model_type
-        fitting = [name for name, f in FAMILIES.items() if f.exporter(arch).model_type == kind]
-        if recipe.model.family not in fitting:
-            raise InputError(
-                f"model.init={source} is a {family} model, which model.family="
-                f"{recipe.model.family} does not fit. Use a recipe of {' or '.join(fitting)}."
-            )
-    shape = {
-        "layers": max(arch.stacks.values()),
-        "hidden": arch.hidden,
-        "heads": arch.heads,
-        "ffn": arch.ffn,
-        "max_positions": arch.positions,
-        **{key: getattr(arch, key) for key in recipe.family.own_keys},
-    }
-    tokenizer = {"path": source, "vocab_size": max(arch.vocab_size, 300)}
-    changes = {
-        "imported": arch,
-        "model": recipe.model.model_copy(update=shape),
-        "tokenizer": recipe.tokenizer.model_copy(update=tokenizer),
-    }
+        key = "the teacher" if recipe.teacher else "model.init"
+        raise InputError(f"{key} brings its own tokenizer, so tokenizer.path must be null")
+    teacher = describe(source, "teacher") if recipe.teacher else None
+    if init:
+        arch = _fitting(recipe, init, describe(init, "init"))
+        recipe = recipe.changed("model", **_shape(arch, recipe))
+    else:
+        assert teacher
+        arch = _student(recipe, teacher.arch)
+    recipe = recipe.changed(
+        "tokenizer",
+        path=source,
+        vocab_size=max((teacher.arch if teacher else arch).vocab_size, 300),
+    )
+    if teacher:
+        _check_teacher(recipe, teacher.arch, arch)
+        projected = recipe.distill.taught and arch.hidden != teacher.arch.hidden
+        arch = replace(arch, projection=teacher.arch.hidden if projected else None)
+    changes = {"imported": arch, "imported_teacher": teacher and teacher.arch}
     return check_lengths(recipe.model_copy(update=changes))
 
 
+def _fitting(recipe: Recipe, source: str, model: Described) -> Architecture:
+    family, arch = model.family or recipe.model.family, model.arch
+    kind = FAMILIES[family].exporter(arch).model_type
+    fitting = [name for name, f in FAMILIES.items() if f.exporter(arch).model_type == kind]
+    if recipe.model.family not in fitting:
+        raise InputError(
+            f"model.init={source} is a {family} model, which model.family="
+            f"{recipe.model.family} does not fit. Use a recipe of {' or '.join(fitting)}."
+        )
+    if arch.source_layers and recipe.task.name != "translate":
+        raise InputError(f"model.init={source} has a source encoder, so it can only translate")
+    return arch
+
+
+def _shape(arch: Architecture, recipe: Recipe) -> dict[str, object]:
+    layers = arch.encoder_layers or arch.decoder_layers
+    own = {key: getattr(arch, key) for key in recipe.family.own_keys}
+    if own.get("decoder_layers") == layers:
+        own["decoder_layers"] = None
+    sizes = {"layers": layers, "hidden": arch.hidden, "heads": arch.heads, "ffn": arch.ffn}
+    return sizes | {"max_positions": arch.positions} | own
+
+
+def _student(recipe: Recipe, teacher: Architecture) -> Architecture:
+    usual = recipe.family.architecture(recipe.model, Vocabulary(0, (), 0, 0, 0))
+    arch = student.like_teacher(usual, teacher)
+    if student.can_copy(arch, teacher) and not recipe.model.reset:
+        deeper = any(layers > teacher.stacks[stack] for stack, layers in arch.stacks.items())
+        if deeper or (arch.positions > teacher.positions and not arch.relative):
+            raise InputError(
+                f"a student is copied from its teacher, which has {max(teacher.stacks.values())} "
+                f"layers and {teacher.positions} positions. It can have no more."
+            )
+    return arch
+
+
+def _check_teacher(recipe: Recipe, teacher: Architecture, arch: Architecture) -> None:
+    task, known = recipe.task.name, teacher.head and teacher.head.task
+    if known != task and not (known is None and task in WRITING and teacher.encoder_layers):
+        state = f"fine-tuned for {known}" if known else "not fine-tuned"
+        way_out = "Give examples of that in data.train" if known else "Fine-tune it first"
+        raise InputError(
+            f"teacher={recipe.teacher} is {state}, and its student would "
+            f"{f'learn to {task}' if task else 'be pretrained'}. {way_out}."
+        )
+    if recipe.data.seq_len > teacher.positions:
+        raise InputError(f"data.seq_len is above the teacher's {teacher.positions} positions")
+    kinds = {(bool(a.encoder_layers), bool(a.decoder_layers), a.relative) for a in (arch, teacher)}
+    if len(kinds) > 1:
+        raise InputError(
+            "model.init and the teacher are of different kinds, and read text differently"
+        )
+    if recipe.objective.pairs and not task:
+        raise InputError(
+            f"a student learns no pairs, so model.init cannot be a {recipe.model.family}"
+        )
+    if arch.vocab_size > teacher.vocab_size:
+        raise InputError("model.init has a larger vocabulary than the teacher")
+
+
 def store_weights(recipe: Recipe, run: RunFolder, display: Display) -> None:
-    source, arch = recipe.model.init, recipe.imported
-    if not (source and arch) or run.has_learnt or imported.architecture(run / "init", source):
+    source, arch = recipe.model.init or recipe.teacher, recipe.imported
+    if not (source and arch) or run.has_learnt:
         return
-    display.note(f"Starting from {source}, with its shape and tokenizer.")
-    weights, lacking = read_weights(source, recipe.family.exporter(arch), arch)
-    if lacking:
-        display.note(f"It lacks these, which start at random: {', '.join(lacking)}.")
-    imported.store(run / "init", source, arch, weights)
+    if recipe.teacher and not (
+        run.has_shards and imported.describe(run / "teacher", recipe.teacher)
+    ):
+        _store_teacher(recipe, recipe.teacher, run)
+    stored = imported.describe(run / "init", source)
+    if (
+        stored
+        and stored.arch == arch
+        and bool(imported.names(run / "init")) != _starts_anew(recipe)
+    ):
+        return
+    if _starts_anew(recipe):
+        display.note(f"Starting from random weights, with the tokenizer of {source}.")
+        weights = {}
+    elif recipe.model.init:
+        display.note(f"Starting from {source}, with its shape and tokenizer.")
+        weights = _first_weights(recipe, source, arch, display)
+    else:
+        assert recipe.imported_teacher
+        stack: Stack = "decoder" if arch.decoder_layers else "encoder"
+        kept = student.chosen_layers(recipe.imported_teacher.stacks[stack], arch.stacks[stack])
+        display.note(
+            f"The student starts from the teacher's {stack} layers {', '.join(map(str, kept))}."
+        )
+        weights = student.copied(arch, recipe.imported_teacher, imported.weights(run / "teacher"))
+    imported.store(run / "init", source, Described(recipe.model.family, arch), weights)
+
+
+def _starts_anew(recipe: Recipe) -> bool:
+    arch, teacher = recipe.imported, recipe.imported_teacher
+    narrower = arch and teacher and not recipe.model.init and not student.can_copy(arch, teacher)
+    return recipe.model.reset or bool(narrower)
+
+
+def _store_teacher(recipe: Recipe, source: str, run: RunFolder) -> None:
+    family, arch = read_model(source)
+    draft = tokenizers.from_path(source)
+    init, known = recipe.model.init, draft.pipeline.get_vocab().items()
+    if init and not tokenizers.from_path(init).pipeline.get_vocab().items() <= known:
+        raise InputError(f"model.init={init} has another tokenizer than teacher={source}")
+    if (
+        not recipe.task.name
+        and tokenizers.fitted(draft, recipe.objective).vocabulary.size > arch.vocab_size
+    ):
+        raise InputError(f"teacher={source} lacks special tokens that its objective needs")
+    weights = read_whole(source, FAMILIES[family], arch)
+    imported.store(run / "teacher", source, Described(family, arch), weights)
+
+
+def _first_weights(
+    recipe: Recipe, source: str, arch: Architecture, display: Display
+) -> dict[str, np.ndarray]:
+    family, theirs = (read_model if recipe.task.name else read_architecture)(source)
+    weights, shapes = read_weights(source, FAMILIES[family], theirs)[0], arch.shapes()
+    same_head = _answers(theirs.head) == _answers(arch.head)
+    weights = {
+        name: weight
+        for name, weight in weights.items()
+        if name in shapes and (same_head or not name.startswith("task_"))
+    }
+    new = (name for name in shapes if name not in weights and not name.startswith("source"))
+    if lacking := ", ".join(new):
+        display.note(f"These start at random: {lacking}.")
+    return weights
+
+
+def _answers(head: Head | None) -> object:
+    return head and (head.task, head.labels, head.kind)

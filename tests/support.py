@@ -19,6 +19,10 @@ SMALL = {
     "model.max_positions": 64,
     "train.batch_size": 7,
     "train.warmup_steps": 3,
+    "train.optimizer": "adamw",
+    "train.lr": 2e-3,
+    "train.decay": "cosine",
+    "train.final_lr_share": 0.1,
     "train.precision": "fp32",
     "train.eval_examples": 9,
     "cluster.device": "cpu",
@@ -31,8 +35,10 @@ def words(settings):
 
 
 def small_recipe(family, settings):
-    own = {"gpt3": {"model.window": 5}, "albert": {"model.embedding": 10}}.get(family, {})
-    return recipes.load(f"{family}-tiny", words(SMALL | own | settings))
+    albert = {"model.embedding": 10, "train.optimizer": "lamb", "train.lr": 1e-2}
+    own = {"gpt3": {"model.window": 5}, "albert": albert}.get(family, {})
+    name = "roberta" if family == "distilbert" else family
+    return recipes.load(f"{name}-tiny", words(SMALL | own | {"model.family": family} | settings))
 
 
 def write_jsonl(path, texts):

@@ -145,6 +145,9 @@ class Checkpoint:
         shape = self.shapes[name]
         return self.read(f"{name}/weight", 0, math.prod(shape)).reshape(shape)
 
+    def weights(self) -> dict[str, np.ndarray]:
+        return {name: self.weight(name) for name in self.shapes}
+
     @property
     def files(self) -> dict[str, int]:
         """The size of each."""

@@ -3,14 +3,26 @@
 import math
 
 from data_prep.noise.base import Objective
+from training.job import Teacher
 from training.models.architecture import Architecture, is_norm_or_bias
 
 
-def flops_per_token(arch: Architecture, objective: Objective, seq_len: int) -> float:
+def flops_per_token(
+    arch: Architecture, objective: Objective, seq_len: int, teacher: Teacher | None = None
+) -> float:
     """The model's own, forward and backward: 6 for each weight that a token meets, and attention's.
 
-    As is usual, causal attention counts in full and recomputing does not count.
+    As is usual, causal attention counts in full and recomputing does not count. A teacher adds its
+    forward pass.
     """
+    predicted = 1 if arch.head else objective.predicted
+    if not (teacher and teacher.settings.taught):
+        return _flops(arch, predicted, seq_len)
+    predicted = 1 if arch.masked_head and teacher.settings.positions == "all" else predicted
+    return _flops(arch, predicted, seq_len) + _flops(teacher.arch, predicted, seq_len) / 3
+
+
+def _flops(arch: Architecture, predicted: float, seq_len: int) -> float:
     shapes, total = arch.shapes(), 0.0
     for stack, layers in arch.stacks.items():
         own = (name for name in shapes if name.startswith((f"{stack}.0.", "shared_")))
@@ -18,8 +30,8 @@ def flops_per_token(arch: Architecture, objective: Objective, seq_len: int) -> f
         attentions = 2 if stack == "decoder" and arch.encoder_layers else 1
         total += layers * (6 * weights + 12 * attentions * arch.hidden * seq_len)
     width = arch.embedding or arch.hidden
-    head = width * (arch.vocab_size + arch.hidden * arch.masked_head)
-    return total + 6 * (objective.predicted * head + (arch.embedding or 0) * arch.hidden)
+    head = width * (arch.outputs or arch.vocab_size + arch.hidden * arch.masked_head)
+    return total + 6 * (predicted * head + (arch.embedding or 0) * arch.hidden)
 
 
 def bytes_sent(parameters: int, zero: int, workers: int, accumulation: int, precision: str) -> int:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from training.lamb import Lamb
+from training.matrices import Matrix, MatrixOptimizer
 from training.memory import BUCKET
 from training.models.architecture import matrices_in
 from training.optim import make_optimizer
@@ -41,6 +41,7 @@ class Engine:
         precision: str,
         accumulation: int,
         device: torch.device,
+        two_steps: bool = False,
     ) -> None:
         # This spends 40 s on building an op that only inference uses.
         sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
@@ -51,7 +52,14 @@ class Engine:
         if train.zero < 3:
             self.model.to(device)
         self.device, self.stage, self._clip = device, train.zero, train.clip
-        self._optimizer = make_optimizer(self.model, train)
+        self._optimizer = make_optimizer(self.model, train, two_steps)
+        self._group_of: dict[Tensor, int] = {}
+        self._frozen = False
+        for number, group in enumerate(self._optimizer.param_groups):
+            self._group_of |= dict.fromkeys(group["params"], number)
+            for parameter in group["params"] if group["late"] else ():
+                # Zeros and not None, since ZeRO waits for every gradient.
+                parameter.register_hook(lambda grad: grad * 0 if self._frozen else grad)
         self._engine, self._zero, *_ = deepspeed.initialize(
             model=self.model, optimizer=self._optimizer, config=config, dist_init_required=False
         )
@@ -61,32 +69,39 @@ class Engine:
             step = torch.zeros((), device=flat.device)
             self._optimizer.state[flat] = {m: torch.zeros_like(flat) for m in MOMENTS}
             self._optimizer.state[flat]["step"] = step
-        if isinstance(self._optimizer, Lamb):
-            self._show_matrices(self._optimizer)
+        if isinstance(self._optimizer, MatrixOptimizer):
+            self._optimizer.matrices, self._optimizer.device = self._matrices(), device
 
-    def _show_matrices(self, lamb: Lamb) -> None:
-        """ZeRO hands an optimizer flat tensors, in which LAMB must know each matrix."""
-        lamb.sharded = self.stage > 0
+    def _matrices(self) -> dict[Tensor, list[Matrix]]:
+        found = []
         for name, parameter in self.model.named_parameters():
             master, offset, start, count = self._locate(parameter)
-            size = getattr(parameter, "ds_numel", parameter.numel()) // matrices_in(name)
-            for part in range(matrices_in(name)):
-                low, high = max(part * size - start, 0), min((part + 1) * size - start, count)
-                if low < high:
-                    span = slice(offset + low, offset + high)
-                    lamb.spans.setdefault(master, []).append((lamb.matrices, span))
-                lamb.matrices += 1
+            rows, *rest = getattr(parameter, "ds_shape", parameter.shape)
+            size = math.prod(shape := (rows // matrices_in(name), *rest))
+            for first in range(0, size * matrices_in(name), size):
+                low = max(first, start)
+                high = max(low, min(first + size, start + count))
+                span = slice(offset + low - start, offset + high - start)
+                found.append((master, Matrix(shape, span, low - first, high - low < size)))
+        lacking = torch.tensor([int(matrix.split) for _, matrix in found], device=self.device)
+        dist.all_reduce(lacking, dist.ReduceOp.MIN)
+        matrices: dict[Tensor, list[Matrix]] = {}
+        for (master, matrix), split in zip(found, lacking.bool().tolist(), strict=True):
+            matrices.setdefault(master, []).append(matrix._replace(split=split))
+        return matrices
 
     def __call__(self, *arguments: Any) -> Tensor:
         return self._engine(*arguments)
 
-    def update(self, losses: Iterable[Tensor], lr: float) -> float:
+    def update(self, losses: Iterable[Tensor], lr: float, frozen: bool = False) -> float:
         """One step down the sum of all workers' `losses`, one for each micro-batch.
 
-        Returns the gradient's norm. If that is not finite, no worker took the step.
+        Returns the gradient's norm. If that is not finite, no worker took the step. While they
+        are `frozen`, the weights of the second of `two_steps` stay as they are.
         """
+        self._frozen = frozen
         for group in self._optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = 0.0 if frozen and group["late"] else lr
         norm = math.nan
         for loss in losses:
             # DeepSpeed takes the mean over workers.
@@ -134,10 +149,10 @@ class Engine:
             group, offset, count = self._zero.grad_position[self._zero.get_param_id(p)]
             start = dist.get_rank() * count
             return self._masters()[group], offset, start, min(count, p.ds_numel - start)
+        master = self._zero.single_partition_of_fp32_groups[self._group_of[p]]
         if (mapping := p._hp_mapping) is None:
-            return p, 0, 0, 0
+            return master, 0, 0, 0
         there, here = mapping.hp_fragment_address, mapping.lp_fragment_address
-        master = self._zero.single_partition_of_fp32_groups[mapping.param_group_index]
         return master, there.start, here.start, here.numel
 
     def publish(self) -> None:

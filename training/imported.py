@@ -1,6 +1,7 @@
-"""A run's `init/` folder: the model that it started from, so that it needs the original no more."""
+"""A run's `init/` or `teacher/` folder: a copy of a model, so that the original may go."""
 
 from dataclasses import asdict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,11 +11,17 @@ from training import checkpoint
 from training.checkpoint import Checkpoint
 from training.models.architecture import Architecture
 
-VERSION = 1
+VERSION = 2
 _NAME = "architecture.json"
 
 
-def store(folder: str, source: str, arch: Architecture, weights: dict[str, np.ndarray]) -> None:
+class Described(NamedTuple):
+    family: str
+    """Empty in version 1."""
+    arch: Architecture
+
+
+def store(folder: str, source: str, model: Described, weights: dict[str, np.ndarray]) -> None:
     storage.remove(storage.join(folder, _NAME))
     storage.remove(folder)
     where = checkpoint.folder_of(folder, 0)
@@ -22,18 +29,27 @@ def store(folder: str, source: str, arch: Architecture, weights: dict[str, np.nd
     pieces = checkpoint.merge([checkpoint.stage_pieces(where, 0, flat)()])
     shapes = {name: list(weight.shape) for name, weight in weights.items()}
     Checkpoint(where, 0, 0, 0, {}, "", shapes, pieces).commit()
-    description = {"version": VERSION, "source": hidden(source), "architecture": asdict(arch)}
-    storage.write_json(storage.join(folder, _NAME), description)
+    description = {"version": VERSION, "source": hidden(source), "family": model.family}
+    storage.write_json(
+        storage.join(folder, _NAME), description | {"architecture": asdict(model.arch)}
+    )
 
 
-def architecture(folder: str, source: str | None = None) -> Architecture | None:
-    """That of a finished folder; if a `source` is given, only one made from that."""
+def describe(folder: str, source: str | None = None) -> Described | None:
+    """A finished folder; if a `source` is given, only one made from that."""
     if not storage.exists(url := storage.join(folder, _NAME)):
         return None
     stored = storage.read_json(url)
     storage.check_version(url, stored, VERSION)
-    return (
-        Architecture(**stored["architecture"])
-        if not source or hidden(source) == stored["source"]
-        else None
-    )
+    if source and hidden(source) != stored["source"]:
+        return None
+    return Described(stored.get("family", ""), Architecture.from_json(stored["architecture"]))
+
+
+def names(folder: str) -> list[str]:
+    """Of its weights."""
+    return list(Checkpoint.open(folder, 0).shapes)
+
+
+def weights(folder: str) -> dict[str, np.ndarray]:
+    return Checkpoint.open(folder, 0).weights()

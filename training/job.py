@@ -1,12 +1,18 @@
 """All that a worker is told. It needs no torch, so a driver can make one."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from data_prep.noise.base import Objective
 from training.models.architecture import Architecture
 from training.schedule import Schedule
-from training.settings import TrainSettings
+from training.settings import DistillSettings, TrainSettings
+
+
+class Teacher(NamedTuple):
+    folder: str
+    arch: Architecture
+    settings: DistillSettings
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,14 @@ class Job:
     """The step of the checkpoint to go on from; 0 starts anew."""
     lease: str | None = None
     """A file that is gone once another process has taken the run over."""
+    teacher: Teacher | None = None
+    frozen_steps: int = 0
+    """For so many steps, only a new source encoder and what it feeds are trained."""
+
+    @property
+    def noise(self) -> Objective | None:
+        """What made the stored rows; a task's are used as they are."""
+        return None if self.arch.head else self.objective
 
 
 class Place(Protocol):

@@ -7,15 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from training.matrices import Matrix, MatrixOptimizer
 
-class Lamb(torch.optim.Optimizer):
+
+class Lamb(MatrixOptimizer):
     def __init__(
         self, groups: Iterable[dict[str, Any]], lr: float, betas: tuple[float, float], eps: float
     ) -> None:
         super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps})
-        self.spans: dict[Tensor, list[tuple[int, slice]]] = {}
-        """For each tensor whose steps are scaled: which matrix lies where in it."""
-        self.matrices, self.sharded = 0, False
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -23,8 +22,8 @@ class Lamb(torch.optim.Optimizer):
             for weight in group["params"]:
                 if weight.grad is not None:
                     update = self._adam(weight, group)
-                    if group["adaptive"]:
-                        self._scale(update.view(-1), weight.view(-1), self.spans.get(weight, []))
+                    if not group["exempt"]:
+                        self._scale(update.view(-1), weight.view(-1), self.matrices[weight])
                     weight.sub_(update, alpha=group["lr"])
 
     def _adam(self, weight: Any, group: dict[str, Any]) -> Tensor:
@@ -36,14 +35,13 @@ class Lamb(torch.optim.Optimizer):
         torch.div(mean, update, out=update).div_(1 - beta1**step)
         return update.add_(weight, alpha=group["weight_decay"])
 
-    def _scale(self, update: Tensor, weight: Tensor, spans: list[tuple[int, slice]]) -> None:
+    def _scale(self, update: Tensor, weight: Tensor, matrices: list[Matrix]) -> None:
         """Make each matrix's update as long as the matrix."""
-        squares = weight.new_zeros(2, self.matrices)
-        for matrix, span in spans:
-            squares[0, matrix] = weight[span].dot(weight[span])
-            squares[1, matrix] = update[span].dot(update[span])
-        if self.sharded:
+        squares = torch.stack(
+            [torch.stack([x[m.span].dot(x[m.span]) for m in matrices]) for x in (weight, update)]
+        )
+        if any(matrix.split for matrix in matrices):  # the whole ones are zero on the others
             dist.all_reduce(squares)
         trust = torch.where(squares.amin(0) > 0, (squares[0] / squares[1]).sqrt(), 1)
-        for matrix, span in spans:
-            update[span] *= trust[matrix]
+        for matrix, factor in zip(matrices, trust, strict=True):
+            update[matrix.span] *= factor

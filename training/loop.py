@@ -39,9 +39,8 @@ def run(trainer: Trainer) -> None:
                 "data_wait_s": round(fetched - began, 6),
                 "skipped": progress.skipped,
             }
-            due = step % train.eval_every == 0 or step == train.steps
-            if due and (valid_loss := trainer.evaluate()) is not None:
-                record["valid_loss"] = valid_loss
+            if step % train.eval_every == 0 or step == train.steps:
+                record |= trainer.evaluate()
             if not place.rank:
                 place.emit({"step": record})
             if streak >= _MOST_SKIPS[trainer.precision]:

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from training.job import Teacher
 from training.models.architecture import Architecture
 from training.settings import TrainSettings
 
@@ -40,13 +41,20 @@ def state(arch: Architecture, zero: int, workers: int) -> int:
     )
 
 
+def teacher_bytes(teacher: Teacher | None, precision: str) -> int:
+    """Each worker holds all of its weights, and nothing else of it."""
+    if not (teacher and teacher.settings.taught):
+        return 0
+    return teacher.arch.parameters * (4 if precision == "fp32" else 2)
+
+
 def activations(arch: Architecture, seq_len: int, recompute: bool, device: str) -> int:
     """What one sequence keeps for the backward pass."""
     on_cpu = device == "cpu"
     attention = 7 * arch.hidden + (3 * arch.heads * seq_len if on_cpu and arch.dropout else 0)
     attention += 6 * arch.heads * seq_len * arch.relative
     layer = attention + 3 * arch.hidden + (3 if arch.ffn_dropout else 2) * arch.ffn
-    layers = arch.encoder_layers + arch.decoder_layers
+    layers = sum(arch.stacks.values())
     if recompute:
         values = layers * arch.hidden + 2 * (layer + attention)
     else:

@@ -18,7 +18,9 @@ from data_prep.shards import Shard, read_block
 
 
 class Rows:
-    def __init__(self, folder: str, manifest: Manifest, objective: Objective, seed: int) -> None:
+    def __init__(
+        self, folder: str, manifest: Manifest, objective: Objective | None, seed: int
+    ) -> None:
         self._objective = objective
         self._folder, self._manifest, self._seed = folder, manifest, seed
         self.per_pass = manifest.splits["train"]["rows"]
@@ -35,7 +37,7 @@ class Rows:
         return self._noised(stored, "valid", index)
 
     def _noised(self, stored: Row, *key: int | str) -> Row:
-        if not self._objective.online:
+        if not (self._objective and self._objective.online):
             return stored
         rng = seeds.generator(self._seed, "online", *key)
         return self._objective.row(online.to_window(stored), self._manifest.vocabulary, rng)

@@ -25,12 +25,13 @@ class _Leg(NamedTuple):
     high: float
     low: float
 
-    def rate(self, step: int, decay: str) -> float:
+    def rate(self, step: int, train: TrainSettings) -> float:
         if step <= self.after:
             return self.high * step / self.after  # the warm-up
         done = (step - 1 - self.after) / (self.last - self.after)
         left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
-        return self.high * (self.low + (1 - self.low) * left[decay])
+        left["wsd"] = min(1, (1 - done) / train.decay_share)
+        return self.high * (self.low + (1 - self.low) * left[train.decay])
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,12 @@ class Schedule:
                 leg = _Leg(change.after, leg.last, change.value, train.final_lr_share)
             elif change.key == "train.steps" and change.after <= leg.after:
                 leg = leg._replace(last=change.value)
+            elif change.key == "train.steps" and train.decay == "wsd":  # back to the steady rate
+                leg = leg._replace(after=change.after, last=change.value)
             elif change.key == "train.steps":
-                now = leg.rate(min(change.after + 1, leg.last), train.decay)
+                now = leg.rate(min(change.after + 1, leg.last), train)
                 leg = _Leg(change.after, change.value, now, leg.high * leg.low / now if now else 0)
-        return leg.rate(step, train.decay)
+        return leg.rate(step, train)
 
     def batch(self, step: int) -> int:
         """The step of an unsteered run whose batch this one gets."""

@@ -14,6 +14,8 @@ class ModelSettings(Settings):
     """The kind of model, which also sets the objective."""
     layers: int = Field(2, ge=1)
     """Layers in each stack."""
+    decoder_layers: int | None = Field(None, ge=1)
+    """BART and MASS: the decoder's layers, where they are not as many."""
     hidden: int = Field(128, ge=2)
     """The width of the hidden states."""
     heads: int = Field(4, ge=1)
@@ -26,6 +28,8 @@ class ModelSettings(Settings):
     """The longest sequence that the model will ever take."""
     init: str | None = None
     """Start from this run, `transformers` folder or hub name, with its shape and tokenizer."""
+    reset: bool = False
+    """Take the shape and tokenizer of `init` or the teacher, but start from random weights."""
     window: int | None = Field(None, ge=1)
     """GPT-3: every second layer sees only so many tokens; all layers are dense when null."""
     embedding: int | None = Field(None, ge=1)
@@ -53,12 +57,18 @@ class TrainSettings(Settings):
     """The peak learning rate."""
     warmup_steps: int = Field(20, ge=0)
     """Steps over which the learning rate rises to its peak."""
-    decay: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the learning rate falls after the warm-up."""
+    decay: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """How the learning rate falls after the warm-up; `wsd` is steady at first, and then linear."""
+    decay_share: float = Field(0.2, gt=0, le=1)
+    """`wsd`: the share of the steps after the warm-up over which the rate falls."""
     final_lr_share: float = Field(0.1, ge=0, le=1)
     """The share of its peak to which the learning rate falls."""
-    optimizer: Literal["adamw", "lamb"] = "adamw"
-    """LAMB scales each matrix's Adam step to the matrix's own norm."""
+    optimizer: Literal["adamw", "lamb", "muon"] = "adamw"
+    """LAMB scales each matrix's Adam step to its norm. Muon orthogonalises the layers' steps."""
+    muon_momentum: float = Field(0.95, ge=0, lt=1)
+    """Muon's decay of the mean gradient."""
+    muon_scale: float = Field(0.2, gt=0)
+    """The root mean square of Muon's steps over the learning rate; AdamW's is about 0.2."""
     beta1: float = Field(0.9, ge=0, lt=1)
     """Adam's decay of the mean gradient."""
     beta2: float = Field(0.98, ge=0, lt=1)
@@ -105,9 +115,9 @@ class TrainSettings(Settings):
 
     @model_validator(mode="after")
     def _can_offload(self) -> Self:
-        if self.offload and (not self.zero or self.optimizer != "adamw"):
+        if self.offload and (not self.zero or self.optimizer == "lamb"):
             raise ValueError(
-                "train.offload needs train.zero of 1 or more, and train.optimizer=adamw"
+                "train.offload needs train.zero of 1 or more, and train.optimizer=adamw or muon"
             )
         return self
 
@@ -119,6 +129,29 @@ class TrainSettings(Settings):
     def last_step(self) -> int:
         """Where this command stops."""
         return min(self.steps, self.stop_at or self.steps)
+
+
+class DistillSettings(Settings):
+    soft: float = Field(5, ge=0)
+    """The weight of T²·KL(teacher ‖ student)."""
+    hard: float = Field(2, ge=0)
+    """The weight of the objective's or the task's own loss."""
+    cosine: float = Field(1, ge=0)
+    """The weight of the cosine distance between the two models' last states."""
+    temperature: float = Field(2, ge=0.1, le=100)
+    """T, by which both models' logits are divided."""
+    positions: Literal["all", "targets"] = "all"
+    """Where a masked model is compared with its teacher: at all tokens, or only the masked."""
+
+    @model_validator(mode="after")
+    def _has_a_loss(self) -> Self:
+        if not (self.taught or self.hard):
+            raise ValueError("distill.soft, distill.hard and distill.cosine cannot all be 0")
+        return self
+
+    @property
+    def taught(self) -> bool:
+        return bool(self.soft or self.cosine)
 
 
 class ResumeSettings(Settings):

@@ -19,10 +19,10 @@ from training.kernels.linear import peak_flops
 from training.metrics import Record
 from training.models.transformer import Transformer
 from training.order import Rows
-from training.precision import choose_compile, choose_precision
+from training.precision import DTYPES, choose_compile, choose_precision
 from training.split import Split
 from training.tasks.base import Inputs
-from training.tasks.pretrain import pretraining_task
+from training.tasks.choosing import task_of
 
 
 class Trainer:
@@ -33,22 +33,26 @@ class Trainer:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
         self.manifest = Manifest.load(job.shards)
-        self.task = pretraining_task(job.arch, job.objective, self.manifest.vocabulary, job.seq_len)
         self.precision = choose_precision(train.precision, device)
+        self.task = task_of(job, self.manifest.vocabulary, device, DTYPES[self.precision])
+        self._weights = torch.tensor(list(self.task.terms.values()), dtype=torch.float32)
+        # Counts are added up between the hosts, so that no GPU is waited for.
+        self._hosts = dist.new_group(backend="gloo") if device.type == "cuda" else None
         stage = memory.stage_of(train, place.workers, self.precision)
         train = train.model_copy(update={"zero": stage})
         self.compiled = choose_compile(job, self.precision, device, self.note)
         self.split = Split.of(train.batch_size, place.workers, self._most_rows())
-        self._flops = costs.flops_per_token(job.arch, job.objective, job.seq_len)
+        self._flops = costs.flops_per_token(job.arch, job.objective, job.seq_len, job.teacher)
         speed = torch.tensor(peak_flops(device, self.precision))
         self._peak_flops = float(self._over_workers(speed))
-        self._rows = Rows(job.shards, self.manifest, job.objective, job.seed)
+        self._rows = Rows(job.shards, self.manifest, job.noise, job.seed)
         self.engine = Engine(
             lambda: Transformer(job.arch, self.compiled, train.activation_checkpointing),
             train,
             self.precision,
             self.split.accumulation,
             device,
+            two_steps=job.frozen_steps > 0,
         )
 
     def utilisation(self, tokens_per_s: float) -> float:
@@ -65,9 +69,12 @@ class Trainer:
             total = torch.cuda.get_device_properties(self.device).total_memory
         else:
             total = host.memory() // self.place.local_workers
-        rows = memory.most_rows(job.arch, job.train, job.seq_len, self.place.workers, kind, total)
-        least = torch.tensor(rows, device=self.device)
-        dist.all_reduce(least, dist.ReduceOp.MIN)
+        total -= memory.teacher_bytes(job.teacher, self.precision)
+        tokens = self.manifest.seq_len  # of a row, which may hold several options
+        least = torch.tensor(
+            memory.most_rows(job.arch, job.train, tokens, self.place.workers, kind, total)
+        )
+        dist.all_reduce(least, dist.ReduceOp.MIN, self._hosts)
         return int(least)
 
     def share(self, step: int) -> Share:
@@ -82,49 +89,56 @@ class Trainer:
     def step(self, step: int, share: Share) -> Record:
         torch.manual_seed(seeds.derive(self.job.seed, "dropout", step, self.place.rank))
         tally = self._over_workers(share.tally)
-        counts = tally[:-3].clamp(min=1)  # [terms]
-        means = torch.zeros(len(counts), device=self.device)
+        scales = self._moved(self._weights / tally[:-3].clamp(min=1))  # [terms]
+        sums = torch.zeros(len(scales), pin_memory=self.device.type == "cuda")
 
         def losses() -> Iterator[Tensor]:
+            total = torch.zeros_like(scales)
             for inputs in share.micro_batches:
-                part = self._sums(inputs) / counts
-                means.add_(part.detach())
-                yield part.sum()
+                part = self._sums(inputs | {"scales": scales})
+                total += part.detach()
+                sums.copy_(total, non_blocking=True)  # done when the engine has the norm
+                yield part.mul(scales).sum()
 
         lr = self.job.schedule.learning_rate(step, self.job.train)
-        norm = self.engine.update(losses(), lr)
-        terms = self._over_workers(means).tolist()
+        norm = self.engine.update(losses(), lr, frozen=step <= self.job.frozen_steps)
         *_, tokens, high, low = tally.tolist()
-        named = zip(self.task.terms, terms, strict=True) if len(terms) > 1 else ()
         return {
             "step": step,
-            "loss": sum(terms),
-            **{f"{name}_loss": term for name, term in named},
+            **self._means(sums, tally),
             "lr": lr,
             "grad_norm": norm if math.isfinite(norm) else math.nan,
             "tokens": tokens,
             "batch": batch_hash([high, low]),
         }
 
+    def _means(self, sums: Tensor, tally: Tensor) -> Record:
+        """The loss over all workers, and each of its terms unless it is the only one."""
+        means = (self._over_workers(sums) / tally[:-3].clamp(min=1)).tolist()
+        terms = dict(zip(self.task.terms, means, strict=True))
+        loss = sum(weight * terms[name] for name, weight in self.task.terms.items())
+        named = terms.items() if list(self.task.terms.values()) != [1] else ()
+        return {"loss": loss} | {f"{name}_loss": mean for name, mean in named}
+
     @cached_property
     def _held_out(self) -> Share | None:
         count = min(self.job.train.eval_examples, self.manifest.splits["valid"]["rows"])
         if not count:
             return None
-        rows = Rows(self.job.shards, self.manifest, self.job.objective, self.job.seed)
+        rows = Rows(self.job.shards, self.manifest, self.job.noise, self.job.seed)
         split = Split.of(count, self.place.workers, self.split.size)
         places = split.places(count, self.place.rank)
         return make_share(rows.valid, places, split.size, self.task, False)
 
     @torch.no_grad()
-    def evaluate(self) -> float | None:
+    def evaluate(self) -> Record:
         if (share := self._held_out) is None:
-            return None
+            return {}
         self.engine.model.eval()
-        sums = torch.stack([self._sums(inputs) for inputs in share.micro_batches]).sum(0)
+        parts = (self._sums(inputs | {"scales": self._weights}) for inputs in share.micro_batches)
+        means = self._means(torch.stack(list(parts)).sum(0).cpu(), self._over_workers(share.tally))
         self.engine.model.train()
-        counts = self._over_workers(share.tally)[:-3].clamp(min=1)
-        return float((self._over_workers(sums) / counts).sum())
+        return {f"valid_{name}": mean for name, mean in means.items()}
 
     def anyone(self, *wishes: bool) -> list[bool]:
         """For each wish, whether any worker has it."""
@@ -134,10 +148,15 @@ class Trainer:
 
     def _sums(self, inputs: Inputs) -> Tensor:
         self.place.pulse()
-        moved = {name: t.to(self.device, non_blocking=True) for name, t in inputs.items()}
-        return self.engine(self.task.losses, moved)
+        return self.engine(self.task.losses, {name: self._moved(t) for name, t in inputs.items()})
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cpu and self.device.type == "cuda":  # only a pinned one goes without waiting
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor
 
     def _over_workers(self, tensor: Tensor) -> Tensor:
-        total = tensor.to(self.device, copy=True, non_blocking=True)
-        dist.all_reduce(total)
+        """The sum of a tensor that lies on the host."""
+        total = tensor.clone()
+        dist.all_reduce(total, group=self._hosts)
         return total

@@ -39,6 +39,10 @@ class Vocabulary:
         tuples: dict[str, Any] = {k: tuple(v) for k, v in stored.items() if isinstance(v, list)}
         return cls(**stored | tuples)
 
+    @property
+    def decoder_start(self) -> int:
+        return (*self.tags, self.eos)[0]
+
     @cached_property
     def is_plain(self) -> np.ndarray:
         """For each id, whether it is text and not a special token."""

@@ -22,6 +22,8 @@ class Record(NamedTuple):
     """What `number` counts."""
     member: str = ""
     """Its file within an archive."""
+    fields: dict[str, Any] | None = None
+    """All of them, where the reading has `names` and the file is not plain text."""
 
     def place(self, url: str) -> str:
         return ", ".join(filter(None, [url, self.member, f"{self.unit} {self.number}"]))
@@ -42,6 +44,8 @@ class Reading:
     found: dict[str, Any] = field(default_factory=dict)
     """The `format`, `encoding` and `separator`, and an archive's members that were `left_out`."""
     lines: int = 0
+    names: tuple[str, ...] = ()
+    """Yield each record's `fields`, and each line of plain text. A header has one of these."""
 
 
 def find_name(wanted: str, names: list[str]) -> int | None:

@@ -31,7 +31,7 @@ def read(file: BinaryIO, reading: Reading, first: int, end: int | None) -> Itera
 
     table, field = _open(file, reading.url), reading.data.text_field
     names = table.schema_arrow.names
-    if not reading.everything:
+    if not (reading.everything or reading.names):
         found = (find_name(name, names) for name in (field, field.partition(".")[0]))
         if (column := next((index for index in found if index is not None), None)) is None:
             raise NoTextError(
@@ -50,6 +50,8 @@ def read(file: BinaryIO, reading: Reading, first: int, end: int | None) -> Itera
 
 
 def _records(number: int, row: dict[str, Any], reading: Reading) -> list[Record]:
+    if reading.names:
+        return [Record(number, "", unit="row", fields=row)]
     if reading.everything:
         return [Record(number, each, unit="row") for each in objects.strings(row)]
     [(name, value)], most = row.items(), reading.data.max_record_chars

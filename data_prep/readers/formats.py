@@ -76,6 +76,12 @@ def textual(name: str, sample: str, reading: Reading) -> str:
     record = None
     with suppress(ValueError, RecursionError):
         record = json.loads(first)
+    if reading.names and (kind == "json" or (kind == "text" and isinstance(record, dict))):
+        return "json"
+    if reading.names and kind == "text":
+        cells = first.casefold().split("\t")
+        named = any(name.casefold() in cells for name in reading.names if not name.isdecimal())
+        return "table" if named else kind
     if kind in ("json", "jsonl"):
         is_array = first.startswith("[") and not (record and rest.strip() and kind == "jsonl")
         return "json" if is_array or first.strip() == "{" else "jsonl"

@@ -39,6 +39,13 @@ def _records(value: Any, raw: Record, reading: Reading) -> Iterator[Record]:
     try:
         if _is_too_deep(value):
             raise ValueError(_NESTED)
+        if reading.names:
+            if not isinstance(value, dict):
+                raise ValueError("each record must be one JSON object.")
+            if "\\u" in raw.text and not all(map(is_unicode, strings(value))):
+                raise ValueError("the text holds half of a surrogate pair.")
+            yield Record(raw.number, "", fields=value)
+            return
         found = strings(value) if reading.everything else [text_in(value, reading.data.text_field)]
         mended = reading.data.repair or reading.everything
         if not mended and "\\u" in raw.text and not is_unicode(found[0]):

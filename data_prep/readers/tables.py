@@ -49,7 +49,23 @@ def read(file: io.TextIOWrapper, sample: str, reading: Reading) -> Iterator[Reco
         elif reading.everything:
             yield from (Record(raw.number, cell) for cell in cells)
         elif _is_filled(cells) and cells != layout.header:  # joined files repeat it
-            yield Record(raw.number, cells[layout.column])
+            fields = _fields(cells, layout) if reading.names else None
+            yield Record(raw.number, cells[layout.column], fields=fields)
+
+
+def _fields(cells: list[str], layout: Layout) -> dict[str, str]:
+    """Without a header, the columns are named by their numbers."""
+    names = _bare(layout.header) or [str(number + 1) for number in range(layout.width)]
+    return dict(zip(names, cells + [""] * layout.width, strict=False))
+
+
+def _text_column(cells: list[str], reading: Reading) -> int | None:
+    names = [n for n in reading.names if not n.isdecimal()] if reading.names else None
+    found = (
+        find_name(name, _bare(cells))
+        for name in ([reading.data.text_field] if names is None else names)
+    )
+    return next((column for column in found if column is not None), None)
 
 
 def _reader(lines: Iterable[str], separator: str, quoted: bool = True, strict: bool = False) -> Any:
@@ -68,9 +84,15 @@ def _layout(start: list[str], reading: Reading) -> Layout:
         for cells in reader:
             filled = sum(map(bool, cells))
             # Below a row that is as full, the word is a value and not a name.
-            if fullest < max(2, filled) and (column := find_name(field, _bare(cells))) is not None:
+            if fullest < max(2, filled) and (column := _text_column(cells, reading)) is not None:
                 headers.append(Layout(separator, cells, column, len(cells), reader.line_num))
             fullest = max(fullest, filled)
+    if reading.names:
+        for header in headers:
+            if twice := [
+                n for n, count in Counter(_bare(header.header)).items() if n and count > 1
+            ]:
+                raise ValueError(f"more than one column is named {twice[0]!r}. Rename the others.")
     if headers and not reading.everything:
         best = min(headers, key=lambda header: (header.above, -header.width))
         if best.width == 1:  # or a title, if a wider table follows
@@ -86,8 +108,10 @@ def _layout(start: list[str], reading: Reading) -> Layout:
         return Layout(separator if width > 1 else _NONE, [], column, width, 0)
     rows = [row for row in islice(_reader(start, separator), _TITLE_ROWS) if any(row)]
     names: list[str] = max(rows, key=lambda row: sum(map(bool, row)), default=[])
+    where = f"{reading.url}, line 1" if reading.names else reading.url
+    wanted = " or ".join(map(repr, reading.names[:3] or [field]))
     raise NoTextError(
-        f"{reading.url}: no column is named {field!r}; its first row has {listing(names)}. "
+        f"{where}: no column is named {wanted}; its first row has {listing(names)}. "
         "Set data.text_field to a column's name, or to its number from 1 if there is no header."
     )
 

@@ -88,6 +88,9 @@ def too_large(most: int) -> str:
 
 
 def read(file: io.TextIOWrapper, reading: Reading) -> Iterator[Record]:
+    if reading.names:
+        yield from lines(file, reading, reading.data.max_record_chars, cut=False)
+        return
     unit = "line" if reading.everything else reading.data.text_unit
     held: list[str] = []
     first = chars = 0

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2 as pb
@@ -18,6 +18,8 @@ DESCRIPTION = "lacuna.json"
 PIECES = "tokenizer.model"
 PIPELINE = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
+SOURCE = "source_tokenizer.json"
+"""The tokenizer of a translation model's own source encoder."""
 
 USUAL = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>", "mask": "<mask>"}
 
@@ -31,6 +33,19 @@ class Draft:
     """The special token for each role that it has: bos, eos, pad, unk, mask."""
     pieces: bytes | None = None
     """The SentencePiece model, if it is one."""
+
+    def plain(self) -> Tokenizer:
+        """A copy that neither pads nor cuts."""
+        pipeline = Tokenizer.from_str(self.pipeline.to_str())
+        pipeline.no_padding()
+        pipeline.no_truncation()
+        return pipeline
+
+
+class Fitted(NamedTuple):
+    pipeline: Tokenizer
+    roles: dict[str, str]
+    vocabulary: Vocabulary
 
 
 def from_pieces(pieces: bytes) -> Draft:
@@ -106,11 +121,9 @@ def _from_transformers(name: str, shown: str) -> Draft:
     return Draft(pipeline, {role: token for role, token in roles.items() if token})
 
 
-def fitted(draft: Draft, objective: Objective) -> tuple[Tokenizer, dict[str, str], Vocabulary]:
+def fitted(draft: Draft, objective: Objective) -> Fitted:
     """The tokenizer with the special tokens that `objective` needs, appended if it lacks them."""
-    pipeline = Tokenizer.from_str(draft.pipeline.to_str())
-    pipeline.no_padding()
-    pipeline.no_truncation()
+    pipeline = draft.plain()
     roles = {role: USUAL[role] for role in objective.needs} | draft.roles
     if not objective.wraps:
         roles["bos"] = roles["eos"]  # in a packed stream, a document starts after an end token
@@ -119,7 +132,8 @@ def fitted(draft: Draft, objective: Objective) -> tuple[Tokenizer, dict[str, str
         pipeline.add_special_tokens([AddedToken(token, lstrip=role == "mask", normalized=False)])
     ids: dict[str, Any] = {role: pipeline.token_to_id(token) for role, token in roles.items()}
     before, after = (["bos"], ["eos"]) if objective.wraps else ([], [])
-    second = ["$B:1", "eos:1"] if objective.pairs else [*after, "$B", *after]
+    as_bert = objective.pairs or (objective.wraps and roles["eos"] == "[SEP]")
+    second = ["$B:1", "eos:1"] if as_bert else [*after, "$B", *after]
     pipeline.post_processor = processors.TemplateProcessing(
         single=[*before, "$A", *after],
         pair=[*before, "$A", *after, *second],
@@ -127,16 +141,28 @@ def fitted(draft: Draft, objective: Objective) -> tuple[Tokenizer, dict[str, str
             {"id": role, "ids": [ids[role]], "tokens": [roles[role]]} for role in before + after
         ],
     )
+    return with_roles(pipeline, roles, objective.tags)
+
+
+def with_roles(pipeline: Tokenizer, roles: dict[str, str], tags: list[str]) -> Fitted:
     added, known = pipeline.get_added_tokens_decoder(), pipeline.get_vocab()
     special = tuple(sorted(index for index, token in added.items() if token.special))
-    tags = tuple(known[tag] for tag in objective.tags)
-    return pipeline, roles, Vocabulary(max(known.values()) + 1, special, tags=tags, **ids)
+    ids = {role: known[token] for role, token in roles.items()}
+    tagged = tuple(known[tag] for tag in tags)
+    return Fitted(pipeline, roles, Vocabulary(max(known.values()) + 1, special, tags=tagged, **ids))
 
 
 def save(draft: Draft, objective: Objective, folder: str, origin: str) -> None:
     """`origin` says what it was made from, so that a later command can tell if it still fits."""
-    pipeline, roles, known = fitted(draft, objective)
-    inputs = ["input_ids", *["token_type_ids"] * objective.pairs, "attention_mask"]
+    store(draft, fitted(draft, objective), objective.pairs, folder, origin)
+
+
+def store(
+    draft: Draft, done: Fitted, segments: bool, folder: str, origin: str, **more: str
+) -> None:
+    """`more` goes into the config."""
+    pipeline, roles, known = done
+    inputs = ["input_ids", *["token_type_ids"] * segments, "attention_mask"]
     storage.remove(storage.join(folder, DESCRIPTION))
     storage.remove(folder)
     if draft.pieces:
@@ -149,6 +175,7 @@ def save(draft: Draft, objective: Objective, folder: str, origin: str) -> None:
             "model_input_names": inputs,
             "clean_up_tokenization_spaces": False,
             **{f"{role}_token": roles[role] for role in sorted(roles)},
+            **more,
         },
     )
     storage.write_json(

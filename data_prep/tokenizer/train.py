@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2 as pb
@@ -71,7 +72,11 @@ def _lines(source: Source, data: DataSettings) -> Iterator[str]:
 def _sample_for(
     sources: list[Source], data: DataSettings, settings: TokenizerSettings
 ) -> list[str]:
-    return sample(sources, data, settings.sample_chars or max(2_000_000, 500 * settings.vocab_size))
+    return sample(sources, data, _sample_chars(settings))
+
+
+def _sample_chars(settings: TokenizerSettings) -> int:
+    return settings.sample_chars or max(2_000_000, 500 * settings.vocab_size)
 
 
 def train_draft(sources: list[Source], data: DataSettings, settings: TokenizerSettings) -> Draft:
@@ -94,14 +99,27 @@ def train_draft(sources: list[Source], data: DataSettings, settings: TokenizerSe
 
 def train(sources: list[Source], data: DataSettings, settings: TokenizerSettings) -> bytes:
     """A serialised SentencePiece model. Its first ids are <s>, <pad>, </s>, <unk> and <mask>."""
-    lines = _sample_for(sources, data, settings)
+    return _train_on(_sample_for(sources, data, settings), settings)
+
+
+def train_up_to(texts: list[str], vocab_size: int) -> Draft:
+    """For a few texts in memory, which may not fill the vocabulary."""
+    lines = list(dict.fromkeys(line for text in texts for line in _PIECE_OF_LINE.findall(text)))
+    settings = TokenizerSettings.model_validate({"vocab_size": vocab_size, "algorithm": "bpe"})
+    step = 1 + sum(map(len, lines)) // _sample_chars(settings)
+    return from_pieces(_train_on(lines[::step], settings, exactly=False))
+
+
+def _train_on(lines: list[str], settings: TokenizerSettings, exactly: bool = True) -> bytes:
     written = io.BytesIO()
+    loose: dict[str, Any] = {} if exactly else {"hard_vocab_limit": False}
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(lines),
             model_writer=written,
             model_type=settings.algorithm,
             vocab_size=settings.vocab_size,
+            **loose,
             normalization_rule_name="identity",
             remove_extra_whitespaces=False,
             add_dummy_prefix=False,

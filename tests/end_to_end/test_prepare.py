@@ -68,6 +68,7 @@ def test_it_needs_no_torch(lacuna, tmp_path):
     listed = (ROOT / "configs/launchers/data-prep-requirements.txt").read_text().splitlines()
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     absent = ("torch", "deepspeed", "ray", "webdataset", "jinja2", "matplotlib", "tensorboard")
+    absent += ("rouge", "sacrebleu", "scikit", "scipy", "seqeval")
     assert [line for line in listed if line[0] != "#"] == [
         n for n in needs if not n.startswith(absent)
     ]

@@ -6,8 +6,11 @@ from pipeline.recipe import load
 from pipeline.recipe_files import shipped
 from tests.support import ROOT
 
+NEED_MORE = {"distill-tiny", "chain-tiny", "bart-noisers"}
+"""A teacher, or a task."""
 
-@pytest.mark.parametrize("name", shipped())
+
+@pytest.mark.parametrize("name", sorted(shipped().keys() - NEED_MORE))
 def test_a_stored_recipe_reads_back_the_same(tmp_path, name):
     recipe = load(name, ["data.input=[a b, 'null', '007']", "data.language=no"])
     (tmp_path / "mine.yaml").write_text(recipe.to_yaml())
@@ -95,3 +98,15 @@ def test_a_recipe_that_stands_for_too_much(tmp_path, content, cause):
     (tmp_path / "r.yaml").write_text(content)
     with pytest.raises(InputError, match=cause):
         load(str(tmp_path / "r.yaml"))
+
+
+def test_a_run_keeps_the_edition_that_it_began_with(tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: gpt3-tiny")
+    mine, words = str(tmp_path / "mine.yaml"), [f"out={tmp_path / 'run'}", "train.steps=9"]
+    new, old = load(mine, words), load(mine, [*words, "edition=1"])
+    assert (new.edition, new.train.optimizer) == (2, "muon")
+    assert (old.train.optimizer, old.train.lr, old.model.dropout) == ("adamw", 3e-3, 0.1)
+    (tmp_path / "run").mkdir()
+    for stored in (old.to_yaml().replace("edition: 1\n", ""), old.to_yaml()):
+        (tmp_path / "run/recipe.yaml").write_text(stored)
+        assert load(mine, words) == old

@@ -8,6 +8,7 @@ from pipeline.learning import job_of
 from pipeline.recipe import Recipe
 from pipeline.run_folder import RunFolder
 from tests.support import prepare, small_recipe
+from tests.training.commands import Commands
 from tests.training.pool import Pool, run_loop
 from training import checkpoint
 from training.job import Job
@@ -30,6 +31,11 @@ def pool(tmp_path_factory):
     yield get
     for each in pools.values():
         each.close()
+
+
+@pytest.fixture
+def commands(tmp_path, pool, pieces):
+    return Commands(tmp_path, pool, pieces)
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """The independent answer: `transformers` models, in a plain PyTorch loop."""
 
+import re
 import tempfile
+from unittest import mock
 
 import numpy as np
 import torch
@@ -95,6 +97,24 @@ class PlainLamb(torch.optim.AdamW):
             matrix.copy_(old + move * lr * old.norm() / move.norm())
 
 
+class PlainMuon(torch.optim.AdamW):
+    """PyTorch's Muon for the layers' matrices, in fp32 as ours is on a CPU."""
+
+    def take(self, matrices, train):
+        self.muon = torch.optim.Muon(
+            matrices, 0, train.weight_decay, train.muon_momentum, adjust_lr_fn="match_rms_adamw"
+        )
+        self.factor = train.muon_scale / 0.2
+
+    def step(self):
+        group, decay = self.muon.param_groups[0], self.defaults["weight_decay"]
+        group.update(lr=self.param_groups[0]["lr"] * self.factor, weight_decay=decay / self.factor)
+        with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+            self.muon.step()
+        self.muon.zero_grad()
+        super().step()
+
+
 class Scaled(torch.nn.Module):
     def __init__(self, scale):
         super().__init__()
@@ -121,8 +141,11 @@ def plain_loop(run):
         {"params": [p for p in exempt if not exempt[p]]},
         {"params": [p for p in exempt if exempt[p]], "weight_decay": 0},
     ]
-    kind = PlainLamb if train.optimizer == "lamb" else torch.optim.AdamW
+    kind = {"adamw": torch.optim.AdamW, "lamb": PlainLamb, "muon": PlainMuon}[train.optimizer]
     optimizer = kind(groups, train.lr, (train.beta1, train.beta2), train.eps, train.weight_decay)
+    if kind is PlainMuon:
+        inside = (p for name, p in model.named_parameters() if re.search(r"layers?\.\d", name))
+        optimizer.take([p for p in inside if p.ndim == 2], train)
     rows, losses, norms = Rows(job.shards, run.manifest, job.objective, job.seed), [], []
     for index in range(train.steps):
         done = (index - train.warmup_steps) / (train.steps - train.warmup_steps)

@@ -9,6 +9,7 @@ from pytest import approx
 from torch.testing import assert_close
 
 from training.kernels import attention, dropout, linear, vocabulary
+from training.kernels.vocabulary import Logits
 
 
 @pytest.fixture(autouse=True, params=[False, True], ids=["mkl", "onednn"])
@@ -49,13 +50,52 @@ def test_cross_entropy(monkeypatch, rows, scale, dtype, tolerance):
     assert_same(ours, plain, inputs, tolerance)
 
 
-def test_cross_entropy_never_holds_all_logits(monkeypatch):
+@pytest.mark.parametrize(("rows", "known"), [(0, 0), (23, 0), (23, 7), (23, 23)])
+@pytest.mark.parametrize("grain", [1, 16])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.2)])
+def test_soft_and_hard_targets(monkeypatch, rows, known, grain, dtype, tolerance):
+    monkeypatch.setitem(vocabulary.CHUNK_LOGITS, "cpu", 10 * 50)
+    monkeypatch.setitem(vocabulary.VOCABULARY_GRAIN, "cpu", grain)
+    monkeypatch.setattr(vocabulary, "_CACHED_LOGITS", 100)
+    student = Logits(*leaves((rows, 8), (50, 8), (50,), dtype=dtype))
+    teacher = Logits(torch.randn(rows, 4, dtype=dtype), torch.randn(50, 4, dtype=dtype), None)
+    targets, scales = torch.randint(50, (known,)), torch.tensor([0.3, 0.1])
+    ours, theirs = F.linear(*student).float(), F.linear(*teacher).float()
+    soft = 9 * F.kl_div((ours / 3).log_softmax(1), (theirs / 3).softmax(1), reduction="sum")
+    plain = torch.stack([soft, F.cross_entropy(ours[:known], targets, reduction="sum")])
+    fused = vocabulary.distillation(student, teacher, targets, 3, scales)
+    assert_close(fused, plain, atol=tolerance, rtol=tolerance)
+    assert_same(fused @ scales, plain @ scales, student, tolerance)
+    hard = vocabulary.cross_entropy(student.hidden[:known], *student[1:], targets)
+    assert_same(
+        hard,
+        F.cross_entropy(F.linear(*student).float()[:known], targets, reduction="sum"),
+        student,
+        tolerance,
+    )
+
+
+def test_the_soft_loss_on_paper():
+    student, teacher = (
+        Logits(torch.tensor([row]), torch.eye(2), None) for row in ([0.0, 0], [2.0, 0])
+    )
+    soft, _ = vocabulary.distillation(student, teacher, torch.zeros(0).long(), 2, torch.ones(2))
+    assert soft.item() == approx(0.4438, abs=1e-4)
+
+
+@pytest.mark.parametrize("taught", [False, True])
+def test_the_loss_never_holds_all_logits(monkeypatch, taught):
     monkeypatch.setitem(vocabulary.CHUNK_LOGITS, "cpu", 10 * 500)
+    logits, targets = Logits(*leaves((90, 4), (500, 4)), None), torch.zeros(90).long()
     with torch.profiler.profile(record_shapes=True) as profile:
-        loss = vocabulary.cross_entropy(*leaves((90, 4), (500, 4)), None, torch.zeros(90).long())
-        loss.backward()
+        if taught:
+            vocabulary.distillation(logits, logits, targets, 2, torch.ones(2)).sum().backward()
+        else:
+            vocabulary.cross_entropy(*logits, targets).backward()
     shapes = [shape for event in profile.events() for shape in event.input_shapes]
-    assert max(shape[0] for shape in shapes if shape[1:] == [500] and shape[0] != 4) == 10
+    assert max(shape[0] for shape in shapes if shape[1:] == [500] and shape[0] != 4) == 10 // (
+        1 + taught
+    )
 
 
 @pytest.mark.parametrize("p", [0.1, 0.5])

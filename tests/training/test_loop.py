@@ -170,16 +170,19 @@ def test_compiled_blocks_equal_a_plain_loop(new_run, pool, family, zero):
     assert run.column("loss") == approx(plain_loop(run)[0], abs=1e-4)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@every_stage
-@pytest.mark.parametrize(
-    ("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 2e-2), ("fp16", 2e-3)]
-)
-def test_on_a_gpu(new_run, pool, zero, precision, tolerance):
-    settings = {"zero": zero, "precision": precision, "steps": 6, "deterministic": True}
-    gpu = pool(1, on_gpus=True)
-    run = new_run("bart", **settings).train(gpu)
-    assert run.column("loss") == approx(plain_loop(run)[0], abs=tolerance)
-    whole, stopped = (new_run("bart", {"model.dropout": 0.1}, **settings) for _ in range(2))
-    stopped.changed(stop_at=3).train(gpu)
-    assert stopped.train(gpu).column("loss") == whole.train(gpu).column("loss")
+@pytest.mark.parametrize("family", ["bart", "albert"])
+def test_muon_is_pytorchs_at_any_stage_and_over_any_change(new_run, pool, family):
+    settings = STRICT | {"optimizer": "muon", "muon_scale": 0.5, "steps": 12, "lr": 3e-3}
+    moved = new_run(family, **settings)
+    losses = plain_loop(moved)[0]
+    for zero in range(4):
+        run = new_run(family, zero=zero, micro_batch_size=2, **settings).train(pool(2))
+        assert run.column("loss") == approx(losses, abs=1e-4)
+    for step, workers, zero, offload in [
+        (3, 3, 1, False),
+        (6, 2, 3, True),
+        (9, 1, 2, True),
+        (12, 3, 3, False),
+    ]:
+        moved.changed(stop_at=step, zero=zero, offload=offload).train(pool(workers))
+    assert moved.column("loss") == approx(losses, abs=1e-4)

@@ -14,7 +14,7 @@ from training.hub import export
 from training.hub.importing import read_architecture, read_weights
 from training.hub.names import to_ours
 from training.order import Rows
-from training.schedule import Schedule
+from training.schedule import Change, Schedule
 from training.settings import TrainSettings
 from training.tasks.pretrain import pretraining_task
 
@@ -140,6 +140,9 @@ PUBLISHED = {
     "xlnet-large": 360_300_800,
     "bart-base": 139_420_416,
     "bart-large": 406_291_456,
+    "distilbert": 66_985_530,
+    "distilroberta": 82_170_201,
+    "distilgpt2": 81_912_576,
 }
 
 
@@ -203,8 +206,19 @@ def test_mass_is_berts_task_at_one_token_and_gpts_at_all(new_run):
         ("linear", [0.5, 1, 1, 0.8, 0.6, 0.4]),
         ("cosine", [0.5, 1, 1, 0.6 + 0.4 * np.sqrt(0.5), 0.6, 0.6 - 0.4 * np.sqrt(0.5)]),
         ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("wsd", [0.5, 1, 1, 1, 1, 0.6]),
     ],
 )
 def test_learning_rate(decay, expected):
-    train = TrainSettings(steps=6, warmup_steps=2, lr=1, decay=decay, final_lr_share=0.2)
+    train = TrainSettings(
+        steps=6, warmup_steps=2, lr=1, decay=decay, final_lr_share=0.2, decay_share=0.5
+    )
     assert [Schedule().learning_rate(step, train) for step in range(1, 7)] == approx(expected)
+
+
+def test_more_steps_take_wsd_back_to_its_steady_rate():
+    train = TrainSettings(
+        steps=8, warmup_steps=0, lr=1, decay="wsd", final_lr_share=0, decay_share=0.5
+    )
+    schedule = Schedule(4, (Change(4, "train.steps", 8),))
+    assert [schedule.learning_rate(step, train) for step in range(1, 9)] == [1, 1, 1, 0.5] * 2

@@ -2,7 +2,7 @@
 
 from training.families.bart import Bart, Mass
 from training.families.base import Family
-from training.families.bert import Albert, Bert, Roberta
+from training.families.bert import Albert, Bert, Distilbert, Roberta
 from training.families.gpt import Gpt1, Gpt2, Gpt3
 from training.families.xlnet import Xlnet
 
@@ -13,6 +13,7 @@ FAMILIES: dict[str, Family] = {
     "bert": Bert(),
     "roberta": Roberta(),
     "albert": Albert(),
+    "distilbert": Distilbert(),
     "xlnet": Xlnet(),
     "bart": Bart(),
     "mass": Mass(),

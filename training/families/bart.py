@@ -6,7 +6,7 @@ from typing import ClassVar
 from data_prep.noise.bart import Denoising
 from data_prep.noise.base import Objective, Vocabulary
 from data_prep.noise.mass import MaskedSpan
-from training.families.base import Family, common
+from training.families.base import Family, TaskClass, common
 from training.hub.names import Link, module
 from training.models.architecture import Architecture
 from training.settings import ModelSettings
@@ -29,18 +29,34 @@ class Bart(Family):
     }
     fixed = {"is_encoder_decoder": True, "scale_embedding": False}
     dropouts = ("dropout", "attention_dropout", "activation_dropout")
+    own_keys = ("decoder_layers",)
+    layout = "doubled"
+    writes = ("summarize", "translate")
+    task_classes = {
+        **dict.fromkeys(
+            ["classify", "choice"],
+            TaskClass(
+                "BartForSequenceClassification",
+                "classification_head.out_proj",
+                "classification_head.dense",
+            ),
+        ),
+        "tag": TaskClass(None, "classifier"),
+        "qa": TaskClass("BartForQuestionAnswering", "qa_outputs"),
+    }
 
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
         return Architecture(
             **common(model, vocabulary),
             encoder_layers=model.layers,
-            decoder_layers=model.layers,
+            decoder_layers=model.decoder_layers or model.layers,
             ffn_dropout=True,
             position_offset=2,
         )
 
-    def links(self, arch: Architecture) -> Iterator[Link]:
+    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
         yield Link("tokens", ("model.shared.weight",))
+        yield Link("source_tokens", ("model.source.embed_tokens.weight",))
         for stack, layers in arch.stacks.items():
             yield Link(f"{stack}_positions", (f"model.{stack}.embed_positions.weight",))
             yield from module(f"{stack}_norm", f"model.{stack}.layernorm_embedding")

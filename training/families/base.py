@@ -3,14 +3,40 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from itertools import chain
+from typing import Any, ClassVar, NamedTuple
 
 from data_prep.noise.base import Objective, Vocabulary
-from training.hub.names import Link
+from data_prep.tasks.head import Head, Style
+from training.hub.names import Link, module
 from training.models.architecture import Architecture
 from training.settings import ModelSettings
 
 Config = dict[str, Any]
+
+
+class TaskClass(NamedTuple):
+    """The `transformers` class for a task, and the names of its head's layers."""
+
+    name: str | None
+    """None where there is no such class. Only Lacuna then loads the head."""
+    output: str
+    pooler: str | None = None
+    bias: bool = True
+
+
+def token_classes(stem: str) -> dict[str, TaskClass]:
+    return {
+        "tag": TaskClass(f"{stem}ForTokenClassification", "classifier"),
+        "qa": TaskClass(f"{stem}ForQuestionAnswering", "qa_outputs"),
+    }
+
+
+def encoder_classes(stem: str, pooler: str, output: str = "classifier") -> dict[str, TaskClass]:
+    return token_classes(stem) | {
+        "classify": TaskClass(f"{stem}ForSequenceClassification", output, pooler),
+        "choice": TaskClass(f"{stem}ForMultipleChoice", output, pooler),
+    }
 
 
 class Family(ABC):
@@ -27,12 +53,42 @@ class Family(ABC):
     fixed: ClassVar[Mapping[str, Any]] = {}
     """Keys of its config that must have these values."""
     dropouts: ClassVar[tuple[str, ...]]
+    task_classes: ClassVar[Mapping[str, TaskClass]]
+    writes: ClassVar[tuple[str, ...]] = ()
+    """The tasks that it does with its own vocabulary projection."""
+    layout: ClassVar[Style]
+    """The special tokens round a task's texts."""
+    pooler_activation: ClassVar[str] = "tanh"
+    student: ClassVar[str | None] = None
+    """Its students' family, where that is another."""
 
     @abstractmethod
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture: ...
 
     @abstractmethod
-    def links(self, arch: Architecture) -> Iterator[Link]: ...
+    def pretraining_links(self, arch: Architecture) -> Iterator[Link]: ...
+
+    def links(self, arch: Architecture) -> Iterator[Link]:
+        shapes, links = arch.shapes(), self.pretraining_links(arch)
+        if arch.head and arch.outputs:
+            names = self.task_classes[arch.head.task]
+            body = (link for link in links if not link.ours.startswith("pooler"))
+            links = chain(body, module("pooler", str(names.pooler)), module("task", names.output))
+        return (link for link in links if link.ours in shapes)
+
+    def class_of(self, arch: Architecture) -> str | None:
+        """The `transformers` class that holds all of it."""
+        if arch.head and arch.outputs:
+            return self.task_classes[arch.head.task].name
+        return None if arch.source_layers else self.model_class
+
+    def with_head(self, arch: Architecture, head: Head) -> Architecture:
+        if not head.outputs:
+            return replace(arch, head=head)
+        names = self.task_classes[head.task]
+        pooler = self.pooler_activation if names.pooler else None
+        head = replace(head, pooler=pooler, bias=names.bias)
+        return replace(arch, head=head, masked_head=False, pair_head=False)
 
     def problem(self, model: ModelSettings) -> str | None:
         """Why its `transformers` class cannot have this shape."""

@@ -1,4 +1,4 @@
-"""BERT, RoBERTa and ALBERT."""
+"""BERT, RoBERTa, ALBERT and DistilBERT."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +7,8 @@ from typing import ClassVar
 from data_prep.noise.base import Objective, Vocabulary
 from data_prep.noise.masked import FullSentences
 from data_prep.noise.pairs import NextSentence, SentenceOrder
-from training.families.base import Config, Family, common
+from data_prep.tasks.head import Style
+from training.families.base import Config, Family, TaskClass, common, encoder_classes
 from training.hub.names import Link, module
 from training.models.architecture import Architecture
 from training.settings import ModelSettings
@@ -30,6 +31,9 @@ class Bert(Family):
     keys = _KEYS
     fixed = {"is_decoder": False, "position_embedding_type": "absolute"}
     dropouts: ClassVar[tuple[str, ...]] = ("hidden_dropout_prob", "attention_probs_dropout_prob")
+    task_classes = encoder_classes("Bert", "bert.pooler.dense")
+    layout: ClassVar[Style] = "segments"
+    student: ClassVar[str | None] = "distilbert"
 
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
         return Architecture(
@@ -44,7 +48,7 @@ class Bert(Family):
     def from_config(self, config: Config) -> Architecture:
         return replace(super().from_config(config), positions=config["max_position_embeddings"])
 
-    def links(self, arch: Architecture) -> Iterator[Link]:
+    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
         yield from _embeddings("bert")
         yield from _layers("bert", arch)
         yield from module("head", "cls.predictions.transform.dense")
@@ -57,6 +61,12 @@ class Bert(Family):
 class Roberta(Bert):
     objectives = (FullSentences,)
     model_type, model_class, auto_class = "roberta", "RobertaForMaskedLM", "AutoModelForMaskedLM"
+    task_classes = encoder_classes("Roberta", "roberta.pooler.dense") | {
+        "classify": TaskClass(
+            "RobertaForSequenceClassification", "classifier.out_proj", "classifier.dense"
+        )
+    }
+    layout, student = "doubled", None
 
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
         assert vocabulary.pad is not None
@@ -67,7 +77,7 @@ class Roberta(Bert):
         arch, offset = super().from_config(config), config["pad_token_id"] + 1
         return replace(arch, positions=arch.positions - offset, position_offset=offset)
 
-    def links(self, arch: Architecture) -> Iterator[Link]:
+    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
         yield from _embeddings("roberta")
         yield from _layers("roberta", arch)
         yield from module("head", "lm_head.dense")
@@ -82,6 +92,8 @@ class Albert(Bert):
     keys = _KEYS | {"embedding_size": "embedding"}
     fixed = {"inner_group_num": 1, "position_embedding_type": "absolute"}
     dropouts = (*Bert.dropouts, "classifier_dropout_prob")
+    task_classes = encoder_classes("Albert", "albert.pooler")
+    student = None
 
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
         return replace(
@@ -98,7 +110,7 @@ class Albert(Bert):
         arch = super().from_config(config)
         return replace(arch, share="all" if config["num_hidden_groups"] == 1 else "none")
 
-    def links(self, arch: Architecture) -> Iterator[Link]:
+    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
         yield from _embeddings("albert")
         yield from module("embedding_up", "albert.encoder.embedding_hidden_mapping_in")
         parts = {
@@ -119,6 +131,43 @@ class Albert(Bert):
         yield Link("output_bias", ("predictions.bias",))
         yield from module("pooler", "albert.pooler")
         yield from module("pair", "sop_classifier.classifier")
+
+
+class Distilbert(Bert):
+    """BERT without segments and pairs."""
+
+    objectives = (FullSentences,)
+    model_type, model_class = "distilbert", "DistilBertForMaskedLM"
+    auto_class = "AutoModelForMaskedLM"
+    keys = {
+        "n_layers": "encoder_layers",
+        "dim": "hidden",
+        "n_heads": "heads",
+        "hidden_dim": "ffn",
+        "max_position_embeddings": "position_rows",
+        "activation": "activation",
+    }
+    fixed = {}
+    dropouts = ("dropout", "attention_dropout", "qa_dropout", "seq_classif_dropout")
+    task_classes = encoder_classes("DistilBert", "pre_classifier")
+    pooler_activation, student = "relu", None
+
+    def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
+        return replace(super().architecture(model, vocabulary), segment_types=0, pair_head=False)
+
+    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
+        yield from _embeddings("distilbert")
+        for layer in range(arch.encoder_layers):
+            ours, theirs = f"encoder.{layer}", f"distilbert.transformer.layer.{layer}"
+            yield from module(f"{ours}.self_qkv", *(f"{theirs}.attention.{x}_lin" for x in "qkv"))
+            yield from module(f"{ours}.self_out", f"{theirs}.attention.out_lin")
+            yield from module(f"{ours}.self_norm", f"{theirs}.sa_layer_norm")
+            yield from module(f"{ours}.ffn_in", f"{theirs}.ffn.lin1")
+            yield from module(f"{ours}.ffn_out", f"{theirs}.ffn.lin2")
+            yield from module(f"{ours}.ffn_norm", f"{theirs}.output_layer_norm")
+        yield from module("head", "vocab_transform")
+        yield from module("head_norm", "vocab_layer_norm")
+        yield Link("output_bias", ("vocab_projector.bias",))
 
 
 def _groups(arch: Architecture) -> int:

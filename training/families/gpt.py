@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from data_prep.noise.base import Vocabulary
 from data_prep.noise.causal import NextToken
-from training.families.base import Config, Family, common
+from training.families.base import Config, Family, TaskClass, common, token_classes
 from training.hub.names import Link, module
 from training.models.architecture import Architecture
 from training.settings import ModelSettings
@@ -19,12 +19,20 @@ _KEYS = {
 }
 
 
+def _by_last_token(stem: str) -> dict[str, TaskClass]:
+    scorer = TaskClass(f"{stem}ForSequenceClassification", "score", bias=False)
+    return {"classify": scorer, "choice": scorer}
+
+
 class Gpt2(Family):
     objectives = (NextToken,)
     model_type, model_class, auto_class = "gpt2", "GPT2LMHeadModel", "AutoModelForCausalLM"
     keys = _KEYS | {"n_inner": "ffn", "activation_function": "activation"}
     fixed = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
     dropouts = ("embd_pdrop", "attn_pdrop", "resid_pdrop")
+    layout = "delimited"
+    writes = ("summarize",)
+    task_classes = _by_last_token("GPT2") | token_classes("GPT2")
 
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
         return Architecture(
@@ -35,7 +43,7 @@ class Gpt2(Family):
             window=model.window,
         )
 
-    def links(self, arch: Architecture) -> Iterator[Link]:
+    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
         yield from _outer("wte", "wpe", arch)
         for layer in range(arch.decoder_layers):
             ours, theirs = f"decoder.{layer}", f"transformer.h.{layer}"
@@ -48,6 +56,9 @@ class Gpt1(Gpt2):
     model_type, model_class = "openai-gpt", "OpenAIGPTLMHeadModel"
     keys = _KEYS
     fixed = {"afn": "gelu"}
+    task_classes = _by_last_token("OpenAIGPT") | {
+        task: names._replace(name=None) for task, names in token_classes("").items()
+    }
 
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
         return replace(super().architecture(model, vocabulary), pre_norm=False, stack_norm=False)
@@ -56,9 +67,11 @@ class Gpt1(Gpt2):
         wide = model.ffn in (None, 4 * model.hidden)
         return None if wide else "GPT-1's model.ffn must be four times model.hidden, or null"
 
-    def links(self, arch: Architecture) -> Iterator[Link]:
+    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
         yield from _outer("tokens_embed", "positions_embed", arch)
-        yield from (link for link in super().links(arch) if link.ours.startswith("decoder."))
+        yield from (
+            link for link in super().pretraining_links(arch) if link.ours.startswith("decoder.")
+        )
 
 
 class Gpt3(Gpt2):
@@ -78,6 +91,7 @@ class Gpt3(Gpt2):
     }
     fixed = {}
     dropouts = ("embed_dropout", "attention_dropout", "resid_dropout")
+    task_classes = _by_last_token("GPTNeo") | token_classes("GPTNeo")
 
     def exporter(self, arch: Architecture) -> Family:
         return self if arch.window else Gpt2()
@@ -86,7 +100,7 @@ class Gpt3(Gpt2):
         kinds = [("global", "local")[layer % 2] for layer in range(arch.decoder_layers)]
         return super().config(arch) | {"attention_layers": kinds, "attention_types": [[kinds, 1]]}
 
-    def links(self, arch: Architecture) -> Iterator[Link]:
+    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
         yield from _outer("wte", "wpe", arch)
         for layer in range(arch.decoder_layers):
             ours, theirs = f"decoder.{layer}", f"transformer.h.{layer}"

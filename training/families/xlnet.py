@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from data_prep.noise.base import Vocabulary
 from data_prep.noise.permutation import Permutation
-from training.families.base import Config, Family, common
+from training.families.base import Config, Family, TaskClass, common, encoder_classes
 from training.hub.names import Link, module
 from training.models.architecture import Architecture
 from training.settings import ModelSettings
@@ -25,7 +25,11 @@ class Xlnet(Family):
         "layer_norm_eps": "eps",
     }
     fixed = {"attn_type": "bi", "bi_data": False, "clamp_len": -1}
-    dropouts = ("dropout",)
+    dropouts = ("dropout", "summary_last_dropout")
+    layout = "ending"
+    task_classes = encoder_classes("XLNet", "sequence_summary.summary", "logits_proj") | {
+        "qa": TaskClass("XLNetForQuestionAnsweringSimple", "qa_outputs")
+    }
 
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
         return Architecture(
@@ -43,7 +47,7 @@ class Xlnet(Family):
     def from_config(self, config: Config) -> Architecture:
         return replace(super().from_config(config), positions=UNLIMITED)
 
-    def links(self, arch: Architecture) -> Iterator[Link]:
+    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
         hidden, heads = arch.hidden, (arch.heads, arch.hidden // arch.heads)
         yield Link("tokens", ("transformer.word_embedding.weight",))
         yield Link("query", ("transformer.mask_emb",), shape=(1, 1, hidden))

@@ -1,11 +1,12 @@
-"""The vocabulary projection and its cross-entropy in one pass, a chunk of rows at a time.
+"""The vocabulary projection and its loss in one pass, a chunk of rows at a time.
 
 A chunk's logits become their own gradient and are multiplied back at once, so that no more than
 one chunk's are ever held and none is computed twice.
 """
 
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,40 +15,118 @@ from torch import Tensor
 from training.kernels.linear import autocast, product, uses_onednn
 from training.memory import CHUNK_LOGITS
 
+VOCABULARY_GRAIN = {"cpu": 1, "cuda": 128}
+"""Tensor cores are several times slower on a size that is not a multiple of this."""
+_NEVER = -1e4
+"""The logit of a piece that only fills the vocabulary up. fp16 holds it."""
+_CACHED_LOGITS = 1 << 18
+"""So many stay in a processor's cache over the several passes that soft targets take."""
+
+_Chunk = Callable[[slice], tuple[Tensor, Tensor]]
+"""Some rows' summed losses, and the [rows, vocabulary] gradient of their logits."""
+
+
+class Logits(NamedTuple):
+    """[rows, vocabulary] logits that are yet to be computed."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+    def ready(self) -> "Logits":
+        """In autocast's type, and with the vocabulary filled up."""
+        hidden, weight = autocast(self.hidden), autocast(self.weight)
+        bias = None if self.bias is None else autocast(self.bias)
+        if more := -len(weight) % VOCABULARY_GRAIN[hidden.device.type]:
+            bias = weight.new_zeros(len(weight)) if bias is None else bias
+            weight, bias = F.pad(weight, (0, 0, 0, more)), F.pad(bias, (0, more), value=_NEVER)
+        return Logits(hidden, weight, bias)
+
+    def of(self, rows: slice) -> Tensor:
+        return product(self.hidden[rows], self.weight, self.bias)
+
+    def chunks(self, models: int = 1) -> list[slice]:
+        logits = models * len(self.hidden) * len(self.weight)
+        return _slices(len(self.hidden), -(-logits // CHUNK_LOGITS[self.hidden.device.type]))
+
+
+def _slices(rows: int, count: int) -> list[slice]:
+    count = min(rows, count)
+    return [slice(i * rows // count, (i + 1) * rows // count) for i in range(count)]
+
 
 def cross_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, compiled: bool = False
 ) -> Tensor:
     """The sum, in fp32, over [rows, hidden] states and their [rows] targets."""
-    hidden, weight = autocast(hidden), autocast(weight)
-    bias = None if bias is None else autocast(bias)
-    with torch.autocast(hidden.device.type, enabled=False):
+    logits = Logits(hidden, weight, bias).ready()
+
+    def chunk(rows: slice) -> tuple[Tensor, Tensor]:
+        in_place = hidden.is_cpu and logits.hidden.dtype == torch.float32
+        if in_place and (result := _softmax_in_place(logits.of(rows), targets[rows])):
+            return result
+        return _fused(_softmax, compiled)(logits.of(rows), targets[rows])
+
+    return _summed(logits, chunk, logits.chunks(), ())
+
+
+def distillation(
+    student: Logits,
+    teacher: Logits,
+    targets: Tensor,
+    temperature: float,
+    scales: Tensor,
+    compiled: bool = False,
+) -> Tensor:
+    """The sums of T²·KL(teacher ‖ student), and of the first rows' cross-entropy at `targets`.
+
+    There is one gradient for both, so the caller must weigh the two in proportion to `scales`.
+    """
+    student, teacher = student.ready(), teacher.ready()
+    shares = scales / scales.sum().clamp(min=1e-30)
+
+    def chunk(rows: slice) -> tuple[Tensor, Tensor]:
+        ours, theirs, known = student.of(rows), teacher.of(rows), targets[rows]
+        losses = ours.new_zeros(2, dtype=torch.float32)
+        for part in _slices(len(ours), 1 + ours.is_cpu * (ours.numel() // _CACHED_LOGITS)):
+            soft, grad = _fused(_soft, compiled)(ours[part], theirs[part], temperature, shares[0])
+            losses[0] += soft
+            if count := len(known[part]):
+                hard, more = _fused(_softmax, compiled)(ours[part][:count], known[part])
+                losses[1] += hard
+                grad[:count].addcmul_(more, shares[1])
+            ours[part] = grad
+        return losses, ours
+
+    return _summed(student, chunk, student.chunks(models=2), (2,))
+
+
+def _summed(logits: Logits, chunk: _Chunk, chunks: list[slice], shape: tuple[int, ...]) -> Tensor:
+    total = logits.hidden.new_zeros(shape, dtype=torch.float32)
+    with torch.autocast(logits.hidden.device.type, enabled=False):
         if torch.is_grad_enabled():
-            return _CrossEntropy.apply(hidden, weight, bias, targets, compiled)
-        loss = hidden.new_zeros((), dtype=torch.float32)
-        for rows in _chunks(hidden, weight):
-            logits = product(hidden[rows], weight, bias).float()
-            loss += F.cross_entropy(logits, targets[rows], reduction="sum")
-        return loss
+            return _Summed.apply(*logits, chunk, chunks, shape)
+        return sum((chunk(rows)[0] for rows in chunks), total)
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    rows = len(hidden)
-    count = min(rows, -(-rows * len(weight) // CHUNK_LOGITS[hidden.device.type]))
-    return [slice(i * rows // count, (i + 1) * rows // count) for i in range(count)]
-
-
-class _CrossEntropy(torch.autograd.Function):
+class _Summed(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, fuse: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        chunk: _Chunk,
+        chunks: list[slice],
+        shape: tuple[int, ...],
     ) -> Tensor:
-        loss = hidden.new_zeros((), dtype=torch.float32)
+        loss = hidden.new_zeros(shape, dtype=torch.float32)
         grad_hidden = torch.empty_like(hidden, dtype=torch.float32)
-        grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
-        grad_weight = None
-        for rows in _chunks(hidden, weight):
-            part, grad = _chunk(hidden[rows], weight, bias, targets[rows], fuse)
+        grad_weight = grad_bias = None
+        if bias is not None and bias.requires_grad:
+            grad_bias = torch.zeros_like(bias, dtype=torch.float32)
+        for rows in chunks:
+            part, grad = chunk(rows)
             loss += part
             grad_hidden[rows] = product(grad, weight.T)
             grad_weight = _add_product(grad_weight, grad, hidden[rows])
@@ -60,19 +139,9 @@ class _CrossEntropy(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None
-        return *(g if g is None else g.mul_(scale).to(ctx.dtype) for g in grads), None, None
-
-
-def _chunk(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, fuse: bool
-) -> tuple[Tensor, Tensor]:
-    """The summed loss, and its [rows, vocabulary] gradient in the logits' type."""
-    in_place = hidden.is_cpu and hidden.dtype == torch.float32
-    if in_place and (result := _softmax_in_place(product(hidden, weight, bias), targets)):
-        return result
-    return (_compiled_softmax() if fuse else _softmax)(product(hidden, weight, bias), targets)
+    def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ctx.grads, scale = ctx.grads, None, scales.sum()
+        return *(g if g is None else g.mul_(scale).to(ctx.dtype) for g in grads), None, None, None
 
 
 def _add_product(total: Tensor | None, grad: Tensor, hidden: Tensor) -> Tensor:
@@ -93,9 +162,16 @@ def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return loss, log_p.exp_().sub_(is_target.to(torch.uint8)).to(logits.dtype)
 
 
+def _soft(ours: Tensor, theirs: Tensor, temperature: float, share: Tensor) -> tuple[Tensor, Tensor]:
+    log_p, log_q = ((logits.float() / temperature).log_softmax(-1) for logits in (ours, theirs))
+    q = log_q.exp()
+    loss = log_q.sub_(log_p).mul_(q).sum() * temperature**2
+    return loss, log_p.exp_().sub_(q).mul_(share * temperature).to(ours.dtype)
+
+
 @cache
-def _compiled_softmax() -> Any:
-    return torch.compile(_softmax, dynamic=True)
+def _fused(function: Callable[..., Any], compiled: bool) -> Callable[..., tuple[Tensor, Tensor]]:
+    return torch.compile(function, dynamic=True) if compiled else function
 
 
 def _softmax_in_place(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:

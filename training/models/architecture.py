@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+from data_prep.tasks.head import Head
 
 Shapes = dict[str, tuple[int, ...]]
-Stack = Literal["encoder", "decoder"]
+Stack = Literal["source", "encoder", "decoder"]
 Sharing = Literal["all", "attention", "ffn", "none"]
 
 _SHARED = {"all": ("self", "ffn"), "attention": ("self",), "ffn": ("ffn",), "none": ()}
@@ -45,10 +47,31 @@ class Architecture:
     pair_head: bool = False
     relative: bool = False
     """XLNet's attention, in place of position embeddings."""
+    head: Head | None = None
+    source_layers: int = 0
+    """A small encoder with a vocabulary of its own, in place of the encoder's token table."""
+    source_vocab_size: int = 0
+    projection: int | None = None
+    """A teacher's width, to which a student of another width maps its states. Never exported."""
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Architecture":
+        if head := stored.get("head"):
+            stored = stored | {"head": Head(**head | {"labels": tuple(head["labels"])})}
+        return cls(**stored)
+
+    @property
+    def outputs(self) -> int:
+        """Those of a task's head, which then stands in place of the vocabulary projection."""
+        return self.head.outputs if self.head else 0
 
     @property
     def stacks(self) -> dict[Stack, int]:
-        layers: dict[Stack, int] = {"encoder": self.encoder_layers, "decoder": self.decoder_layers}
+        layers: dict[Stack, int] = {
+            "source": self.source_layers,
+            "encoder": self.encoder_layers,
+            "decoder": self.decoder_layers,
+        }
         return {stack: count for stack, count in layers.items() if count}
 
     @property
@@ -79,11 +102,22 @@ class Architecture:
             shapes |= _linear("embedding_up", width, hidden)
         if self.masked_head:
             shapes |= _linear("head", hidden, width) | _norm("head_norm", width)
-        if self.masked_head or self.relative:
+        if self.masked_head or (self.relative and not self.outputs):
             shapes["output_bias"] = (self.vocab_size,)
         if self.pair_head:
             shapes |= _linear("pooler", hidden, hidden) | _linear("pair", hidden, 2)
-        return shapes | ({"query": (hidden,)} if self.relative else {})
+        if self.source_layers:
+            shapes["source_tokens"] = (self.source_vocab_size, width)
+        if self.projection:
+            shapes["projection_weight"] = (self.projection, hidden)
+        return shapes | self._head_shapes() | ({"query": (hidden,)} if self.relative else {})
+
+    def _head_shapes(self) -> Shapes:
+        if not (self.head and self.outputs):
+            return {}
+        shapes = _linear("pooler", self.hidden, self.hidden) if self.head.pooler else {}
+        shapes |= _linear("task", self.hidden, self.outputs)
+        return {name: s for name, s in shapes.items() if self.head.bias or name != "task_bias"}
 
     def layer_shapes(self, stack: Stack) -> Shapes:
         block = self._block_shapes(stack)
@@ -128,6 +162,16 @@ class Architecture:
 
 def is_norm_or_bias(name: str) -> bool:
     return name.endswith(("bias", "norm_weight"))
+
+
+def is_layer_matrix(name: str) -> bool:
+    in_layer = "." in name or name.startswith("shared_")
+    return in_layer and name.endswith("_weight") and not is_norm_or_bias(name)
+
+
+def learns_first(name: str) -> bool:
+    """Whether a weight is trained in the first of the two steps that fit a new source encoder."""
+    return name.startswith(("source", "encoder.0.self_qkv")) or name.endswith("_positions")
 
 
 def matrices_in(name: str) -> int:

@@ -4,9 +4,10 @@ Each module owns its weights directly, because ZeRO-3 gathers a module's own wei
 as its `forward` runs. Weights start at zero; the engine fills them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from training.kernels import vocabulary
 from training.kernels.dropout import dropout
 from training.models.architecture import Architecture, Shapes, Stack
-from training.models.block import Context, Weights, activate, block, normalize, project
+from training.models.block import Context, Past, Weights, activate, block, normalize, project
+from training.models.packing import Packing, pack, packing_of, unpack
 from training.models.relative import relate
 
 
@@ -59,14 +61,26 @@ class Transformer(_Owner):
 
         Given [batch, places] `wanted`, the last layer computes those places alone.
         """
-        x, context = self._embed("encoder", ids, None, segments), Context(False, _over_keys(mask))
-        *layers, last = self._layers("encoder")
+        if self.arch.relative:
+            return _at(self._content(ids, mask, segments), wanted)
+        if self.arch.source_layers:
+            x = self._embed("source", F.embedding(ids, self.weights["source_tokens"]))
+            x = self._encode("source", x, mask, None)
+        else:
+            x = self._tokens(ids)
+        return self._encode("encoder", self._embed("encoder", x, None, segments), mask, wanted)
+
+    def _encode(
+        self, stack: Stack, x: Tensor, mask: Tensor | None, wanted: Tensor | None
+    ) -> Tensor:
+        packing, (*layers, last) = self._packing(mask), self._layers(stack)
+        x, context = pack(x, packing), Context(False, _over_keys(mask), packing=packing)
         for layer in layers:
             x = layer(self._run_block, x, context)
-        if wanted is not None:
-            context = context._replace(keys=x)
-            x = x.gather(1, wanted[..., None].expand(-1, -1, x.shape[2]))
-        return last(self._run_block, x, context)
+        if wanted is None:
+            return unpack(last(self._run_block, x, context), packing)
+        context = context._replace(keys=x, packing=None, other_packing=packing)
+        return last(self._run_block, _at(unpack(x, packing), wanted), context)
 
     def decode(
         self,
@@ -74,15 +88,29 @@ class Transformer(_Owner):
         encoded: Tensor | None = None,
         encoded_mask: Tensor | None = None,
         positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        pasts: Sequence[Past] = (),
     ) -> Tensor:
-        """Padding comes last, where no earlier token sees it, so `ids` needs no mask."""
-        arch, x = self.arch, self._embed("decoder", ids, positions, None)
-        for number, layer in enumerate(self._layers("decoder")):
-            window = arch.window if number % 2 else None
-            x = layer(
-                self._run_block, x, Context(True, None, encoded, _over_keys(encoded_mask), window)
+        """Padding comes last, where no earlier token sees it, so `mask` only saves work."""
+        arch, packing, other = self.arch, self._packing(mask), self._packing(encoded_mask)
+        x = pack(self._embed("decoder", self._tokens(ids), positions), packing)
+        context = Context(True, packing=packing, other_packing=other)
+        if encoded is not None:
+            context = context._replace(
+                encoded=pack(encoded, other), encoded_mask=_over_keys(encoded_mask)
             )
-        return normalize(x, self.weights, "decoder_norm", arch.eps) if arch.pre_norm else x
+        for number, layer in enumerate(self._layers("decoder")):
+            window, past = arch.window if number % 2 else None, pasts[number] if pasts else None
+            x = layer(self._run_block, x, context._replace(window=window, past=past))
+        x = normalize(x, self.weights, "decoder_norm", arch.eps) if arch.pre_norm else x
+        return unpack(x, packing)
+
+    def _content(self, ids: Tensor, mask: Tensor | None, segments: Tensor | None) -> Tensor:
+        """XLNet as an encoder: all tokens have the first turn, and there is no query."""
+        zeros = torch.zeros_like(ids)
+        rank = zeros if mask is None else (~mask).long()
+        segments = zeros if segments is None else segments
+        return self.permute(ids, rank, segments, ids[:, :0], None, 1, content=True)[0]
 
     def permute(
         self,
@@ -92,6 +120,7 @@ class Transformer(_Owner):
         wanted: Tensor,
         memory: list[Tensor] | None,
         keep: int,
+        content: bool = False,
     ) -> tuple[Tensor, list[Tensor]]:
         """XLNet's query stream at [batch, places] `wanted`, and each layer's last `keep` inputs."""
         (batch, length), places = ids.shape, wanted.shape[1]
@@ -103,23 +132,42 @@ class Transformer(_Owner):
         for number, layer in enumerate(layers):
             keys = torch.cat([memory[number], x[:, :length]], 1) if memory else x[:, :length]
             remembered.append(keys[:, -keep:].detach())
-            if layer is layers[-1]:  # nothing reads the last content states
+            if layer is layers[-1] and not content:  # nothing reads the last content states
                 x, relative = x[:, length:], relative.last(places)
             x = layer(self._run_block, x, Context(False, keys=keys, relative=relative))
         return dropout(x, self._p), remembered
 
     def token_loss(self, states: Tensor, places: Tensor, targets: Tensor) -> Tensor:
         """The summed cross-entropy of `targets` at `places` in the flattened batch."""
-        chosen = self._head(states.flatten(0, 1).index_select(0, places))  # [targets, hidden]
-        weight, bias = self.weights["tokens"], self.weights.get("output_bias")
-        compiled = self._compiled and self.training
-        return vocabulary.cross_entropy(chosen, weight, bias, targets, compiled)
+        chosen = states.flatten(0, 1).index_select(0, places)  # [targets, hidden]
+        return vocabulary.cross_entropy(*self.output(chosen), targets, self.compiles)
+
+    def output(self, states: Tensor) -> vocabulary.Logits:
+        weights = self.weights
+        return vocabulary.Logits(self._head(states), weights["tokens"], weights.get("output_bias"))
 
     def token_logits(self, states: Tensor) -> Tensor:
-        return F.linear(self._head(states), self.weights["tokens"], self.weights.get("output_bias"))
+        return F.linear(*self.output(states))
+
+    def task_logits(self, states: Tensor) -> Tensor:
+        assert self.arch.head
+        if activation := self.arch.head.pooler:
+            states = getattr(torch, activation)(project(states, self.weights, "pooler"))
+        return project(dropout(states, self._p), self.weights, "task").float()
+
+    def projected(self, states: Tensor) -> Tensor:
+        """A student's states, at its teacher's width."""
+        return project(states, self.weights, "projection") if self.arch.projection else states
 
     def pair_logits(self, states: Tensor) -> Tensor:
         return project(project(states[:, 0], self.weights, "pooler").tanh(), self.weights, "pair")
+
+    @property
+    def compiles(self) -> bool:
+        return self._compiled and self.training  # evaluation is too short to repay it
+
+    def _packing(self, mask: Tensor | None) -> Packing | None:
+        return None if self.compiles else packing_of(mask)  # each length would be a new kernel
 
     @property
     def _p(self) -> float:
@@ -130,15 +178,18 @@ class Transformer(_Owner):
 
     def _tokens(self, ids: Tensor) -> Tensor:
         # A sparse gradient is added into the output projection's, and needs no table of its own.
-        return F.embedding(ids, self.weights["tokens"], sparse=ids.is_cpu)
+        return F.embedding(ids, self.weights["tokens"], sparse=ids.is_cpu and not self.arch.outputs)
 
     def _embed(
-        self, stack: Stack, ids: Tensor, positions: Tensor | None, segments: Tensor | None
+        self,
+        stack: Stack,
+        x: Tensor,
+        positions: Tensor | None = None,
+        segments: Tensor | None = None,
     ) -> Tensor:
         arch, weights = self.arch, self.weights
         if positions is None:
-            positions = torch.arange(ids.shape[1], device=ids.device)
-        x = self._tokens(ids)
+            positions = torch.arange(x.shape[1], device=x.device)
         x = x + F.embedding(positions + arch.position_offset, weights[f"{stack}_positions"])
         if arch.segment_types:
             table = weights["segments"]
@@ -160,11 +211,22 @@ class Transformer(_Owner):
             name.removeprefix("shared_"): w for name, w in outer if name.startswith("shared_")
         }
         arguments = x, own | shared, context, self.arch, self._p
-        if not self.training:
-            return block(*arguments)  # evaluation is too short to repay compiling
-        if self._recompute:
-            return checkpoint(self._block, *arguments, use_reentrant=False)
-        return self._block(*arguments)
+        function = self._block if self.compiles else block
+        if self._recompute and self.training:
+            return checkpoint(function, *arguments, use_reentrant=False)
+        return function(*arguments)
+
+
+def with_weights(arch: Architecture, weights: dict[str, np.ndarray]) -> Transformer:
+    """For inference. It shares the arrays' memory; a weight that they lack stays zero."""
+    model = Transformer(arch).eval()
+    tensors = {name: torch.from_numpy(weight) for name, weight in weights.items()}
+    model.load_state_dict(tensors, strict=False, assign=True)
+    return model.requires_grad_(False)
+
+
+def _at(x: Tensor, wanted: Tensor | None) -> Tensor:
+    return x if wanted is None else x.gather(1, wanted[..., None].expand(-1, -1, x.shape[2]))
 
 
 def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

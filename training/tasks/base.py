@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from data_prep.noise.base import IGNORED, Row
@@ -21,8 +22,8 @@ class MicroBatch(NamedTuple):
 
 class Task(Protocol):
     @property
-    def terms(self) -> tuple[str, ...]:
-        """The names of the parts whose means add up to the loss."""
+    def terms(self) -> dict[str, float]:
+        """The name of each part of the loss, and the weight of its mean."""
 
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
         """`rows`, of which there may be none, filled up to `size` with rows of no weight."""
@@ -31,7 +32,7 @@ class Task(Protocol):
         """The last layer's output."""
 
     def losses(self, model: Transformer, inputs: Inputs) -> Tensor:
-        """Each term's sum over its targets."""
+        """Each term's sum over its targets. Each will be multiplied by `inputs["scales"]`."""
 
 
 def padded(sequences: Sequence[np.ndarray], size: int, width: int, fill: int) -> np.ndarray:
@@ -52,6 +53,23 @@ def token_mask(sequences: Sequence[np.ndarray], size: int, width: int) -> np.nda
     lengths = np.ones(size, np.int64)
     lengths[: len(sequences)] = [len(sequence) for sequence in sequences]
     return np.arange(width) < lengths[:, None]
+
+
+def masks(
+    sequences: Sequence[np.ndarray], size: int, width: int, name: str
+) -> dict[str, np.ndarray]:
+    """No mask where there is no padding, since flash attention takes none."""
+    mask = token_mask(sequences, size, width)
+    return {} if mask.all() else {name: mask}
+
+
+def tensors(arrays: dict[str, np.ndarray], device: torch.device) -> Inputs:
+    return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+
+
+def picked(states: Tensor, places: Tensor) -> Tensor:
+    """[batch, length, hidden] to [places, hidden]."""
+    return states.flatten(0, 1).index_select(0, places)
 
 
 def gather_targets(labels: np.ndarray) -> dict[str, np.ndarray]:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data_prep.noise.base import IGNORED, Objective, Row, Vocabulary
+from data_prep.noise.base import IGNORED, Row, Vocabulary
 from training.models.architecture import Architecture
 from training.models.transformer import Transformer
 from training.tasks.base import (
@@ -17,6 +17,7 @@ from training.tasks.base import (
     MicroBatch,
     Task,
     gather_targets,
+    masks,
     padded,
     token_mask,
     width_of,
@@ -30,8 +31,8 @@ class _Pretraining:
     seq_len: int
 
     @property
-    def terms(self) -> tuple[str, ...]:
-        return ("token", "pair") if self.objective.pairs else ("token",)
+    def terms(self) -> dict[str, float]:
+        return {"token": 1, "pair": 1} if self.objective.pairs else {"token": 1}
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
         """[batch, length, hidden], of which `places` are to predict `targets`."""
@@ -62,11 +63,11 @@ class NextTokens(_Pretraining):
         inputs, targets = self._pairs(rows)
         width = width_of(inputs, self.seq_len)
         arrays = gather_targets(padded(targets, size, width, IGNORED))
-        arrays["ids"] = self._padded(inputs, size, width)
-        return MicroBatch(arrays, [len(arrays["targets"])], len(arrays["targets"]))
+        arrays |= {"ids": self._padded(inputs, size, width)} | masks(inputs, size, width, "mask")
+        return MicroBatch(arrays, [len(arrays["targets"])], sum(map(len, inputs)))
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
-        return model.decode(inputs["ids"])
+        return model.decode(inputs["ids"], mask=inputs.get("mask"))
 
 
 class Rewriting(_Pretraining):
@@ -80,16 +81,18 @@ class Rewriting(_Pretraining):
         width, target_width = width_of(inputs, self.seq_len), width_of(targets, self.seq_len)
         arrays = gather_targets(padded(targets, size, target_width, IGNORED)) | {
             "ids": self._padded(inputs, size, width),
-            "mask": token_mask(inputs, size, width),
+            **masks(inputs, size, width, "mask"),
             "decoder_ids": self._padded(shifted, size, target_width),
+            **masks(targets, size, target_width, "decoder_mask"),
             "decoder_positions": padded(places, size, target_width, 0),
         }
         return self._batch(arrays, rows)
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
-        encoded = model.encode(inputs["ids"], inputs["mask"])
-        positions = inputs["decoder_positions"]
-        return model.decode(inputs["decoder_ids"], encoded, inputs["mask"], positions)
+        mask, positions = inputs.get("mask"), inputs["decoder_positions"]
+        encoded = model.encode(inputs["ids"], mask)
+        own = inputs.get("decoder_mask")
+        return model.decode(inputs["decoder_ids"], encoded, mask, positions, own)
 
 
 class Unmasking(_Pretraining):
@@ -103,7 +106,7 @@ class Unmasking(_Pretraining):
         slots = width_of(wanted, self.seq_len)
         arrays = gather_targets(padded(labels, size, slots, IGNORED)) | {
             "ids": self._padded(inputs, size, width),
-            "mask": token_mask(inputs, size, width),
+            **masks(inputs, size, width, "mask"),
             "wanted": padded(wanted, size, slots, 0),
         }
         if self.objective.pairs:
@@ -115,7 +118,20 @@ class Unmasking(_Pretraining):
         return self._batch(arrays, rows)
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
-        return model.encode(inputs["ids"], inputs["mask"], inputs.get("segments"), inputs["wanted"])
+        return model.encode(inputs["ids"], *map(inputs.get, ("mask", "segments", "wanted")))
+
+
+class UnmaskingEverywhere(Unmasking):
+    """With states at the `others` too: the tokens that are no targets."""
+
+    def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
+        inputs, targets = self._pairs(rows)
+        width = width_of(inputs, self.seq_len)
+        labels = padded(targets, size, width, IGNORED)
+        others = (token_mask(inputs, size, width) & (labels == IGNORED))[: len(rows)]
+        arrays = gather_targets(labels) | masks(inputs, size, width, "mask")
+        arrays |= {"ids": self._padded(inputs, size, width), "others": np.flatnonzero(others)}
+        return self._batch(arrays, rows)
 
 
 class Permuting(_Pretraining):
@@ -149,8 +165,13 @@ class Permuting(_Pretraining):
 
 
 def pretraining_task(
-    arch: Architecture, objective: Objective, vocabulary: Vocabulary, seq_len: int
+    arch: Architecture,
+    objective: Any,
+    vocabulary: Vocabulary,
+    seq_len: int,
+    everywhere: bool = False,
 ) -> Task:
     if not arch.decoder_layers:
-        return (Permuting if arch.relative else Unmasking)(objective, vocabulary, seq_len)
+        unmasking = UnmaskingEverywhere if everywhere else Unmasking
+        return (Permuting if arch.relative else unmasking)(objective, vocabulary, seq_len)
     return (Rewriting if arch.encoder_layers else NextTokens)(objective, vocabulary, seq_len)

@@ -1,0 +1,80 @@
+"""From raw text to the held-out loss that a `datasets` and Trainer script reaches in ten minutes.
+
+Run it as `python -m benchmarks.time_to_loss CORPUS WORK [KEY=VALUE…]`. The Trainer's three runs are
+kept in the folder WORK, so that other keys can be tried against them.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import lacuna
+from benchmarks import trainer_script
+from data_prep.settings import DataSettings
+from data_prep.sources import find_sources
+from pipeline.capacity import ALLOCATOR
+from pipeline.display import Display
+from pipeline.scoring import score
+
+_RATES, _SECONDS = (0.001, 0.003, 0.006), 600
+
+
+def _split(corpus: str, work: Path) -> None:
+    """Neither side trains on every hundredth document."""
+    data = DataSettings.model_validate({"input": corpus})
+    texts = (
+        text for source in find_sources(data, str(work), print) for text in source.documents(data)
+    )
+    with open(work / "train.jsonl", "w") as train, open(work / "held-out.jsonl", "w") as held_out:
+        for number, text in enumerate(texts, 1):
+            print(json.dumps({"text": text}), file=train if number % 100 else held_out)
+
+
+def _loss(model: str, work: Path) -> float:
+    keys = {"input": str(work / "held-out.jsonl"), "seq_len": trainer_script.SEQ_LEN}
+    return round(score(model, DataSettings.model_validate(keys), Display())["loss"], 3)
+
+
+def _trainer(work: Path, like: str, lr: float) -> dict[str, float]:
+    """It is given the tokenizer, and Lacuna's allocator settings."""
+    out = work / f"trainer-{lr}"
+    if not (kept := out / "result.json").exists():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            arguments = str(work / "train.jsonl"), like, str(out), lr, _SECONDS
+            result = pool.submit(trainer_script.train, *arguments).result()
+        for file in Path(like).glob("tokenizer*"):
+            (out / "model" / file.name).write_bytes(file.read_bytes())
+        kept.write_text(json.dumps(result))
+    return json.loads(kept.read_text()) | {"loss": _loss(str(out / "model"), work)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus")
+    parser.add_argument("work", type=Path)
+    parser.add_argument("keys", nargs="*", metavar="KEY=VALUE")
+    arguments = parser.parse_args()
+    (work := arguments.work).mkdir(parents=True, exist_ok=True)
+    _split(arguments.corpus, work)
+    os.environ.update(ALLOCATOR)
+    keys = dict(word.split("=", 1) for word in arguments.keys)
+    with tempfile.TemporaryDirectory() as out:
+        began = time.perf_counter()
+        model = str(
+            lacuna.run("gpt2-tiny", keys | {"data.input": work / "train.jsonl", "out": out}).model
+        )
+        seconds = time.perf_counter() - began
+        ours = {"seconds": round(seconds), "loss": _loss(model, work)}
+        theirs = [_trainer(work, model, lr) for lr in _RATES]
+    best = min(theirs, key=lambda result: result["loss"])
+    verdict = {"reached": ours["loss"] <= best["loss"], "time": round(seconds / best["seconds"], 2)}
+    print(json.dumps({"lacuna": ours, "trainer": theirs} | verdict))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""What a user of `datasets` and the Trainer would write: text to a GPT-2, within a time limit."""
+
+import time
+from itertools import chain
+from typing import Any
+
+SEQ_LEN, BATCH = 128, 16
+_TIMED_STEPS = 40
+
+
+def train(text: str, like: str, out: str, lr: float, seconds: float) -> dict[str, Any]:
+    """A model with the config and tokenizer of the folder `like`.
+
+    Its schedule needs a number of steps, which a short trial finds. That trial is not charged.
+    """
+    began = time.perf_counter()
+    import datasets
+    import transformers as hf
+
+    tokenizer = hf.AutoTokenizer.from_pretrained(like)
+
+    def pack(batch: dict[str, list[str]]) -> dict[str, list[list[int]]]:
+        encoded = tokenizer(batch["text"])["input_ids"]
+        ids = list(chain.from_iterable([*each, tokenizer.eos_token_id] for each in encoded))
+        rows = [ids[i : i + SEQ_LEN] for i in range(0, len(ids) - SEQ_LEN + 1, SEQ_LEN)]
+        return {"input_ids": rows, "labels": rows}
+
+    corpus = datasets.Dataset.from_json(text, cache_dir=f"{out}/cache")
+    corpus = corpus.map(pack, batched=True, remove_columns=corpus.column_names)
+    prepared = time.perf_counter() - began
+
+    def fit(steps: int) -> tuple[Any, float]:
+        hf.set_seed(0)
+        model = hf.AutoModelForCausalLM.from_config(
+            hf.AutoConfig.from_pretrained(like, use_cache=False)
+        )
+        arguments = hf.TrainingArguments(
+            out,
+            max_steps=steps,
+            per_device_train_batch_size=BATCH,
+            learning_rate=lr,
+            warmup_steps=steps // 20,
+            optim="adamw_torch_fused",
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        result = hf.Trainer(model, arguments, train_dataset=corpus).train()
+        return model, result.metrics["train_runtime"]
+
+    fit(5)
+    steps = round((seconds - prepared) * _TIMED_STEPS / fit(_TIMED_STEPS)[1])
+    model, trained = fit(steps)
+    model.save_pretrained(f"{out}/model")
+    return {"lr": lr, "steps": steps, "seconds": round(prepared + trained)}

@@ -1,0 +1,1 @@
+"""Task files to rows: reading, labels, and fitting the texts into sequences."""

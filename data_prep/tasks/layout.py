@@ -1,0 +1,97 @@
+"""The special tokens round a task's texts. They live in the tokenizer, so exports have them too."""
+
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from tokenizers import AddedToken, Encoding, Tokenizer, processors
+
+from data_prep.tasks.head import Style
+from data_prep.tokenizer import folder as tokenizers
+from data_prep.tokenizer.folder import Draft, Fitted
+
+_TEMPLATES = {
+    "segments": ("bos $A eos", "bos $A eos $B:1 eos:1"),
+    "doubled": ("bos $A eos", "bos $A eos eos $B eos"),
+    "ending": ("$A eos", "$A eos $B:1 eos:1"),
+    "delimited": ("start $A extract", "start $A delimiter $B extract"),
+    "prompt": ("start $A delimiter", "start $A delimiter $B eos"),
+}
+
+
+def for_task(draft: Draft, style: Style, writes: bool, tags: list[str]) -> Fitted:
+    """`tags` are the source's and the target's language, which then start the two stacks."""
+    single, pair = _TEMPLATES["prompt" if writes and style == "delimited" else style]
+    roles = {role: tokenizers.USUAL[role] for role in ("bos", "eos", "pad")} | draft.roles
+    tokens = {name: f"<{name}>" for name in ("start", "delimiter", "extract")} | roles
+    tokens |= {"bos": tags[0]} if tags else {}
+    used = [name for name in tokens if name in f"{single} {pair}"]
+    pipeline = draft.plain()
+    added = [*roles.values(), *map(tokens.__getitem__, used), *tags]
+    pipeline.add_special_tokens(
+        [
+            AddedToken(token, normalized=False)
+            for token in added
+            if token not in draft.roles.values()
+        ]
+    )
+    special = [
+        {"id": name, "ids": [pipeline.token_to_id(tokens[name])], "tokens": [tokens[name]]}
+        for name in used
+    ]
+    pipeline.post_processor = processors.TemplateProcessing(single, pair, special)
+    return tokenizers.with_roles(pipeline, roles, tags[1:])
+
+
+def unchanged(draft: Draft, decoder_start: int | None = None) -> Fitted:
+    """A fine-tuned model's own."""
+    pipeline, last = draft.plain(), next(iter(draft.roles.values()))
+    roles = {"bos": last, "eos": last} | draft.roles
+    start = None if decoder_start is None else pipeline.id_to_token(decoder_start)
+    return tokenizers.with_roles(
+        pipeline, roles, [start] if start not in (None, roles["eos"]) else []
+    )
+
+
+class Joined(NamedTuple):
+    ids: np.ndarray
+    segments: np.ndarray
+    starts: list[int]
+    """Where each text starts."""
+
+
+class Layout:
+    def __init__(self, pipeline: Tokenizer) -> None:
+        self._pipeline = Tokenizer.from_str(pipeline.to_str())
+        self._pipeline.encode_special_tokens = True  # a typed `</s>` is text
+        self._templates = {
+            1: _template(pipeline.encode("a")),
+            2: _template(pipeline.encode("a", "b")),
+        }
+
+    def encode(self, texts: list[str]) -> list[Encoding]:
+        return self._pipeline.encode_batch(texts, add_special_tokens=False)
+
+    def specials(self, texts: int) -> int:
+        return sum(token is not None for token, _ in self._templates[texts])
+
+    def join(self, *texts: list[int]) -> Joined:
+        ids: list[int] = []
+        segments: list[int] = []
+        starts, waiting = [], iter(texts)
+        for token, segment in self._templates[len(texts)]:
+            if token is None:
+                starts.append(len(ids))
+            ids += next(waiting) if token is None else [token]
+            segments += [segment] * (len(ids) - len(segments))
+        return Joined(np.array(ids, np.int32), np.array(segments, np.int8), starts)
+
+
+def _template(probe: Encoding) -> list[tuple[int | None, int]]:
+    """Each special token's id, or None for a whole text; with its segment."""
+    parts: list[tuple[int | None, int]] = []
+    tokens = zip(probe.sequence_ids, probe.ids, probe.type_ids, strict=True)
+    for text, group in groupby(tokens, lambda token: token[0]):
+        found = [(index, segment) for _, index, segment in group]
+        parts += found if text is None else [(None, found[0][1])]
+    return parts

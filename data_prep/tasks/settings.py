@@ -1,0 +1,68 @@
+"""The recipe keys of a task."""
+
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field, field_validator
+
+from data_prep.settings import Settings, listed
+
+Name = Literal["classify", "tag", "qa", "choice", "summarize", "translate"]
+NAMES: tuple[str, ...] = get_args(Name)
+WRITING = ("summarize", "translate")
+SEQ_LEN = {
+    "classify": 128,
+    "tag": 128,
+    "qa": 384,
+    "choice": 384,
+    "summarize": 512,
+    "translate": 128,
+}
+"""Where neither the recipe nor the model's positions say less."""
+
+
+class TaskSettings(Settings):
+    name: Name | None = None
+    """Fine-tune `model.init` for this task, and do not pretrain."""
+    epochs: float | None = Field(None, gt=0, exclude=True)
+    """Sets `train.steps` to so many passes; 3 if neither is given."""
+    kind: Literal["auto", "single", "multi", "regression"] = "auto"
+    """`classify`: `auto` takes lists for several labels at once, and fractions for a number."""
+    labels: list[str] = Field([])
+    """All labels, in the export's order; those of `data.train`, sorted, when empty."""
+    stride: int = Field(128, ge=0)
+    """`qa`: the tokens that neighbouring windows share, and at most half of a window."""
+    answer_len: int = Field(30, ge=1)
+    """`qa`: the most tokens of a predicted answer."""
+    target_len: int = Field(128, ge=3)
+    """The most tokens of a summary or translation; for GPT, at most half of `data.seq_len`."""
+    beams: int | None = Field(None, ge=1)
+    """The width of the search; when null, 4 for BART and MASS, and 1 for GPT."""
+    no_repeat: int | None = Field(None, ge=0)
+    """Write no run of so many tokens twice; when null, 3 for BART's and MASS's summaries."""
+    source_layers: int | None = Field(None, ge=0)
+    """`translate`: the layers of a new source encoder; when null, 2 for BART and none for MASS."""
+    source_vocab_size: int = Field(8000, ge=300)
+    """The most pieces of that encoder's own vocabulary."""
+    frozen_share: float = Field(0.5, ge=0, le=1)
+    """The share of the steps in which only it, the positions and the first QKV projection learn."""
+    languages: list[Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]] = Field([])
+    """`translate`: the source's code and the target's, which name fields, and MASS's tags."""
+
+    _lists = field_validator("labels", "languages", mode="before")(listed)
+
+    def longest_target(self, seq_len: int, one_stack: bool) -> int:
+        return min(self.target_len, seq_len // (1 + one_stack))
+
+    @field_validator("labels")
+    @classmethod
+    def _distinct(cls, labels: list[str]) -> list[str]:
+        if len(set(labels)) < len(labels):
+            raise ValueError("should name each label once")
+        return labels
+
+    @field_validator("languages")
+    @classmethod
+    def _two(cls, languages: list[str]) -> list[str]:
+        if len(languages) not in (0, 2):
+            raise ValueError("should be two codes, as in de,en")
+        return languages

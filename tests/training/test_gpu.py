@@ -1,0 +1,84 @@
+"""The GPU path. `scripts/gpu` runs these."""
+
+import warnings
+
+import pytest
+import torch
+from pytest import approx
+
+from tests.support import ROOT
+from tests.training.commands import column, examples
+from tests.training.reference import plain_loop
+from training.families import FAMILIES
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+WIDE = {"model.hidden": 64, "model.heads": 2}
+"""Heads of a width that flash attention takes."""
+
+
+@pytest.fixture
+def gpu(pool):
+    return pool(1, on_gpus=True)
+
+
+@pytest.mark.parametrize("zero", [0, 1, 2, 3])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 2e-2), ("fp16", 2e-3)]
+)
+def test_it_follows_a_plain_loop_and_resumes(new_run, gpu, zero, precision, tolerance):
+    settings = {"zero": zero, "precision": precision, "steps": 6, "deterministic": True}
+    run = new_run("bart", **settings).train(gpu)
+    assert run.column("loss") == approx(plain_loop(run)[0], abs=tolerance)
+    whole, stopped = (new_run("bart", {"model.dropout": 0.1}, **settings) for _ in range(2))
+    stopped.changed(stop_at=3).train(gpu)
+    assert stopped.train(gpu).column("loss") == whole.train(gpu).column("loss")
+
+
+@pytest.mark.parametrize(
+    ("family", "train"),
+    [
+        *((family, {}) for family in FAMILIES),
+        ("bart", {"optimizer": "muon"}),
+        ("bart", {"optimizer": "muon", "offload": True}),
+        ("gpt2", {"compile": True}),
+    ],
+)
+def test_bf16(new_run, gpu, family, train):
+    run = new_run(family, WIDE, precision="bf16", steps=4, **train).train(gpu)
+    assert run.column("loss") == approx(plain_loop(run)[0], abs=0.05)
+
+
+def test_distilling_and_fine_tuning_are_as_on_a_cpu(commands, corpus):
+    model, file = commands.model("bert", rough=False), commands.file(examples("qa", 20))
+    text = {"data.input": corpus, "data.max_documents": 30, "data.seq_len": 32, "train.steps": 3}
+    on_cpu = commands.distill(model, text), commands.finetune("qa", model, file)
+    commands.on_gpus, half = True, {"train.precision": "bf16"}
+    on_gpu = commands.distill(model, text | half), commands.finetune("qa", model, file, half)
+    for ours, expected in zip(on_gpu, on_cpu, strict=True):
+        assert column(ours, "loss") == approx(column(expected, "loss"), abs=0.1)
+
+
+def watched(place, device, job):
+    """The operators of a second step, and the lines at which it waits for the GPU."""
+    from training import state
+    from training.trainer import Trainer
+
+    trainer = Trainer(job, place, device)
+    state.restore(trainer.engine, job, place)
+    trainer.step(1, trainer.share(1))
+    with torch.profiler.profile() as profile, warnings.catch_warnings(record=True) as waits:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        trainer.step(2, trainer.share(2))
+        torch.cuda.set_sync_debug_mode("default")
+    lines = [f"{w.filename}:{w.lineno}" for w in waits if "synchroniz" in str(w.message)]
+    return {event.name for event in profile.events()}, lines
+
+
+def test_a_step_uses_fused_kernels_and_waits_only_for_the_norm(new_run, gpu):
+    run = new_run("gpt2", WIDE, precision="bf16", micro_batch_size=4)
+    [(operators, waits)] = gpu.call(watched, run.job)
+    assert any("flash_attention" in name or "cudnn_attention" in name for name in operators)
+    assert "aten::_fused_adamw_" in operators
+    ours = [line for line in waits if line.startswith(str(ROOT / "training"))]
+    assert waits and len(ours) <= 1 and all("engine.py" in line for line in ours)
