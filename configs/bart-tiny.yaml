@@ -1,5 +1,16 @@
 # A small BART that trains in minutes on a laptop.
+edition: 2
 data: {seq_len: 128, noised_copies: 4}
 tokenizer: {vocab_size: 8000}
-model: {family: bart, layers: 2, hidden: 128, heads: 4}
-train: {steps: 300, batch_size: 32, lr: 1.0e-3, warmup_steps: 50}
+model: {family: bart, layers: 2, hidden: 128, heads: 4, dropout: 0}
+train:
+  steps: 1000
+  batch_size: 8
+  optimizer: muon
+  lr: 4.0e-3
+  warmup_steps: 30
+  decay: wsd
+  decay_share: 0.8
+  final_lr_share: 0.02
+  checkpoint_every: 500
+  eval_every: 500

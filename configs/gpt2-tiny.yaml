@@ -3,4 +3,15 @@ edition: 2
 data: {seq_len: 128, noised_copies: 1}
 tokenizer: {vocab_size: 8000}
 model: {family: gpt2, layers: 2, hidden: 128, heads: 4, dropout: 0}
-train: {steps: 1000, batch_size: 16, optimizer: muon, lr: 1.0e-2, warmup_steps: 20, decay: wsd}
+train:
+  steps: 1600
+  batch_size: 8
+  optimizer: muon
+  lr: 1.0e-2
+  warmup_steps: 30
+  decay: wsd
+  decay_share: 0.8
+  final_lr_share: 0.02
+  muon_scale: 0.08
+  checkpoint_every: 500
+  eval_every: 500
