@@ -32,7 +32,13 @@ from training.job import Job
 
 Figures = dict[str, Any]
 
-_COMMON = ["train.precision=fp32", "cluster.device=cpu", "cluster.cores=1", "data.seq_len=128"]
+_COMMON = [
+    "edition=1",
+    "train.precision=fp32",
+    "cluster.device=cpu",
+    "cluster.cores=1",
+    "data.seq_len=128",
+]
 _SCALED = ["model.layers=8", "model.hidden=512", "model.heads=8", "tokenizer.vocab_size=16000"]
 """34M parameters."""
 _SIZES = {
@@ -41,7 +47,7 @@ _SIZES = {
     "gpt2, 124M": ["gpt2-small", "train.batch_size=4"],
 }
 _EACH, _STEPS = 32, 3
-"""Sequences for each worker, as in the tiny recipes; and timed steps."""
+"""Sequences for each worker, and timed steps."""
 _SHORT = 8
 """Ray's cost for each step would show most in short ones."""
 

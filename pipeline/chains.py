@@ -18,7 +18,7 @@ from data_prep.secrets import hidden
 from pipeline import deriving, preflight, process, starting, tasking
 from pipeline.display import Display
 from pipeline.recipe import with_sections
-from pipeline.recipe_files import STORED, VERSION, Tree, merged, nearest, overridden, put
+from pipeline.recipe_files import STORED, VERSION, Tree, merged, nearest, overridden, put, read_tree
 from pipeline.run_folder import RunFolder
 from training.imported import Described
 
@@ -28,8 +28,11 @@ _OF_TASKS = ("task.", "data.train", "data.valid", "data.pair_", "data.label_", "
 _OF_NEW_MODELS = ("model.", "tokenizer.", "objective.")
 
 
-def resolved(tree: Tree, overrides: Sequence[str]) -> Tree:
-    """`out`, and each stage with all that holds for it. The command line wins over the file."""
+def read(recipe: str, overrides: Sequence[str]) -> Tree | None:
+    """`out`, and each stage with all that holds for it; None for a recipe without stages."""
+    tree = read_tree(recipe, [word for word in overrides if word.startswith("edition=")])
+    if "stages" not in tree:
+        return None
     given = overridden({}, overrides)
     common, stages, own = dict(tree), tree["stages"], given.pop("stages", {})
     del common["stages"]
@@ -138,10 +141,10 @@ def _plan(tree: Tree, run: RunFolder, planned: dict[str, Described], display: Di
         return planned[source] if source in planned and not run.has_shards else real(source, part)
 
     recipe = starting.with_shape(deriving.derive(tree, describe), run, describe)
-    arch = recipe.architecture(recipe.expected_vocabulary)
-    if recipe.task.name and run.has_shards:
-        arch = run.recipe().imported or arch
-    elif recipe.task.name:
+    if run.has_shards and recipe.task.name:
+        recipe = tasking.fit(recipe, run, display)[0]
+    arch = run.reconcile(recipe).architecture(recipe.expected_vocabulary)
+    if recipe.task.name and not run.has_shards:
         arch = recipe.family.exporter(arch).with_head(arch, tasking.read(recipe, display)[0])
     return Described(recipe.model.family, arch)
 

@@ -73,12 +73,10 @@ def run(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) 
 
     The stages are the tokenizer, shards, training and export. The same line again resumes.
     """
-    from pipeline.recipe_files import read_tree
+    from pipeline import chains, display
 
-    if "stages" in (tree := read_tree(recipe, ())):
-        from pipeline import chains, display
-
-        _result(chains.run(chains.resolved(tree, overrides or ()), display.Display()), as_json)
+    if chain := chains.read(recipe, overrides or ()):
+        _result(chains.run(chain, display.Display()), as_json)
     else:
         _run(_recipe(recipe, overrides), as_json)
 

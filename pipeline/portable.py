@@ -66,8 +66,8 @@ def _tree(command: str, first: str, overrides: list[str]) -> Tree:
     """Checked as far as can be without another model, which may lie only on the cluster."""
     if command in ("distill", "finetune"):
         tree = (student_tree if command == "distill" else task_tree)(first, overrides)
-    elif command == "run" and "stages" in (tree := read_tree(first, ())):
-        return chains.resolved(tree, overrides)
+    elif command == "run" and (chain := chains.read(first, overrides)):
+        return chain
     else:
         tree = read_tree(first, overrides)
     if not is_derived(tree):

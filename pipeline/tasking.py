@@ -12,7 +12,7 @@ from data_prep.noise.base import Row
 from data_prep.tasks import layout, storing
 from data_prep.tasks.fields import Example
 from data_prep.tasks.head import Head
-from data_prep.tasks.labels import Labels, head_for
+from data_prep.tasks.labels import Labels, counted, head_for
 from data_prep.tasks.reading import read_examples
 from data_prep.tasks.rows import Encoder
 from data_prep.tasks.settings import WRITING, TaskSettings
@@ -111,6 +111,8 @@ def fit(recipe: Recipe, run: RunFolder, display: Display) -> tuple[Recipe, TaskD
     else:
         head, labels, splits = read(recipe, display)
         data = _encode(recipe, labels, splits)
+        if head.labels:
+            display.note(counted(head, splits["train"]))
         rows = len(data.rows["train"])
         source = (_source_layers(recipe), data.source.get_vocab_size()) if data.source else (0, 0)
     arch = recipe.family.exporter(recipe.imported).with_head(recipe.imported, head)

@@ -11,6 +11,7 @@ from pipeline.run_folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
 SMALL = {
+    "edition": 1,
     "tokenizer.vocab_size": 600,
     "data.seq_len": 32,
     "data.holdout": 0.05,
@@ -19,15 +20,11 @@ SMALL = {
     "model.max_positions": 64,
     "train.batch_size": 7,
     "train.warmup_steps": 3,
-    "train.optimizer": "adamw",
-    "train.lr": 2e-3,
-    "train.decay": "cosine",
-    "train.final_lr_share": 0.1,
     "train.precision": "fp32",
     "train.eval_examples": 9,
     "cluster.device": "cpu",
 }
-"""Sizes that divide by no worker count."""
+"""Sizes that divide by no worker count, under AdamW and with dropout."""
 
 
 def words(settings):
@@ -35,8 +32,7 @@ def words(settings):
 
 
 def small_recipe(family, settings):
-    albert = {"model.embedding": 10, "train.optimizer": "lamb", "train.lr": 1e-2}
-    own = {"gpt3": {"model.window": 5}, "albert": albert}.get(family, {})
+    own = {"gpt3": {"model.window": 5}, "albert": {"model.embedding": 10}}.get(family, {})
     name = "roberta" if family == "distilbert" else family
     return recipes.load(f"{name}-tiny", words(SMALL | own | {"model.family": family} | settings))
 

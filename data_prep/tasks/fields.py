@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import string
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -103,7 +104,7 @@ class Fields:
     def _label(self, record: dict[str, Any]) -> Any:
         names = self.data.label_field or [*self._languages(1), *_LABELS[self._name]]
         value = _need(record, names, "label_field") if self.labelled else _get(record, names)
-        if isinstance(value, str) and not value.strip():
+        if value != value or (isinstance(value, str) and not value.strip()):  # NaN, from pandas
             value = None
         if value is None and self.labelled and not self._may_be_empty:
             raise ValueError("its label is empty. Mend or remove the record.")
@@ -253,7 +254,8 @@ def _as_name(value: Any) -> str:
     """The same whether it comes from JSON or a table: 1, 1.0 and "1.0" are all "1"."""
     if isinstance(value, bool) or str(value).lower() in ("true", "false"):
         return str(value).lower()
-    return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", _as_text(value, ["label"]).strip())
+    name = unicodedata.normalize("NFC", _as_text(value, ["label"]).strip())
+    return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", name)
 
 
 def _parsed(value: Any) -> Any:

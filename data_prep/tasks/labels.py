@@ -1,6 +1,7 @@
 """A task's labels: which there are, and each example's as numbers."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +18,8 @@ def head_for(task: TaskSettings, examples: Sequence[Example]) -> Head:
     if name not in ("classify", "tag"):
         return Head(task=name, unanswerable=name == "qa" and not all(labels))
     kind: str = "single" if name == "tag" else task.kind
+    if kind == "auto" and not task.labels:
+        _check_doubts(examples)
     if kind == "auto":
         kind = "single" if task.labels and isinstance(labels[0], str) else _kind(labels)
     if isinstance(labels[0], dict):
@@ -28,6 +31,41 @@ def head_for(task: TaskSettings, examples: Sequence[Example]) -> Head:
     if len(names) < 1 + (kind == "single"):
         raise InputError(f"data.train has only the label {listing(names)}. It needs two or more.")
     return Head(task=name, labels=tuple(names), kind=kind)
+
+
+def _check_doubts(examples: Sequence[Example]) -> None:
+    """A slip in one cell would make a class of its own, or turn all numbers into classes."""
+    firsts = {e.label: e.place for e in reversed(examples) if isinstance(e.label, str)}
+    numbers = sum(isinstance(e.label, str) and _number(e.label) is not None for e in examples)
+    seen: dict[str, str] = {}
+    for name, place in firsts.items():
+        bare = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (other := seen.setdefault(bare, name)) != name:
+            doubt = f"may be a misspelling of {other[:40]!r}, or that of this"
+        elif "," in name and _number(name) is not None:
+            doubt = "may be a fraction or two labels"
+        elif _number(name) is None and 2 * numbers > len(examples) and len(firsts) > 2:
+            doubt = "is no number, as most are"
+        else:
+            continue
+        raise InputError(
+            f"{place}: the label {name[:40]!r} {doubt}. Mend it, or set task.kind to single, "
+            "multi or regression."
+        )
+
+
+def counted(head: Head, examples: Sequence[Example]) -> str:
+    """What the labels were taken for, to show to the user."""
+    if head.kind == "regression":
+        return f"The model learns a number for {listing([*head.labels])}."
+    labels = Labels(head, by_index=True)
+    found = [labels.of(example) for example in examples]
+    if head.kind == "single":
+        counts = np.bincount(np.concatenate(found), minlength=head.outputs)
+    else:
+        counts = np.sum(found, 0)
+    shown = [f"{name[:30]!r} ({n:,.0f})" for name, n in zip(head.labels, counts, strict=True)]
+    return f"{head.outputs} labels: {', '.join(shown[:12])}{', …' * (len(shown) > 12)}."
 
 
 def _names(label: str | list[str] | dict[str, str]) -> list[str]:
@@ -52,7 +90,11 @@ def _kind(labels: list[str | list[str] | dict[str, str]]) -> str:
 
 def _number(name: str) -> float | None:
     try:
-        return value if math.isfinite(value := float(name)) and abs(value) < 1e38 else None
+        return (
+            value
+            if math.isfinite(value := float(name.replace(",", "."))) and abs(value) < 1e38
+            else None
+        )
     except ValueError:
         return None
 

@@ -149,6 +149,23 @@ def test_the_kind_of_labels(labels, names, kind, first):
     assert Labels(head, False).of(examples[0]).tolist() == first
 
 
+@pytest.mark.parametrize("odd", ["Good", "good.", "3,5"])
+def test_a_doubtful_label_is_named(odd):
+    examples = [Example(f"line {n}", label=name) for n, name in enumerate([odd, "good", "bad"])]
+    with pytest.raises(InputError, match=r"line 0: .*task.kind"):
+        head_for(TaskSettings(name="classify"), examples)
+    assert len(head_for(TaskSettings(name="classify", kind="single"), examples).labels) == 3
+
+
+def test_one_word_among_numbers_does_not_make_them_classes():
+    examples = [Example(f"line {n}", label=name) for n, name in enumerate(["0.5", "n/a", "2"])]
+    for kind in ("auto", "regression"):
+        with pytest.raises(InputError, match=r"line 1: .*number"):
+            Labels(head_for(TaskSettings(name="classify", kind=kind), examples), False).of(
+                examples[1]
+            )
+
+
 @pytest.fixture
 def encode(pieces):
     def encode(task, example, seq_len, style="segments", **settings):

@@ -13,7 +13,12 @@ def test_pretrain_distil_and_fine_tune(lacuna, tmp_path):
     rows = ["sentence,label", *(f"{record['text']},{record['label']}" for record in records)]
     (tmp_path / "task.csv").write_text("\n".join(rows))
     command = ["run", "chain-tiny", *lacuna.small, "data.train=task.csv", "data.valid=task.csv"]
-    command += ["train.steps=5", "stages.finetune.train.steps=100", "stages.finetune.train.lr=3e-3"]
+    command += [
+        "edition=2",
+        "train.steps=5",
+        "stages.finetune.train.steps=100",
+        "stages.finetune.train.lr=3e-3",
+    ]
     stopped = lacuna(*command, "out=all", "stages.finetune.train.stop_at=9", "--json")
     assert "Agreement" in stopped.stderr and json.loads(stopped.stdout)["model"] is None
 

@@ -5,11 +5,10 @@ from data_prep.errors import InputError
 from pipeline import chains, portable
 from pipeline.display import Display
 from pipeline.recipe import from_tree
-from pipeline.recipe_files import read_tree
 
 
 def resolved(name, *overrides):
-    return chains.resolved(read_tree(str(name), ()), overrides)
+    return chains.read(str(name), overrides)
 
 
 def test_each_key_reaches_the_stages_that_it_means_something_for(tmp_path):

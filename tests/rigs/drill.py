@@ -24,7 +24,13 @@ from training import checkpoint
 STEPS = 240
 RECIPE = [
     *("bart-tiny", "tokenizer.vocab_size=600", "data.seq_len=32", "data.noised_copies=30"),
-    *("model.layers=1", "train.batch_size=6", "train.micro_batch_size=2", "train.precision=fp32"),
+    *(
+        "model.layers=1",
+        "model.dropout=0.1",
+        "train.batch_size=6",
+        "train.micro_batch_size=2",
+        "train.precision=fp32",
+    ),
     *(f"train.steps={STEPS}", "train.checkpoint_every=7", "train.keep_checkpoints=2"),
     *(
         "train.eval_examples=8",
