@@ -56,7 +56,7 @@ GPU_CASES = {
     "gpt2-xl": ["gpt2-xl", "train.batch_size=32", "train.micro_batch_size=4"],
     "distilbert": ["distilbert", "train.batch_size=32"],
 }
-_WARM_UP = 2
+_WARM_UP = 1
 _Report = dict[str, Any]
 
 
@@ -93,7 +93,7 @@ def measure(recipe: Recipe, steps: int, peer_has: str) -> _Report:
     pairs = [(_step(ours), _step(peer)) for _ in range(_WARM_UP + steps)][_WARM_UP:]
     peer.send(False)
     # Taking turns gives the loader time that it does not have in a run, so these go unbroken.
-    unbroken = [_step(ours)["record"] for _ in range(min(steps, 4))]
+    unbroken = [_step(ours)["record"] for _ in range(2 + steps // 4)]
     peak = _peak(recipe.train.precision)
     ours.send(False)
 

@@ -8,7 +8,7 @@ import argparse
 import json
 import multiprocessing
 import os
-import tempfile
+import shutil
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -63,14 +63,12 @@ def main() -> None:
     _split(arguments.corpus, work)
     os.environ.update(ALLOCATOR)
     keys = dict(word.split("=", 1) for word in arguments.keys)
-    with tempfile.TemporaryDirectory() as out:
-        began = time.perf_counter()
-        model = str(
-            lacuna.run("gpt2-tiny", keys | {"data.input": work / "train.jsonl", "out": out}).model
-        )
-        seconds = time.perf_counter() - began
-        ours = {"seconds": round(seconds), "loss": _loss(model, work)}
-        theirs = [_trainer(work, model, lr) for lr in _RATES]
+    shutil.rmtree(out := work / "lacuna", ignore_errors=True)
+    began = time.perf_counter()
+    lacuna.run("gpt2-tiny", keys | {"data.input": work / "train.jsonl", "out": out})
+    seconds, model = time.perf_counter() - began, str(out / "model")
+    ours = {"seconds": round(seconds), "loss": _loss(model, work)}
+    theirs = [_trainer(work, model, lr) for lr in _RATES]
     best = min(theirs, key=lambda result: result["loss"])
     verdict = {"reached": ours["loss"] <= best["loss"], "time": round(seconds / best["seconds"], 2)}
     print(json.dumps({"lacuna": ours, "trainer": theirs} | verdict))

@@ -45,29 +45,20 @@ def read(recipe: str, overrides: Sequence[str]) -> Tree | None:
         raise InputError("resume is for one stage, as in stages.NAME.resume.lr=1e-4")
     whole = {}
     for name, stage in stages.items():
-        if not (
-            _NAME.fullmatch(name)
-            and isinstance(stage, dict)
-            and isinstance(own.get(name, {}), dict)
-        ):
-            raise InputError(
-                f"the stage {name!r} needs a plain name, and keys as a recipe has them"
-            )
+        last = own.get(name, {})
+        if not (_NAME.fullmatch(name) and isinstance(stage, dict) and isinstance(last, dict)):
+            raise InputError(f"the stage {name!r} needs a plain name, and a recipe's keys")
         stage, base = {k: v for k, v in stage.items() if k != "base"}, stage.get("base", {})
-        alone = with_sections(merged(base, stage, own.get(name, {})))
-        whole[name] = merged(
-            base, _fitting(common, alone), stage, _fitting(given, alone), own.get(name, {})
-        )
+        alone = with_sections(merged(base, stage, last))
+        whole[name] = merged(base, _fitting(common, alone), stage, _fitting(given, alone), last)
         whole[name].pop("out", None)
     return {"out": out, "stages": whole}
 
 
 def _fitting(common: Tree, stage: Tree) -> Tree:
     """Those of the keys for all stages that mean something for this one."""
-    is_task, is_new = (
-        stage["task"].get("name"),
-        not (stage.get("teacher") or stage["model"].get("init")),
-    )
+    is_task = stage["task"].get("name")
+    is_new = not (stage.get("teacher") or stage["model"].get("init"))
     kept: Tree = {}
     for section, keys in common.items():
         for name, value in keys.items() if isinstance(keys, dict) else [(None, keys)]:

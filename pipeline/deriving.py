@@ -27,9 +27,8 @@ def describer(run: RunFolder, with_head: bool) -> Describe:
         own = imported.describe(run / part, None if run.has_learnt else source)
         if own and (run.has_learnt or run.has_shards):
             return own
-        return Described(
-            *(read_model if with_head or part == "teacher" else read_architecture)(source)
-        )
+        read = read_model if with_head or part == "teacher" else read_architecture
+        return Described(*read(source))
 
     return describe
 
@@ -65,11 +64,8 @@ def derive(tree: Tree, describe: Describe | None = None) -> Recipe:
         return from_tree(tree)
     tree = with_sections(tree)
     model, task, teacher = tree["model"], tree["task"], tree.get("teacher")
-    for key, value in {
-        "teacher": teacher,
-        "model.init": model.get("init"),
-        "out": tree["out"],
-    }.items():
+    places = {"teacher": teacher, "model.init": model.get("init"), "out": tree["out"]}
+    for key, value in places.items():
         if not isinstance(value, str | None) or value == "":
             raise InputError(f"{key} must be one path or name")
     describe = describe or describer(RunFolder.at(tree["out"] or "."), with_head=True)
@@ -120,11 +116,8 @@ def _student(model: Tree, family: str, teacher: Architecture) -> int:
         model["family"] = own
 
     def number(key: str, default: int) -> int:  # a wrong value is named later
-        return (
-            max(1, int(text))
-            if (text := str(model.setdefault(key, default))).isdecimal()
-            else default
-        )
+        text = str(model.setdefault(key, default))
+        return max(1, int(text)) if text.isdecimal() else default
 
     half = max(1, (teacher.decoder_layers or teacher.encoder_layers) // 2)
     if teacher.encoder_layers and teacher.decoder_layers:

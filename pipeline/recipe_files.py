@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from data_prep import storage
-from data_prep.errors import InputError
+from data_prep.errors import InputError, RunError
 
 Tree = dict[str, Any]
 
@@ -81,8 +81,9 @@ def read_tree(recipe: str, overrides: Sequence[str]) -> Tree:
     if "edition" not in tree or not isinstance(tree["out"], str):
         return tree
     stored = storage.join(tree["out"], STORED)
-    if storage.exists(stored) and storage.read(stored).startswith(b"version: "):
-        tree["edition"] = parse(stored).get("edition", "1")
+    with suppress(OSError, InputError, RunError):  # who submits a job need not see its folder
+        if storage.exists(stored) and storage.read(stored).startswith(b"version: "):
+            tree["edition"] = parse(stored).get("edition", "1")
     edition = str(overridden({"edition": tree["edition"]}, overrides)["edition"])
     return _tree(recipe, overrides, edition) | {"edition": edition}
 

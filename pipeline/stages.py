@@ -14,6 +14,7 @@ from data_prep.sources import Source, expand, find_sources
 from pipeline import (
     capacity,
     concluding,
+    copying,
     exporting,
     learning,
     log,
@@ -91,7 +92,7 @@ def _opened(
         storage.write(folder / STORED, recipe.to_yaml())
         preflight.announce(display)
         with log.kept_in(folder):
-            starting.store_weights(recipe, folder, display)
+            copying.store_weights(recipe, folder, display)
             if examples and not folder.has_shards:
                 tasking.write(recipe, folder, examples)
             del examples

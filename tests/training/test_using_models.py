@@ -15,7 +15,7 @@ from data_prep.manifest import Manifest
 from data_prep.settings import DataSettings
 from data_prep.sources import find_sources
 from data_prep.tokenizer import folder as tokenizers
-from pipeline import exporting, inspecting, preparing, starting
+from pipeline import copying, exporting, inspecting, preparing, starting
 from pipeline.display import Display
 from pipeline.generating import generate
 from pipeline.learning import job_of
@@ -44,7 +44,7 @@ def started_from(source, family, tmp_path, corpus, **settings):
     usual |= {"train.steps": 1, "train.lr": 0, "train.batch_size": 4, "train.eval_examples": 1}
     run, display = RunFolder.at(str(tmp_path / "next")), Display()
     recipe = starting.with_shape(small_recipe(family, usual | settings), run)
-    starting.store_weights(recipe, run, display)
+    copying.store_weights(recipe, run, display)
     (tmp_path / "next/recipe.yaml").write_text(recipe.to_yaml())
     sources = find_sources(recipe.data, run.url, print)
     vocabulary = preparing.tokenizer(recipe, run, sources, display)
