@@ -10,6 +10,7 @@ from training.settings import TrainSettings
 PROCESS = 600 << 20
 """Python, torch, DeepSpeed and Ray; on a GPU, its context."""
 CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}
+_MOST_KEYS = 1024
 BUCKET = {"cpu": 1 << 22, "cuda": 1 << 26}
 """Gradients that are sent at once."""
 
@@ -48,10 +49,12 @@ def teacher_bytes(teacher: Teacher | None, precision: str) -> int:
     return teacher.arch.parameters * (4 if precision == "fp32" else 2)
 
 
-def activations(arch: Architecture, seq_len: int, recompute: bool, device: str) -> int:
+def activations(
+    arch: Architecture, seq_len: int, recompute: bool, device: str, bf16: bool = True
+) -> int:
     """What one sequence keeps for the backward pass."""
-    on_cpu = device == "cpu"
-    attention = 7 * arch.hidden + (3 * arch.heads * seq_len if on_cpu and arch.dropout else 0)
+    scores = (3 if arch.dropout else 1) * holds_scores(device, arch.dropout, bf16, seq_len)
+    attention = 7 * arch.hidden + scores * arch.heads * seq_len
     attention += 6 * arch.heads * seq_len * arch.relative
     layer = attention + 3 * arch.hidden + (3 if arch.ffn_dropout else 2) * arch.ffn
     layers = sum(arch.stacks.values())
@@ -60,16 +63,22 @@ def activations(arch: Architecture, seq_len: int, recompute: bool, device: str) 
     else:
         crossing = arch.decoder_layers if arch.encoder_layers else 0
         values = (layers + 1) * layer + crossing * attention
-    return values * seq_len * (4 if on_cpu else 2)
+    return values * seq_len * (4 if device == "cpu" else 2)
+
+
+def holds_scores(device: str, dropout: float, learns_in_bf16: bool, keys: int) -> bool:
+    """On a CPU, fused attention has no dropout, and a slow backward pass in bf16."""
+    return device == "cpu" and bool(dropout or (learns_in_bf16 and keys <= _MOST_KEYS))
 
 
 def _offloaded(arch: Architecture, train: TrainSettings, workers: int, device: str) -> int:
     return 16 * arch.parameters // workers if train.offload and device != "cpu" else 0
 
 
-def stage_of(train: TrainSettings, workers: int, precision: str) -> int:
-    """A lone worker in fp32 has nothing to shard and no master copy: ZeRO would only copy."""
-    return 0 if workers == 1 and precision == "fp32" and not train.offload else train.zero
+def stage_of(train: TrainSettings, workers: int, precision: str, device: str) -> int:
+    """A lone worker has nothing to shard. ZeRO still serves for half-precision weights on a GPU."""
+    plain = precision == "fp32" or (precision, device) == ("bf16", "cpu")
+    return 0 if workers == 1 and plain and not train.offload else train.zero
 
 
 def peak(
@@ -84,20 +93,21 @@ def peak(
     precision: str,
 ) -> Peak:
     """With micro-batches of `rows`, of whose tokens the share `predicted` are targets."""
-    zero, count = stage_of(train, workers, precision), arch.parameters
+    zero, count = stage_of(train, workers, precision, device), arch.parameters
     width = 4 if precision == "fp32" or not zero else 2
     held = state(arch, zero, workers) - (4 - width) * count // (workers if zero > 2 else 1)
     offloaded = _offloaded(arch, train, workers, device)
     table = math.prod(arch.outer_shapes()["tokens"])
     logits = min(int(rows * seq_len * predicted) * arch.vocab_size, CHUNK_LOGITS[device])
-    buffers = PROCESS + logits * (4 if device == "cpu" and precision == "fp32" else 8) + 4 * table
+    buffers = PROCESS + logits * (4 if device == "cpu" else 8) + 4 * table
     if zero:  # it flattens what it sends and updates, and the heap keeps the room for that
         buffers += 4 * min(count, 2 * BUCKET[device]) + 2 * width * count // max(workers, 2)
     elif workers > 1:
         buffers += 4 * min(count, _GATHERED // 2)
     if zero == 3:
         buffers += width * min(count, _GATHERED)
-    kept = rows * activations(arch, seq_len, train.activation_checkpointing, device)
+    recompute = train.activation_checkpointing
+    kept = rows * activations(arch, seq_len, recompute, device, precision == "bf16")
     kept *= 2 if device != "cpu" and precision == "fp32" else 1
     return Peak(held - offloaded, kept, buffers, offloaded)
 

@@ -38,7 +38,7 @@ class Trainer:
         self._weights = torch.tensor(list(self.task.terms.values()), dtype=torch.float32)
         # Counts are added up between the hosts, so that no GPU is waited for.
         self._hosts = dist.new_group(backend="gloo") if device.type == "cuda" else None
-        stage = memory.stage_of(train, place.workers, self.precision)
+        stage = memory.stage_of(train, place.workers, self.precision, device.type)
         train = train.model_copy(update={"zero": stage})
         self.compiled = choose_compile(job, self.precision, device, self.note)
         self.split = Split.of(train.batch_size, place.workers, self._most_rows())

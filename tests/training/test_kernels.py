@@ -75,6 +75,14 @@ def test_soft_and_hard_targets(monkeypatch, rows, known, grain, dtype, tolerance
     )
 
 
+def test_a_sure_target_keeps_its_gradient_in_bf16():
+    hidden = torch.tensor([[8.0, 0]], dtype=torch.bfloat16, requires_grad=True)
+    loss = vocabulary.cross_entropy(hidden, torch.eye(2).bfloat16(), None, torch.tensor([0]))
+    loss.backward()
+    rest = 0.00033535  # 1 / (1 + e^8), where 1 - rest is 1 in bf16
+    assert [loss.item(), *hidden.grad[0].tolist()] == approx([rest, -rest, rest], rel=0.01)
+
+
 def test_the_soft_loss_on_paper():
     student, teacher = (
         Logits(torch.tensor([row]), torch.eye(2), None) for row in ([0.0, 0], [2.0, 0])
@@ -127,3 +135,17 @@ def test_attention_with_dropout(monkeypatch, causal, window):
         behind = torch.arange(10)[:, None] - torch.arange(10)
         mask = (behind >= 0) & (behind < (window or 10))
     assert_same(ours, F.scaled_dot_product_attention(q, k, v * keys[:, None] / 0.75, mask), inputs)
+
+
+@pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (True, 4)])
+def test_attention_in_bf16(monkeypatch, causal, window):
+    monkeypatch.setattr(attention, "_QUERY_CHUNK", 4)
+    inputs = leaves(*[(2, 3, 10, 8)] * 3, dtype=torch.bfloat16)
+    mask = None if causal else (torch.arange(10) < torch.tensor([[10], [6]]))[:, None, None]
+    with mock.patch.object(F, "scaled_dot_product_attention", side_effect=AssertionError):
+        ours = attention.attention(*inputs, mask, causal, 0, window)
+    if causal:
+        behind = torch.arange(10)[:, None] - torch.arange(10)
+        mask = (behind >= 0) & (behind < (window or 10))
+    plain = F.scaled_dot_product_attention(*(part.float() for part in inputs), mask)
+    assert_same(ours.float(), plain, inputs, 0.04)

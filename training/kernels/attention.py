@@ -1,10 +1,11 @@
-"""Attention: PyTorch's fused kernel, except on a CPU with dropout, which that kernel lacks."""
+"""Attention: PyTorch's fused kernel, but plain products where its CPU version falls short."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from training.kernels.dropout import keep_mask
+from training.memory import holds_scores
 
 _QUERY_CHUNK = 128
 
@@ -24,20 +25,21 @@ def attention(
     none, and may be limited to the last `window` keys.
     """
     length = q.shape[2]
-    if not (p and q.is_cpu):
+    learns_in_bf16 = q.requires_grad and q.dtype == torch.bfloat16
+    if not holds_scores(q.device.type, p, learns_in_bf16, k.shape[2]):
         if window and window < length:
             mask, causal = _band(length, window, q.device), False
         return F.scaled_dot_product_attention(q, k, v, mask, p, causal)
     q, k, v = (q * q.shape[-1] ** -0.5).contiguous(), k.contiguous(), v.contiguous()
     if not causal:
-        return _with_dropout(q, k, v, mask, p)
+        return _plain(q, k, v, mask, p)
     # A chunk of queries needs no key after its own last, which saves up to half of the work.
     band = _band(length, window or length, q.device)
     parts = []
     for index, queries in enumerate(q.split(_QUERY_CHUNK, 2)):
         start, end = index * _QUERY_CHUNK, (index + 1) * _QUERY_CHUNK
         keys = slice(max(0, start + 1 - (window or length)), end)
-        parts.append(_with_dropout(queries, k[:, :, keys], v[:, :, keys], band[start:end, keys], p))
+        parts.append(_plain(queries, k[:, :, keys], v[:, :, keys], band[start:end, keys], p))
     return torch.cat(parts, 2) if len(parts) > 1 else parts[0]
 
 
@@ -45,9 +47,11 @@ def _band(length: int, window: int, device: torch.device) -> Tensor:
     return torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(1 - window)
 
 
-def _with_dropout(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) -> Tensor:
+def _plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float) -> Tensor:
     scores = q @ k.mT  # [batch, heads, queries, keys]
     if mask is not None:
         scores += mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
+    if not p:
+        return scores.softmax(-1) @ v
     keep, scale = keep_mask(scores, p)
     return (scores.softmax(-1) * keep) @ v * scale

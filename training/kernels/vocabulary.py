@@ -62,7 +62,7 @@ def cross_entropy(
     logits = Logits(hidden, weight, bias).ready()
 
     def chunk(rows: slice) -> tuple[Tensor, Tensor]:
-        in_place = hidden.is_cpu and logits.hidden.dtype == torch.float32
+        in_place = hidden.is_cpu and logits.hidden.dtype != torch.float16
         if in_place and (result := _softmax_in_place(logits.of(rows), targets[rows])):
             return result
         return _fused(_softmax, compiled)(logits.of(rows), targets[rows])
@@ -163,10 +163,12 @@ def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _soft(ours: Tensor, theirs: Tensor, temperature: float, share: Tensor) -> tuple[Tensor, Tensor]:
-    log_p, log_q = ((logits.float() / temperature).log_softmax(-1) for logits in (ours, theirs))
-    q = log_q.exp()
-    loss = log_q.sub_(log_p).mul_(q).sum() * temperature**2
-    return loss, log_p.exp_().sub_(q).mul_(share * temperature).to(ours.dtype)
+    # log p is its logit plus one shift for the row. Two softmaxes cost far less than logs and exps.
+    a, b = (logits.to(torch.float32, copy=True).div_(temperature) for logits in (ours, theirs))
+    p, q = a.softmax(-1), b.softmax(-1)
+    shifts = (q.amax(-1) / p.amax(-1)).log() - b.amax(-1) + a.amax(-1)
+    loss = (b.sub_(a).mul_(q).sum(-1) + shifts).sum() * temperature**2
+    return loss, p.sub_(q).mul_(share * temperature).to(ours.dtype)
 
 
 @cache
@@ -175,11 +177,14 @@ def _fused(function: Callable[..., Any], compiled: bool) -> Callable[..., tuple[
 
 
 def _softmax_in_place(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
-    """`_softmax` in one pass over fp32 logits; None if a target's probability underflows."""
+    """`_softmax` in one pass over fp32 or bf16 logits; None if a target's probability underflows."""
     grad = torch.softmax(logits, -1, out=logits)
     rows = torch.arange(len(grad))
-    chosen = grad[rows, targets]
+    chosen = grad[rows, targets].float()
     if chosen.min() < 1e-30:
         return None
-    grad[rows, targets] = chosen - 1
+    if grad.dtype == torch.bfloat16:  # near 1 it has no digits left, but the other pieces have
+        grad[rows, targets], sure = 0, (chosen > 0.5).nonzero()[:, 0]
+        chosen[sure] = 1 - grad[sure].sum(1, dtype=torch.float32)
+    grad[rows, targets] = (chosen - 1).to(grad.dtype)
     return -chosen.log().sum(), grad
