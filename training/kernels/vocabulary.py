@@ -177,7 +177,7 @@ def _fused(function: Callable[..., Any], compiled: bool) -> Callable[..., tuple[
 
 
 def _softmax_in_place(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
-    """`_softmax` in one pass over fp32 or bf16 logits; None if a target's probability underflows."""
+    """`_softmax` in one pass, in fp32 or bf16; None if a target's probability underflows."""
     grad = torch.softmax(logits, -1, out=logits)
     rows = torch.arange(len(grad))
     chosen = grad[rows, targets].float()
