@@ -56,7 +56,7 @@ GPU_CASES = {
     "gpt2-xl": ["gpt2-xl", "train.batch_size=32", "train.micro_batch_size=4"],
     "distilbert": ["distilbert", "train.batch_size=32"],
 }
-_WARM_UP = 1
+_WARM_UP = 2
 _Report = dict[str, Any]
 
 

@@ -42,10 +42,14 @@ def _loss(model: str, work: Path) -> float:
 
 def _trainer(work: Path, like: str, lr: float) -> dict[str, float]:
     """It is given the tokenizer, and Lacuna's allocator settings."""
-    out = work / f"trainer-{lr}"
+    import torch
+
+    from training.machine import has_bf16
+
+    out, bf16 = work / f"trainer-{lr}", has_bf16(torch.device("cpu"))
     if not (kept := out / "result.json").exists():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            arguments = str(work / "train.jsonl"), like, str(out), lr, _SECONDS
+            arguments = str(work / "train.jsonl"), like, str(out), lr, _SECONDS, bf16
             result = pool.submit(trainer_script.train, *arguments).result()
         for file in Path(like).glob("tokenizer*"):
             (out / "model" / file.name).write_bytes(file.read_bytes())
@@ -58,6 +62,7 @@ def main() -> None:
     parser.add_argument("corpus")
     parser.add_argument("work", type=Path)
     parser.add_argument("keys", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--rates", type=float, nargs="*", default=_RATES, help="the Trainer's")
     arguments = parser.parse_args()
     (work := arguments.work).mkdir(parents=True, exist_ok=True)
     _split(arguments.corpus, work)
@@ -68,7 +73,7 @@ def main() -> None:
     lacuna.run("gpt2-tiny", keys | {"data.input": work / "train.jsonl", "out": out})
     seconds, model = time.perf_counter() - began, str(out / "model")
     ours = {"seconds": round(seconds), "loss": _loss(model, work)}
-    theirs = [_trainer(work, model, lr) for lr in _RATES]
+    theirs = [_trainer(work, model, lr) for lr in arguments.rates]
     best = min(theirs, key=lambda result: result["loss"])
     verdict = {"reached": ours["loss"] <= best["loss"], "time": round(seconds / best["seconds"], 2)}
     print(json.dumps({"lacuna": ours, "trainer": theirs} | verdict))

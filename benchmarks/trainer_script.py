@@ -8,10 +8,13 @@ SEQ_LEN, BATCH = 128, 16
 _TIMED_STEPS = 40
 
 
-def train(text: str, like: str, out: str, lr: float, seconds: float) -> dict[str, Any]:
+def train(
+    text: str, like: str, out: str, lr: float, seconds: float, may_use_bf16: bool
+) -> dict[str, Any]:
     """A model with the config and tokenizer of the folder `like`.
 
-    Its schedule needs a number of steps, which a short trial finds. That trial is not charged.
+    Its schedule needs a number of steps, which short trials find, along with the faster precision.
+    They are not charged.
     """
     began = time.perf_counter()
     import datasets
@@ -29,7 +32,7 @@ def train(text: str, like: str, out: str, lr: float, seconds: float) -> dict[str
     corpus = corpus.map(pack, batched=True, remove_columns=corpus.column_names)
     prepared = time.perf_counter() - began
 
-    def fit(steps: int) -> tuple[Any, float]:
+    def fit(steps: int, bf16: bool) -> tuple[Any, float]:
         hf.set_seed(0)
         model = hf.AutoModelForCausalLM.from_config(
             hf.AutoConfig.from_pretrained(like, use_cache=False)
@@ -41,6 +44,8 @@ def train(text: str, like: str, out: str, lr: float, seconds: float) -> dict[str
             learning_rate=lr,
             warmup_steps=steps // 20,
             optim="adamw_torch_fused",
+            bf16=bf16,
+            use_cpu=True,
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,
@@ -48,8 +53,12 @@ def train(text: str, like: str, out: str, lr: float, seconds: float) -> dict[str
         result = hf.Trainer(model, arguments, train_dataset=corpus).train()
         return model, result.metrics["train_runtime"]
 
-    fit(5)
-    steps = round((seconds - prepared) * _TIMED_STEPS / fit(_TIMED_STEPS)[1])
-    model, trained = fit(steps)
+    trials = {}
+    for bf16 in {False, may_use_bf16}:
+        fit(5, bf16)
+        trials[bf16] = fit(_TIMED_STEPS, bf16)[1] / _TIMED_STEPS
+    bf16 = min(trials, key=trials.__getitem__)
+    steps = round((seconds - prepared) / trials[bf16])
+    model, trained = fit(steps, bf16)
     model.save_pretrained(f"{out}/model")
-    return {"lr": lr, "steps": steps, "seconds": round(prepared + trained)}
+    return {"lr": lr, "bf16": bf16, "steps": steps, "seconds": round(prepared + trained)}

@@ -7,10 +7,15 @@ train:
   steps: 1000
   batch_size: 8
   optimizer: muon
-  lr: 4.0e-3
+  lr: 8.0e-3
   warmup_steps: 30
   decay: wsd
   decay_share: 0.8
   final_lr_share: 0.02
+  muon_momentum: 0.9
+  muon_scale: 0.08
+  beta1: 0.7
+  beta2: 0.995
+  eps: 1.0e-9
   checkpoint_every: 500
   eval_every: 500
