@@ -8,7 +8,6 @@ from data_prep.settings import DataSettings, TokenizerSettings
 from data_prep.sources import find_sources
 from data_prep.tokenizer.train import train
 from pipeline.sample import write_sample
-from tests.rigs.s3 import BUCKET, running_s3
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -35,6 +34,8 @@ def pieces(corpus):
 
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
+    from tests.rigs.s3 import running_s3  # `scripts/gpu` has no S3 client
+
     with running_s3(tmp_path_factory.mktemp("s3")) as server:
         yield server
 
@@ -42,6 +43,8 @@ def s3_server(tmp_path_factory):
 @pytest.fixture
 def s3(s3_server):
     """The server, with a `url` of this test's own."""
+    from tests.rigs.s3 import BUCKET
+
     s3_server.url = f"s3://{BUCKET}/{uuid.uuid4().hex}"
     yield s3_server
     s3_server.relay.mend()

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
+from data_prep import beam
 from data_prep.tokenizer import folder as tokenizers
 from pipeline import deriving, evaluating, launching, log, stages
 from pipeline.display import Display
@@ -63,10 +64,11 @@ class Commands:
             for event in itertools.chain(*pool.events):
                 course.receive(event)
 
+        here = mock.Mock(run=lambda job, *_: job.run_here())
         with (
             mock.patch.object(launching, "supervise", supervise),
             mock.patch.object(log, "kept_in", nullcontext),
-            mock.patch("data_prep.beam.runner.run", lambda job, *_: job.run_here()),
+            mock.patch.object(beam, "runner", here, create=True),  # nor is Beam imported
         ):
             return stages.run(recipe, Display())
 
