@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-_WORTH_IT = 0.95
-"""A fuller batch would spend more on the copying than it saves."""
+_SIZES = 16
+"""The list is filled up to one of so many lengths, since oneDNN builds kernels for each new one."""
 
 
 class Packing(NamedTuple):
     places: Tensor
-    """Of the tokens, in the flattened batch."""
+    """Of the tokens and a little padding, in the flattened batch."""
     shape: tuple[int, int]
 
 
@@ -18,9 +18,12 @@ def packing_of(mask: Tensor | None) -> Packing | None:
     """None on a GPU, for which counting the tokens would mean waiting."""
     if mask is None or not mask.is_cpu:
         return None
-    places = mask.flatten().nonzero()[:, 0]
-    shape = len(mask), mask.shape[1]
-    return Packing(places, shape) if len(places) < _WORTH_IT * mask.numel() else None
+    grain = -(-mask.numel() // _SIZES)
+    count = -(-int(mask.sum()) // grain) * grain
+    if count >= mask.numel():
+        return None
+    places = mask.flatten().argsort(descending=True, stable=True)[:count]
+    return Packing(places, (len(mask), mask.shape[1]))
 
 
 def pack(x: Tensor, packing: Packing | None) -> Tensor:
