@@ -70,9 +70,9 @@ def read(recipe: Recipe, display: Display) -> tuple[Head, Labels, dict[str, list
     if not data.train:
         raise InputError("data.train is not set. Name the file of examples to learn from.")
     train = read_examples(data.train, "data.train", data, task, display.note)
+    head, own = head_for(task, train), False  # of all, since a part may lack a rare label
     if data.max_documents:  # such files are often sorted by label
         train = _divided(train, data.max_documents, recipe.seed, "chosen")[0]
-    head, own = head_for(task, train), False
     if data.valid:
         valid = read_examples(data.valid, "data.valid", data, task, display.note)
     else:

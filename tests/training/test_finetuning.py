@@ -260,6 +260,13 @@ def test_a_question_without_an_answer_gets_none(commands):
     assert [p["prediction"] for p in commands.eval("qa", result["out"], file)[1]] == ["object", ""]
 
 
+def test_a_part_of_the_file_keeps_all_of_its_labels(commands):
+    file = commands.file([{"text": "the name", "label": label} for label in "abcd" * 2])
+    result = commands.finetune("classify", commands.model("bert"), file, {"data.max_documents": 2})
+    config = transformers.AutoConfig.from_pretrained(result["model"])
+    assert list(config.id2label.values()) == list("abcd")
+
+
 @pytest.mark.hub
 def test_beam_search_with_published_weights(commands, texts):
     name, text = "facebook/bart-large-cnn", " ".join(texts)[:1500]
