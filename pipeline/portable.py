@@ -115,7 +115,7 @@ def _send(noiser: str, sent: list[Path]) -> str:
     module, _, function = noiser.rpartition(":")
     if not module.endswith(".py"):
         return noiser
-    file = Path(module)
+    file = Path(module).expanduser().absolute()
     if not file.is_file():
         raise InputError(f"objective.noiser: {file} does not exist")
     if importlib.util.find_spec(file.stem.partition(".")[0]) or not file.stem.isidentifier():

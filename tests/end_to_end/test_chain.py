@@ -24,9 +24,10 @@ def test_pretrain_distil_and_fine_tune(lacuna, tmp_path):
 
     (tmp_path / "all").rename(tmp_path / "moved")
     before = tree_bytes(tmp_path / "moved/distill")
+    del before["recipe.yaml"]  # it names the new place
     more = ["stages.finetune.train.stop_at=null", "stages.finetune.cluster.workers=2"]
     result = lacuna.json("run", "moved", *more)
-    assert tree_bytes(tmp_path / "moved/distill") == before
+    assert tree_bytes(tmp_path / "moved/distill").items() >= before.items()
     assert [record["step"] for record in lacuna.metrics("moved/finetune")] == list(range(1, 101))
     assert result["scores"]["accuracy"] > 90
     assert result["stages"]["distill"]["comparison"]["agreement"] > 0
