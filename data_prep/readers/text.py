@@ -18,6 +18,8 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+_PUNCTUATION = "\u2018\u2019\u201c\u201d\u2022\u2013\u2014\u2026\xa0".encode("cp1252")
+"""Quotes, dashes and their kin, which Windows' code pages share."""
 
 
 def find_encoding(head: bytes, reading: Reading) -> str:
@@ -40,6 +42,8 @@ def find_encoding(head: bytes, reading: Reading) -> str:
 def _guess(sample: bytes, url: str) -> str:
     import chardet
 
+    if b"\0" not in sample and sample.translate(None, _PUNCTUATION).isascii():
+        return "cp1252"  # no letter tells the language, so chardet's guess would be chance
     guesses = chardet.detect_all(sample[: 1 << 16], ignore_threshold=True)
     odds = {codecs.lookup(g["encoding"]).name: g["confidence"] for g in guesses if g["encoding"]}
     best = max(odds, key=odds.__getitem__, default=None)
