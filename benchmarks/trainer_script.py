@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any
 
 SEQ_LEN, BATCH = 128, 16
-_TIMED_STEPS = 40
+_TRIAL_SECONDS, _WARM_UP_SHARE = 10, 0.05
 
 
 def train(
@@ -13,11 +13,12 @@ def train(
 ) -> dict[str, Any]:
     """A model with the config and tokenizer of the folder `like`.
 
-    Its schedule needs a number of steps, which short trials find, along with the faster precision.
-    They are not charged.
+    Its warm-up and linear decay follow the clock, since a shared machine's speed drifts. Short
+    trials find the faster precision, and are not charged.
     """
     began = time.perf_counter()
     import datasets
+    import torch
     import transformers as hf
 
     tokenizer = hf.AutoTokenizer.from_pretrained(like)
@@ -32,17 +33,31 @@ def train(
     corpus = corpus.map(pack, batched=True, remove_columns=corpus.column_names)
     prepared = time.perf_counter() - began
 
-    def fit(steps: int, bf16: bool) -> tuple[Any, float]:
+    def fit(limit: float, bf16: bool) -> tuple[Any, int]:
+        start = time.perf_counter()
+
+        def share(_: int = 0) -> float:
+            spent = (time.perf_counter() - start) / limit
+            return max(0, min(spent / _WARM_UP_SHARE, (1 - spent) / (1 - _WARM_UP_SHARE)))
+
+        class Timed(hf.Trainer):
+            def create_scheduler(self, *_: Any, **__: Any) -> Any:
+                self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, share)
+                return self.lr_scheduler
+
+        class Stop(hf.TrainerCallback):
+            def on_step_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
+                control.should_training_stop = not share()
+
         hf.set_seed(0)
         model = hf.AutoModelForCausalLM.from_config(
             hf.AutoConfig.from_pretrained(like, use_cache=False)
         )
         arguments = hf.TrainingArguments(
             out,
-            max_steps=steps,
+            max_steps=10**9,
             per_device_train_batch_size=BATCH,
             learning_rate=lr,
-            warmup_steps=steps // 20,
             optim="adamw_torch_fused",
             bf16=bf16,
             use_cpu=True,
@@ -50,15 +65,10 @@ def train(
             report_to=[],
             disable_tqdm=True,
         )
-        result = hf.Trainer(model, arguments, train_dataset=corpus).train()
-        return model, result.metrics["train_runtime"]
+        result = Timed(model, arguments, train_dataset=corpus, callbacks=[Stop()]).train()
+        return model, result.global_step
 
-    trials = {}
-    for bf16 in {False, may_use_bf16}:
-        fit(5, bf16)
-        trials[bf16] = fit(_TIMED_STEPS, bf16)[1] / _TIMED_STEPS
-    bf16 = min(trials, key=trials.__getitem__)
-    steps = round((seconds - prepared) / trials[bf16])
-    model, trained = fit(steps, bf16)
+    bf16 = may_use_bf16 and fit(_TRIAL_SECONDS, False)[1] < fit(_TRIAL_SECONDS, True)[1]
+    model, steps = fit(seconds - prepared, bf16)
     model.save_pretrained(f"{out}/model")
-    return {"lr": lr, "bf16": bf16, "steps": steps, "seconds": round(prepared + trained)}
+    return {"lr": lr, "bf16": bf16, "steps": steps, "seconds": seconds}
