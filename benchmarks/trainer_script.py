@@ -68,7 +68,13 @@ def train(
         result = Timed(model, arguments, train_dataset=corpus, callbacks=[Stop()]).train()
         return model, result.global_step
 
-    bf16 = may_use_bf16 and fit(_TRIAL_SECONDS, False)[1] < fit(_TRIAL_SECONDS, True)[1]
+    def trial_steps(bf16: bool) -> int:
+        fit(1, bf16)  # else the first trial pays for the imports
+        return fit(_TRIAL_SECONDS, bf16)[1]
+
+    bf16 = may_use_bf16 and trial_steps(False) < trial_steps(True)
+    resumed = time.perf_counter()
     model, steps = fit(seconds - prepared, bf16)
+    trained = time.perf_counter() - resumed
     model.save_pretrained(f"{out}/model")
-    return {"lr": lr, "bf16": bf16, "steps": steps, "seconds": seconds}
+    return {"lr": lr, "bf16": bf16, "steps": steps, "seconds": round(prepared + trained)}
