@@ -43,9 +43,10 @@ def write_jsonl(path, texts):
 
 
 def job_for(recipe, pieces):
-    """A preparation job, with its tokenizer in place."""
+    """A preparation job, with its tokenizer in place. Without `pieces`, the run has one already."""
     run = RunFolder.at(recipe.out)
-    tokenizers.save(tokenizers.from_pieces(pieces), recipe.objective, run / "tokenizer", "test")
+    if pieces:
+        tokenizers.save(tokenizers.from_pieces(pieces), recipe.objective, run / "tokenizer", "test")
     Path(run / "recipe.yaml").write_text(recipe.to_yaml())
     return Job(
         find_sources(recipe.data, run.url, print),

@@ -56,8 +56,10 @@ class Commands:
         return self._run(deriving.student_tree, "distill-tiny", {"teacher": teacher} | settings)
 
     def _run(self, tree, first, settings):
-        recipe = deriving.derive(tree(first, words(QUICK | {"out": self.path()} | settings)))
+        given = words(QUICK | {"out": self.path()} | settings)
+        return self.run(deriving.derive(tree(first, given)))
 
+    def run(self, recipe):
         def supervise(course, cluster, _):
             pool = self._pool(cluster.workers, self.on_gpus)
             pool.call(run_loop, *course.begin(cluster.workers).args)

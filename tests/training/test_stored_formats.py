@@ -1,51 +1,99 @@
-"""Runs that earlier releases stopped at step 4, and their metrics when they went on to the end.
+"""Runs that earlier releases left unfinished, and their metrics when they went on to the end.
 
 The folders in `tests/formats` are never made again: they stand for what users have stored.
 """
 
 import shutil
+from pathlib import Path
 
+import fsspec
 import pytest
 import transformers
 from pytest import approx
 
 from data_prep.manifest import Manifest
-from pipeline import exporting, inspecting, recipe, starting
-from pipeline.learning import job_of
+from pipeline import deriving, exporting, inspecting, recipe
 from pipeline.run_folder import RunFolder
-from tests.support import ROOT, prepare
-from tests.training.conftest import Run
+from tests.support import ROOT, prepare, tree_bytes
+from tests.training.reference import their_loss
 from training.metrics import read_metrics
+from training.order import Rows
 
 FORMATS = ROOT / "tests/formats"
-RUNS = sorted(str(path.parent.relative_to(FORMATS)) for path in FORMATS.glob("*/*/recipe.yaml"))
+UNFINISHED = sorted(
+    str(path.relative_to(FORMATS)).removesuffix("-to-the-end.jsonl")
+    for path in FORMATS.glob("*/*-to-the-end.jsonl")
+)
+FAMILIES = ["gpt1", "gpt2", "gpt3", "bert", "roberta", "albert", "xlnet", "bart", "mass"]
+PRETRAINED = ["v1/stored", "v1/online", *(f"v2/{family}" for family in FAMILIES)]
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """Copies a stored run into the current folder, beside the files that it was made from."""
+
+    def copy(name):
+        source = FORMATS / name
+        monkeypatch.chdir(tmp_path)
+        for file in source.parent.glob("*.*"):
+            shutil.copy(file, tmp_path)
+        # A file in memory has no time of change, so it is the very file of the half-made runs.
+        fsspec.filesystem("memory").pipe("/formats/corpus.txt", Path("corpus.txt").read_bytes())
+        return RunFolder.at(str(shutil.copytree(source, source.name)))
+
+    return copy
+
+
+@pytest.mark.parametrize("name", PRETRAINED)
 def test_its_corpus_still_gives_its_shards(name, tmp_path):
     words = [f"out={tmp_path}", f"data.input={FORMATS / 'v1/corpus.txt'}", "model.init=null"]
     loaded = recipe.load(str(FORMATS / name), words)
-    again = prepare(loaded, (FORMATS / name / "tokenizer/tokenizer.model").read_bytes())
+    shutil.copytree(FORMATS / name / "tokenizer", tmp_path / "tokenizer")
+    again = prepare(loaded, pieces=None)
     assert again.digest == Manifest.load(str(FORMATS / name / "shards")).digest
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_it_goes_on_as_it_would_have(name, tmp_path, pool):
-    folder = RunFolder.at(str(shutil.copytree(FORMATS / name, tmp_path / "run")))
-    loaded = recipe.load(folder.url, ["train.stop_at=null"])
-    loaded = folder.reconcile(starting.with_shape(loaded, folder))
-    manifest = Manifest.load(folder / "shards")
-    manifest.verify(folder / "shards")
-    assert len(inspecting.examples(folder, 3)) == 3
+@pytest.mark.parametrize("name", UNFINISHED)
+def test_it_goes_on_as_it_would_have(name, stored, commands):
+    run = stored(name)
+    prepared = [
+        path
+        for pattern in ("tokenizer/*", "tokens/*.tokens", "shards/*.tar")
+        for path in Path(run.url).glob(pattern)
+    ]
+    written = [path.stat().st_mtime_ns for path in prepared]
+    workers = 3 if name.startswith("v1") else 1  # the later ones have dropout
+    commands.run(deriving.load(run.url, ["train.stop_at=null", f"cluster.workers={workers}"]))
 
-    run = Run(loaded, manifest, job_of(loaded, folder, manifest)).train(pool(3))
+    assert [path.stat().st_mtime_ns for path in prepared] == written
+    ours = read_metrics(run / "metrics.jsonl")
     expected = read_metrics(str(FORMATS / f"{name}-to-the-end.jsonl"))
-    assert run.column("batch") == [record["batch"] for record in expected]
+    assert [record["batch"] for record in ours] == [record["batch"] for record in expected]
     for key in ("loss", "lr", "tokens_seen", "valid_loss"):
-        assert run.column(key) == approx([record.get(key) for record in expected], abs=1e-4)
+        wanted = [record.get(key) for record in expected]
+        assert [record.get(key) for record in ours] == approx(wanted, abs=1e-4)
+    assert len(inspecting.examples(run, 3)) == 3
 
-    exporting.export_step(folder, 4, model := str(tmp_path / "model"), print)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    assert transformers.AutoModelForSeq2SeqLM.from_pretrained(model)(
-        **tokenizer("Ba", return_tensors="pt")
-    )
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_its_export_has_the_held_out_loss_that_it_recorded(family, stored):
+    run = stored(f"v2/{family}")
+    exporting.export_step(run, 4, "exported", print)
+    [stock] = transformers.AutoConfig.from_pretrained("exported").architectures
+    model = getattr(transformers, stock).from_pretrained("exported")
+
+    loaded, manifest = run.recipe(), Manifest.load(run / "shards")
+    rows = Rows(run / "shards", manifest, loaded.objective, loaded.seed)
+    held_out = [rows.valid(number) for number in range(loaded.train.eval_examples)]
+    loss = their_loss(model, loaded.objective, manifest.vocabulary, held_out, loaded.data.seq_len)
+    assert loss.item() == approx(read_metrics(run / "metrics.jsonl")[3]["valid_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["v2/finished", "v2/finished-task"])
+def test_a_finished_run_stays_finished_and_can_be_extended(name, stored, commands):
+    run = stored(name)
+    model = tree_bytes(run / "model")
+    assert commands.run(deriving.load(run.url))["step"] == 8
+    assert tree_bytes(run / "model") == model
+    assert commands.run(deriving.load(run.url, ["train.steps=9"]))["step"] == 9
+    assert tree_bytes(run / "superseded/1/model") == model

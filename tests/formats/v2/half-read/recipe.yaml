@@ -1,0 +1,121 @@
+version: 1
+out: half-read
+seed: 0
+edition: 2
+teacher: null
+data:
+  input: memory://formats/corpus.txt
+  prepared: null
+  train: null
+  valid: null
+  format: auto
+  text_field: text
+  pair_field: null
+  label_field: []
+  options_field: []
+  text_unit: line
+  encoding: auto
+  separator: null
+  quotes: auto
+  on_error: stop
+  max_record_chars: 67108864
+  repair: false
+  min_chars: 50
+  max_chars: null
+  max_repetition: null
+  dedup: exact
+  exclude: []
+  language: en
+  seq_len: 16
+  noised_copies: 2
+  max_documents: null
+  holdout: 0.1
+  processes: null
+tokenizer:
+  vocab_size: 320
+  algorithm: unigram
+  sample_chars: null
+  path: null
+model:
+  family: bart
+  layers: 1
+  decoder_layers: null
+  hidden: 8
+  heads: 2
+  ffn: null
+  dropout: 0.1
+  max_positions: 16
+  init: null
+  reset: false
+  window: null
+  embedding: null
+  share: null
+objective:
+  name: denoising
+  online: false
+  noiser: null
+  permute: 1.0
+  rotate: 0.0
+  infill: 0.3
+  span_mean: 3.0
+  mask: 0.0
+  delete: 0.0
+distill:
+  soft: 5.0
+  hard: 2.0
+  cosine: 1.0
+  temperature: 2.0
+  positions: all
+task:
+  name: null
+  kind: auto
+  labels: []
+  stride: 128
+  answer_len: 30
+  target_len: 128
+  beams: null
+  no_repeat: null
+  source_layers: null
+  source_vocab_size: 8000
+  frozen_share: 0.5
+  languages: []
+train:
+  steps: 8
+  batch_size: 5
+  micro_batch_size: null
+  lr: 0.01
+  warmup_steps: 2
+  decay: wsd
+  decay_share: 0.8
+  final_lr_share: 0.02
+  optimizer: muon
+  muon_momentum: 0.9
+  muon_scale: 0.08
+  beta1: 0.7
+  beta2: 0.995
+  eps: 1.0e-09
+  weight_decay: 0.01
+  clip: 1.0
+  precision: fp32
+  zero: 2
+  offload: false
+  compile: auto
+  activation_checkpointing: false
+  deterministic: false
+  checkpoint_every: 500
+  checkpoint_minutes: null
+  keep_checkpoints: null
+  milestones: []
+  eval_every: 4
+  eval_examples: 4
+  stop_at: null
+cluster:
+  workers: 1
+  min_workers: null
+  device: cpu
+  cores: null
+  address: null
+  start_timeout: 10.0
+  max_failures: 3
+  max_preemptions: null
+  hang_timeout: 900.0
