@@ -78,7 +78,7 @@ def _main() -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join([home, *map(os.path.abspath, inherited)])
     os.environ["PYTHONSAFEPATH"] = "1"
     sys.path.insert(0, home)
-    from pipeline.cli import main
+    from pipeline.cli.app import main
 
     main()
 

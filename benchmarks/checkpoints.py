@@ -17,14 +17,14 @@ from functools import partial
 from typing import Any
 
 from benchmarks.alone import Alone
-from data_prep import storage
-from data_prep.manifest import Manifest
-from pipeline.learning import job_of
-from pipeline.recipe import Recipe, load
-from pipeline.run_folder import RunFolder
-from pipeline.synthetic import write_synthetic_shards
-from training.group import joined
-from training.order import Rows
+from data_prep.io import storage
+from data_prep.shards.manifest import Manifest
+from pipeline.diagnostics.synthetic import write_synthetic_shards
+from pipeline.recipe.schema import Recipe, load
+from pipeline.run.folder import RunFolder
+from pipeline.stages.train import job_of
+from training.data.order import Rows
+from training.distributed.group import joined
 
 _REPEATS = 3
 
@@ -57,8 +57,8 @@ def saving(recipe: Recipe, url: str) -> dict[str, float]:
     place, run = Alone(), RunFolder.at(recipe.out)
     job = job_of(recipe, run, Manifest.load(run / "shards"))
     with joined(place) as device:
-        from training import state
-        from training.saver import Saver
+        from training.checkpoint import state
+        from training.checkpoint.saver import Saver
         from training.trainer import Trainer
 
         trainer = Trainer(job := replace(job, checkpoints=url), place, device)

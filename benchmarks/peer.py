@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from data_prep.noise.base import IGNORED, Objective, Row, Vocabulary
+from data_prep.objectives.base import IGNORED, Objective, Row, Vocabulary
 
 
 def _padded(sequences: Sequence[Any], fill: int) -> Tensor:

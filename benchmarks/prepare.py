@@ -16,10 +16,10 @@ from pathlib import Path
 
 import psutil
 
-from data_prep import storage
-from data_prep.noise.causal import NextToken
+from data_prep.io import storage
+from data_prep.objectives.causal import NextToken
+from data_prep.readers.sources import find_sources
 from data_prep.settings import DataSettings, TokenizerSettings
-from data_prep.sources import find_sources
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.train import train
 

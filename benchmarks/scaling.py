@@ -20,13 +20,15 @@ from typing import Any
 import psutil
 
 from benchmarks.alone import Alone
-from data_prep.manifest import Manifest
-from pipeline import launching, log, planning, scaling
-from pipeline.capacity import ALLOCATOR
-from pipeline.learning import job_of
-from pipeline.recipe import Recipe, load
-from pipeline.run_folder import RunFolder
-from pipeline.synthetic import write_synthetic_shards
+from data_prep.shards.manifest import Manifest
+from pipeline.diagnostics import plan, scale
+from pipeline.diagnostics.synthetic import write_synthetic_shards
+from pipeline.launch import ray_workers
+from pipeline.launch.capacity import ALLOCATOR
+from pipeline.recipe.schema import Recipe, load
+from pipeline.run import log
+from pipeline.run.folder import RunFolder
+from pipeline.stages.train import job_of
 from training import worker
 from training.job import Job
 
@@ -60,14 +62,14 @@ def _job(recipe: Recipe, steps: int) -> Job:
     run = RunFolder.at(recipe.out)
     manifest = Manifest.load(run / "shards") if run.has_shards else None
     job = job_of(recipe, run, manifest or write_synthetic_shards(recipe, run / "shards"))
-    return scaling.trial_job(job, recipe.train.batch_size, steps)
+    return scale.trial_job(job, recipe.train.batch_size, steps)
 
 
 def _trial(recipe: Recipe, steps: int, ray: Any, work: Any = worker.time_steps) -> Figures:
     size = recipe.train.batch_size
     timed = partial(work, {str(size): _job(recipe, steps)})
-    events = launching.errand(timed, recipe.cluster, recipe.out, ray)
-    return scaling.summary(events, size) | {"events": events}
+    events = ray_workers.errand(timed, recipe.cluster, recipe.out, ray)
+    return scale.summary(events, size) | {"events": events}
 
 
 def _scaled(out: str, workers: int, zero: int, each: int = _EACH) -> Recipe:
@@ -117,9 +119,9 @@ def overhead(out: str, ray: Any) -> Iterator[Figures]:
             environment = os.environ | ALLOCATOR | ray[0] | {"OMP_NUM_THREADS": "1"}
             subprocess.run(command, env=environment, check=True)
             events = json.loads(Path(out, "events.json").read_text())[:-1]
-        times[side] += [event["step_s"] for event in events[scaling.WARM_UP :]]
+        times[side] += [event["step_s"] for event in events[scale.WARM_UP :]]
     medians = {side: round(statistics.median(found), 3) for side, found in times.items()}
-    used, passed = (ours[-1][key] - ours[scaling.WARM_UP][key] for key in ("others_s", "at"))
+    used, passed = (ours[-1][key] - ours[scale.WARM_UP][key] for key in ("others_s", "at"))
     yield {
         "step_s": medians,
         "range_s": {side: [round(min(t), 2), round(max(t), 2)] for side, t in times.items()},
@@ -141,7 +143,7 @@ def memory(out: str, ray: Any) -> Iterator[Figures]:
     for size, words in _SIZES.items():
         for zero in (1, 3):
             recipe = _recipe(f"{out}/{size}", *words, "cluster.workers=2", f"train.zero={zero}")
-            planned = planning.plan(recipe, "cpu")["chosen"]["memory_bytes"] >> 20
+            planned = plan.plan(recipe, "cpu")["chosen"]["memory_bytes"] >> 20
             measured = _trial(recipe, 1, ray)["peak_bytes"] >> 20
             ratio = round(planned / measured, 2)
             yield {"size": size, "zero": zero, "plan_mb": planned, "mb": measured, "ratio": ratio}
@@ -181,7 +183,7 @@ def main() -> None:
     if "namespaces" in wanted:
         run("namespaces")
     if rest := [name for name in wanted if name != "namespaces"]:
-        with log.silenced(), launching.joined(_scaled("unused", 2, 2).cluster) as ray:
+        with log.silenced(), ray_workers.joined(_scaled("unused", 2, 2).cluster) as ray:
             for name in rest:
                 run(name, ray)
 

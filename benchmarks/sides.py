@@ -10,15 +10,15 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from benchmarks.alone import Alone
-from data_prep.manifest import Manifest
-from data_prep.noise.base import Vocabulary
-from pipeline.learning import job_of
-from pipeline.recipe import Recipe
-from pipeline.run_folder import RunFolder
+from data_prep.objectives.base import Vocabulary
+from data_prep.shards.manifest import Manifest
+from pipeline.recipe.schema import Recipe
+from pipeline.run.folder import RunFolder
+from pipeline.stages.train import job_of
+from training.architecture import Architecture
+from training.data.order import Rows
+from training.export.huggingface import config_of
 from training.families import FAMILIES
-from training.hub.export import config_of
-from training.models.architecture import Architecture
-from training.order import Rows
 
 
 class _Turns:

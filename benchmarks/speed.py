@@ -19,15 +19,16 @@ from unittest import mock
 import torch
 
 from benchmarks import sides
-from pipeline.capacity import ALLOCATOR
-from pipeline.recipe import Recipe, load
-from pipeline.synthetic import write_synthetic_shards
-from training import costs, imported
+from pipeline.diagnostics.synthetic import write_synthetic_shards
+from pipeline.launch.capacity import ALLOCATOR
+from pipeline.recipe.schema import Recipe, load
+from training.checkpoint import imported
+from training.checkpoint.imported import Described
+from training.distributed.precision import choose_precision
 from training.families import FAMILIES
-from training.imported import Described
 from training.kernels.linear import peak_flops
 from training.models.initial import initial_weight
-from training.precision import choose_precision
+from training.perf import costs
 
 _SMALL = [
     *("model.layers=4", "model.hidden=256", "model.heads=4", "tokenizer.vocab_size=50000"),

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import lacuna
-from pipeline.sample import write_sample
+from pipeline.cli.sample import write_sample
 
 
 def _until(mark: Path, command: list[str], environment: dict[str, str]) -> float:

@@ -15,11 +15,11 @@ from pathlib import Path
 
 import lacuna
 from benchmarks import trainer_script
+from data_prep.readers.sources import find_sources
 from data_prep.settings import DataSettings
-from data_prep.sources import find_sources
-from pipeline.capacity import ALLOCATOR
 from pipeline.display import Display
-from pipeline.scoring import score
+from pipeline.launch.capacity import ALLOCATOR
+from training.eval.lm import score
 
 _RATES, _SECONDS = (0.001, 0.003, 0.006), 600
 
@@ -44,7 +44,7 @@ def _trainer(work: Path, like: str, lr: float) -> dict[str, float]:
     """It is given the tokenizer, and Lacuna's allocator settings."""
     import torch
 
-    from training.machine import has_bf16
+    from training.kernels.machine import has_bf16
 
     out, bf16 = work / f"trainer-{lr}", has_bf16(torch.device("cpu"))
     if not (kept := out / "result.json").exists():

@@ -15,8 +15,8 @@ from typing import Any, Protocol
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from cluster import place, workers
-from cluster.mailbox import Event, Mailbox, News
+from cluster import context, workers
+from cluster.monitor import Event, Mailbox, News
 from cluster.nodes import Nodes, await_start
 from cluster.settings import ClusterSettings, WorkerError
 
@@ -31,7 +31,7 @@ class Course(Protocol):
     @property
     def done(self) -> bool: ...
 
-    def begin(self, workers: int) -> Callable[[place.Place], None]:
+    def begin(self, workers: int) -> Callable[[context.Place], None]:
         """What each worker of a new group is to run."""
 
     def receive(self, event: Event) -> None: ...
@@ -114,7 +114,7 @@ class Supervisor:
         self._mailbox.open.remote(attempt)
         threads = {"OMP_NUM_THREADS": str(each["CPU"])} if "CPU" in each else {}
         work = partial(
-            place.work, course.begin(count), self._mailbox, attempt, "GPU" in each, self._lent
+            context.work, course.begin(count), self._mailbox, attempt, "GPU" in each, self._lent
         )
         finished = workers.start(work, count, each, threads | self._environment, self._scratch)
         notice = hang = None

@@ -20,8 +20,8 @@ from ray.train.v2._internal.exceptions import (
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from cluster import place
-from cluster.mailbox import Beat
+from cluster import context
+from cluster.monitor import Beat
 from cluster.settings import WorkerError
 
 
@@ -37,7 +37,7 @@ class _Backend(Backend):
     share_cuda_visible_devices = True  # NCCL reaches a neighbour's GPU only if it can see it
 
     def on_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
-        worker_group.execute(place.hear_sigterm)
+        worker_group.execute(context.hear_sigterm)
 
 
 @dataclass

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from data_prep import storage
-from data_prep.clean_tokens import Index
-from data_prep.corpus import Corpus
+from data_prep.corpus.build import Corpus
+from data_prep.corpus.clean_tokens import Index
 from data_prep.errors import InputError, RunError
-from data_prep.manifest import Manifest
-from data_prep.noise.base import Objective, Vocabulary
-from data_prep.secrets import hidden
+from data_prep.io import storage
+from data_prep.io.secrets import hidden
+from data_prep.objectives.base import Objective, Vocabulary
+from data_prep.readers.sources import Source, expand
 from data_prep.settings import DataSettings
-from data_prep.sharding import Sharding
-from data_prep.sources import Source, expand
+from data_prep.shards.build import Sharding
+from data_prep.shards.manifest import Manifest
 from data_prep.steps import WORK, Step
 from data_prep.tokenizer import folder as tokenizers
 

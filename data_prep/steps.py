@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from data_prep import ranges, storage
+from data_prep.io import ranges, storage
 
 WORK = ".work"
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
 
-from data_prep.secrets import hidden
+from data_prep.io.secrets import hidden
 
 Update = Callable[[int, int | None, str], None]
 """Takes how much is done, of how much, and a remark."""

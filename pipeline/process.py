@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from data_prep import scratch
 from data_prep.errors import InputError, RunError
-from data_prep.secrets import hidden
+from data_prep.io import scratch
+from data_prep.io.secrets import hidden
 
 # Copies, which stay the user's when a run sends the originals to its log.
 _STDOUT, _STDERR = os.dup(1), os.dup(2)

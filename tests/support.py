@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from data_prep.job import Job
-from data_prep.sources import find_sources
+from data_prep.readers.sources import find_sources
 from data_prep.tokenizer import folder as tokenizers
-from pipeline import recipe as recipes
-from pipeline.run_folder import RunFolder
+from pipeline.recipe import schema as recipes
+from pipeline.run.folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
 SMALL = {

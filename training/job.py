@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from data_prep.noise.base import Objective
-from training.models.architecture import Architecture
-from training.schedule import Schedule
+from data_prep.objectives.base import Objective
+from training.architecture import Architecture
+from training.optim.schedule import Schedule
 from training.settings import DistillSettings, TrainSettings
 
 

@@ -4,9 +4,9 @@ import math
 import time
 
 from data_prep.errors import RunError
-from training import state
-from training.batches import ahead
-from training.saver import Saver
+from training.checkpoint import state
+from training.checkpoint.saver import Saver
+from training.data.batches import ahead
 from training.trainer import Trainer
 
 # fp16 halves its loss scale at each skipped step, and may need a run of them to find it.

@@ -10,19 +10,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from data_prep import host, seeds
-from data_prep.manifest import Manifest
-from training import costs, memory
-from training.batches import Share, batch_hash, make_share
-from training.engine import Engine
+from data_prep.shards.manifest import Manifest
+from training.data.batches import Share, batch_hash, make_share
+from training.data.order import Rows
+from training.data.split import Split
+from training.distributed.engine import Engine
+from training.distributed.precision import DTYPES, choose_compile, choose_precision
 from training.job import Job, Place
 from training.kernels.linear import peak_flops
-from training.metrics import Record
 from training.models.transformer import Transformer
-from training.order import Rows
-from training.precision import DTYPES, choose_compile, choose_precision
-from training.split import Split
+from training.perf import costs, memory
 from training.tasks.base import Inputs
 from training.tasks.choosing import task_of
+from training.trackers.metrics import Record
 
 
 class Trainer:

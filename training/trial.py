@@ -60,8 +60,8 @@ def time_steps(jobs: dict[str, Job], place: Place, device: torch.device) -> None
     """The first worker emits each job's steps as `trial`, and then that it is `done`."""
     clock, on_gpu = _Clock(), device.type == "cuda"
     with clock.running():
-        from training import state
-        from training.batches import ahead
+        from training.checkpoint import state
+        from training.data.batches import ahead
         from training.trainer import Trainer
 
         for name, job in jobs.items():

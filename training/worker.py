@@ -1,11 +1,11 @@
 """A worker's entry point. Importing it loads no torch."""
 
-from data_prep import retries
+from data_prep.io import retries
 from training.job import Job, Place
 
 
 def work(job: Job, place: Place) -> None:
-    from training.group import joined
+    from training.distributed.group import joined
 
     retries.expect(job.checkpoints)
     with joined(place) as device:
@@ -18,7 +18,7 @@ def work(job: Job, place: Place) -> None:
 
 def time_steps(jobs: dict[str, Job], place: Place) -> None:
     from training import trial
-    from training.group import joined
+    from training.distributed.group import joined
 
     with joined(place) as device:
         trial.time_steps(jobs, place, device)
@@ -26,7 +26,7 @@ def time_steps(jobs: dict[str, Job], place: Place) -> None:
 
 def time_all_reduce(place: Place) -> None:
     from training import trial
-    from training.group import joined
+    from training.distributed.group import joined
 
     with joined(place) as device:
         trial.time_all_reduce(place, device)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from data_prep import storage
 from data_prep.errors import InputError
+from data_prep.io import storage
 
 WORKERLESS_S = 45
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import apache_beam as beam
 
-from data_prep import retries
+from data_prep.io import retries
+from data_prep.io.secrets import hidden
 from data_prep.job import Job
-from data_prep.secrets import hidden
 from data_prep.steps import Step
 
 Keyed = list[tuple[int, Any]]

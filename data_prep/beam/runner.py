@@ -14,7 +14,7 @@ from data_prep.beam import dask, embedded
 from data_prep.beam.graph import build
 from data_prep.errors import InputError, RunError
 from data_prep.job import Job, Progress
-from data_prep.manifest import Manifest
+from data_prep.shards.manifest import Manifest
 
 _EMBEDDED = "FnApiRunner"
 _DASK = "apache_beam.runners.dask.dask_runner.DaskRunner"

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from data_prep import scratch, storage
+from data_prep.io import scratch, storage
 from data_prep.readers.base import HEAD_BYTES, Stream
 
 if sys.version_info >= (3, 14):

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
-from data_prep import storage
 from data_prep.errors import InputError
+from data_prep.io import storage
 from data_prep.readers import archives, columns, crawl, files, formats, objects, tables, text
 from data_prep.readers.base import HEAD_BYTES, NoTextError, Reading, Record, Stream
 

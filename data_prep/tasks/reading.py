@@ -9,8 +9,8 @@ from data_prep.errors import InputError
 from data_prep.readers import formats
 from data_prep.readers.base import NoTextError, Reading, Record
 from data_prep.readers.reading import records
+from data_prep.readers.sources import expand
 from data_prep.settings import DataSettings
-from data_prep.sources import expand
 from data_prep.tasks.fields import Example, Fields
 from data_prep.tasks.settings import TaskSettings
 

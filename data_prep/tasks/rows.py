@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import Encoding
 
 from data_prep.errors import InputError
-from data_prep.noise.base import Row, Vocabulary
+from data_prep.objectives.base import Row, Vocabulary
 from data_prep.tasks.fields import Example
 from data_prep.tasks.labels import Labels
 from data_prep.tasks.layout import Joined, Layout

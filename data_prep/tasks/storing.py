@@ -4,10 +4,11 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from data_prep import seeds, storage
-from data_prep.manifest import Manifest
-from data_prep.noise.base import Row, Vocabulary
-from data_prep.shards import Shard, write_shard
+from data_prep import seeds
+from data_prep.io import storage
+from data_prep.objectives.base import Row, Vocabulary
+from data_prep.shards.manifest import Manifest
+from data_prep.shards.tars import Shard, write_shard
 from data_prep.tasks.fields import Example
 
 _EXAMPLES = "valid-examples.jsonl"

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import sentencepiece
 
-from data_prep import storage
-from data_prep.noise.base import Vocabulary
+from data_prep.io import storage
+from data_prep.objectives.base import Vocabulary
 from data_prep.tokenizer import folder as files
 
 # SentencePiece's 32-bit scores stay exact over a chunk of this length.

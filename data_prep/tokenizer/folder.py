@@ -8,9 +8,9 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2 as pb
 from tokenizers import AddedToken, Tokenizer, processors
 
-from data_prep import scratch, storage
 from data_prep.errors import InputError
-from data_prep.noise.base import Objective, Vocabulary
+from data_prep.io import scratch, storage
+from data_prep.objectives.base import Objective, Vocabulary
 from data_prep.tokenizer import convert
 
 VERSION = 1

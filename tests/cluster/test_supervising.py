@@ -2,7 +2,7 @@ from unittest import mock
 
 import pytest
 
-from cluster.mailbox import Beat, Mailbox, News
+from cluster.monitor import Beat, Mailbox, News
 from cluster.nodes import Nodes
 
 

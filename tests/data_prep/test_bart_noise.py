@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from data_prep.noise.bart import Denoising
-from data_prep.noise.base import Vocabulary, Window
-from data_prep.sentences import sentence_starts
+from data_prep.corpus.sentences import sentence_starts
+from data_prep.objectives.bart import Denoising
+from data_prep.objectives.base import Vocabulary, Window
 
 VOCABULARY = Vocabulary(1000, (0, 1, 2, 3, 4), eos=2, bos=0, pad=1, unk=3, mask=4)
 MASK, TOKENS = 4, np.arange(10, 136)

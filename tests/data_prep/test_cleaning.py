@@ -6,16 +6,18 @@ from unittest import mock
 import pytest
 from pytest import approx
 
-from data_prep import corpus as corpus_steps
-from data_prep import dedup, sources, storage
+from data_prep.corpus import build as corpus_steps
+from data_prep.corpus.pieces import Cleaner
 from data_prep.errors import InputError
-from data_prep.pieces import Cleaner
-from data_prep.shards import read_block
+from data_prep.filters import dedup
+from data_prep.io import storage
+from data_prep.readers import sources
+from data_prep.shards.tars import read_block
 from data_prep.tokenizer.encoder import load_encoder
 from data_prep.tokenizer.folder import load_pipeline
-from pipeline import preparing
 from pipeline.display import Display
-from pipeline.run_folder import RunFolder
+from pipeline.run.folder import RunFolder
+from pipeline.stages import prepare as preparing
 from tests.support import job_for, prepare, small_recipe, tree_bytes, write_jsonl
 
 

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from data_prep.errors import InputError
-from data_prep.noise.base import Vocabulary, Window
-from data_prep.noise.masked import FullSentences, choose
+from data_prep.objectives.base import Vocabulary, Window
+from data_prep.objectives.masked import FullSentences, choose
 from data_prep.tokenizer.encoder import load_encoder
 from data_prep.tokenizer.folder import load_pipeline
 from tests.support import prepare, small_recipe, write_jsonl
+from training.data.order import Rows
 from training.families import FAMILIES
-from training.order import Rows
 
 MASK, EOS = 4, 2
 

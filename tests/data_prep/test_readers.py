@@ -15,12 +15,12 @@ import webdataset
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep import sources
 from data_prep.errors import InputError
+from data_prep.readers import sources
 from data_prep.readers.base import Reading
 from data_prep.readers.files import zstd
+from data_prep.readers.sources import Source, find_sources
 from data_prep.settings import DataSettings
-from data_prep.sources import Source, find_sources
 
 TEXTS = ["Lei nº 5\u2028still\u2029one\x85document", "two\nlines", "x" * 9000, "日本語 🙂"]
 TEXTS.insert(2, '"Well," he said; "a\ttab"')

@@ -7,10 +7,11 @@ import webdataset
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep import packing, seeds
+from data_prep import seeds
 from data_prep.errors import InputError
-from data_prep.manifest import Manifest
-from data_prep.shards import read_block, write_shard
+from data_prep.shards import packing
+from data_prep.shards.manifest import Manifest
+from data_prep.shards.tars import read_block, write_shard
 from data_prep.tokenizer.encoder import load_encoder
 from tests.support import prepare, small_recipe, write_jsonl
 

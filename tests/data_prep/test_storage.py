@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from data_prep import retries, scratch, storage
 from data_prep.errors import RunError
+from data_prep.io import retries, scratch, storage
 from tests.support import ROOT
 
 

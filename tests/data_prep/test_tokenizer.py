@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from data_prep.errors import InputError
-from data_prep.noise.bart import Denoising
-from data_prep.noise.causal import NextToken
+from data_prep.objectives.bart import Denoising
+from data_prep.objectives.causal import NextToken
+from data_prep.readers.sources import find_sources
 from data_prep.settings import DataSettings, TokenizerSettings
-from data_prep.sources import find_sources
 from data_prep.tokenizer import folder
 from data_prep.tokenizer.encoder import Lossless, load_encoder
 from data_prep.tokenizer.train import sample, train, train_draft

@@ -5,13 +5,13 @@ from itertools import pairwise
 import pytest
 from pytest import approx
 
-from data_prep import storage
-from pipeline import events
-from pipeline.run_folder import RunFolder
+from data_prep.io import storage
+from pipeline.run import events
+from pipeline.run.folder import RunFolder
 from tests.rigs.nodes import running_cluster
 from tests.rigs.s3 import BUCKET, SECRET
 from tests.rigs.shell import Shell
-from training import checkpoint
+from training.checkpoint import checkpoints
 
 NOISER = """from beside import KEPT
 
@@ -81,7 +81,7 @@ def test_a_submitted_job_outlasts_its_nodes_and_learns_as_on_one(cluster):
     def await_workers(count):
         def have_stepped():
             last = [{"event": None}, *events.read(run)][-1]
-            saved = checkpoint.steps_in(run / "checkpoints")[:1]
+            saved = checkpoints.steps_in(run / "checkpoints")[:1]
             return last["event"] == "start" and last["workers"] == count and saved > [last["step"]]
 
         lacuna.wait_for(have_stepped, following, pause=0.5)
@@ -103,7 +103,7 @@ def test_a_submitted_job_outlasts_its_nodes_and_learns_as_on_one(cluster):
     for event, following_it in pairwise(happened):
         if event["event"] in ("resize", "preemption"):
             assert following_it["step"] == event["step"]  # no step was lost
-    assert checkpoint.newest_sound(run / "checkpoints", print).step == len(metrics)
+    assert checkpoints.newest_sound(run / "checkpoints", print).step == len(metrics)
     said = following.communicate(timeout=60)[0]
     assert f"with a checkpoint of step {len(metrics)}" in said
 

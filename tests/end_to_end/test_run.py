@@ -12,12 +12,12 @@ import transformers
 from pytest import approx
 from safetensors.numpy import load_file
 
-from data_prep.manifest import Manifest
-from data_prep.noise.bart import Denoising
+from data_prep.objectives.bart import Denoising
+from data_prep.shards.manifest import Manifest
 from tests.support import ROOT, tree_bytes
 from tests.training.reference import their_loss
-from training.checkpoint import Checkpoint
-from training.order import Rows
+from training.checkpoint.checkpoints import Checkpoint
+from training.data.order import Rows
 
 
 def test_from_text_to_a_model(lacuna, tmp_path):

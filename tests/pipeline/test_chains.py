@@ -2,13 +2,14 @@ import pytest
 import yaml
 
 from data_prep.errors import InputError
-from pipeline import chains, portable
 from pipeline.display import Display
-from pipeline.recipe import from_tree
+from pipeline.launch import portable
+from pipeline.recipe.schema import from_tree
+from pipeline.stages import chain
 
 
 def resolved(name, *overrides):
-    return chains.read(str(name), overrides)
+    return chain.read(str(name), overrides)
 
 
 def test_each_key_reaches_the_stages_that_it_means_something_for(tmp_path):
@@ -49,7 +50,7 @@ def test_the_comparison_has_each_noiser_alone():
 )
 def test_a_mistake_in_a_late_stage_is_named_before_the_first(tmp_path, override, message):
     with pytest.raises(InputError, match=message):
-        chains.run(resolved("chain-tiny", f"out={tmp_path}/out", override), Display())
+        chain.run(resolved("chain-tiny", f"out={tmp_path}/out", override), Display())
     assert not (tmp_path / "out").exists()
 
 

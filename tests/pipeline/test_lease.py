@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from data_prep import storage
 from data_prep.errors import InputError, RunError
-from pipeline.lease import Lease
+from data_prep.io import storage
+from pipeline.run.lease import Lease
 from tests.support import ROOT
 
 TERM = 2

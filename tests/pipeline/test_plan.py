@@ -10,11 +10,11 @@ from pytest import approx
 from torch.utils.flop_counter import FlopCounterMode
 
 from data_prep.errors import InputError
-from pipeline.planning import describe, plan
-from pipeline.recipe import load
+from pipeline.diagnostics.plan import describe, plan
+from pipeline.recipe.schema import load
 from tests.support import ROOT, prepare, small_recipe
-from training import costs
-from training.hub.export import config_of
+from training.export.huggingface import config_of
+from training.perf import costs
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bart", "albert"])

@@ -1,9 +1,9 @@
 import pytest
 
 from data_prep.errors import InputError
-from pipeline import reference
-from pipeline.recipe import load
-from pipeline.recipe_files import shipped
+from pipeline.recipe import reference
+from pipeline.recipe.files import shipped
+from pipeline.recipe.schema import load
 from tests.support import ROOT
 
 NEED_MORE = {"distill-tiny", "chain-tiny", "bart-noisers"}
@@ -80,7 +80,9 @@ def test_a_bad_file_is_named(tmp_path, content, message):
 
 def test_the_reference_page_is_current():
     stored = (ROOT / "docs/recipe-keys.md").read_text()
-    assert stored == reference.page(), "run: python -m pipeline.reference > docs/recipe-keys.md"
+    assert stored == reference.page(), (
+        "run: python -m pipeline.recipe.reference"
+    )
 
 
 @pytest.mark.parametrize(

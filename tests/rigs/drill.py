@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 import psutil
 
-from data_prep import storage
-from pipeline.sample import write_sample
+from data_prep.io import storage
+from pipeline.cli.sample import write_sample
 from tests.rigs.s3 import BUCKET, running_s3
 from tests.rigs.shell import Shell
-from training import checkpoint
+from training.checkpoint import checkpoints
 
 STEPS = 240
 RECIPE = [
@@ -104,7 +104,7 @@ class Round:
         """Wait for a random moment of a phase. Returns its workers, or None if it was missed."""
         shell, root, rng = self._shell, self._at("checkpoints"), self._rng
         if phase == "export":
-            finished = self._until(lambda: checkpoint.is_complete(root, STEPS))
+            finished = self._until(lambda: checkpoints.is_complete(root, STEPS))
             # An earlier attempt's files are removed first.
             stale = storage.names(self._at("model"))
             begun = finished and self._until(
@@ -133,8 +133,8 @@ class Round:
             return seen[-1] > max(seen[-2], mark)
 
         def saves():
-            steps = checkpoint.steps_in(root)
-            return steps and not checkpoint.is_complete(root, steps[-1])
+            steps = checkpoints.steps_in(root)
+            return steps and not checkpoints.is_complete(root, steps[-1])
 
         if not self._until(steps_on, 0.1):
             return None

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from data_prep import storage
+from data_prep.io import storage
 from tests.support import ROOT, SMALL, words
-from training.metrics import read_metrics
+from training.trackers.metrics import read_metrics
 
 
 class Shell:

@@ -9,14 +9,18 @@ from unittest import mock
 
 from data_prep import beam
 from data_prep.tokenizer import folder as tokenizers
-from pipeline import deriving, evaluating, launching, log, stages
 from pipeline.display import Display
-from pipeline.recipe import scoring_settings
+from pipeline.launch import ray_workers
+from pipeline.recipe.schema import scoring_settings
+from pipeline.resolve import defaults
+from pipeline.run import log
+from pipeline.stages import run as stages
 from tests.support import small_recipe, words
 from tests.training.pool import run_loop
 from tests.training.reference import first_weights, rough_weights
-from training.hub import export
-from training.metrics import read_metrics
+from training.eval import tasks
+from training.export import huggingface
+from training.trackers.metrics import read_metrics
 
 QUICK = {"cluster.device": "cpu", "train.precision": "fp32", "model.dropout": 0}
 
@@ -37,9 +41,9 @@ class Commands:
         tokenizers.save(draft, recipe.objective, str(folder / "own"), "test")
         arch = recipe.architecture(vocabulary := tokenizers.vocabulary(str(folder / "own")))
         weights = (rough_weights if rough else first_weights)(arch)
-        export.write_weights(recipe.family, arch, weights.__getitem__, str(folder))
-        export.write_tokenizer(str(folder / "own"), arch, str(folder))
-        config = export.config_of(recipe.family, arch, vocabulary) | {"lacuna_family": family}
+        huggingface.write_weights(recipe.family, arch, weights.__getitem__, str(folder))
+        huggingface.write_tokenizer(str(folder / "own"), arch, str(folder))
+        config = huggingface.config_of(recipe.family, arch, vocabulary) | {"lacuna_family": family}
         (folder / "config.json").write_text(json.dumps(config))
         return folder
 
@@ -50,14 +54,14 @@ class Commands:
 
     def finetune(self, task, model, train, settings=None):
         given = {"model.init": model, "data.train": train, "data.valid": train}
-        return self._run(deriving.task_tree, task, given | (settings or {}))
+        return self._run(defaults.task_tree, task, given | (settings or {}))
 
     def distill(self, teacher, settings):
-        return self._run(deriving.student_tree, "distill-tiny", {"teacher": teacher} | settings)
+        return self._run(defaults.student_tree, "distill-tiny", {"teacher": teacher} | settings)
 
     def _run(self, tree, first, settings):
         given = words(QUICK | {"out": self.path()} | settings)
-        return self.run(deriving.derive(tree(first, given)))
+        return self.run(defaults.derive(tree(first, given)))
 
     def run(self, recipe):
         def supervise(course, cluster, _):
@@ -68,7 +72,7 @@ class Commands:
 
         here = mock.Mock(run=lambda job, *_: job.run_here())
         with (
-            mock.patch.object(launching, "supervise", supervise),
+            mock.patch.object(ray_workers, "supervise", supervise),
             mock.patch.object(log, "kept_in", nullcontext),
             mock.patch.object(beam, "runner", here, create=True),  # nor is Beam imported
         ):
@@ -77,7 +81,7 @@ class Commands:
     def eval(self, task, model, file, settings=None):
         """The scores and the predictions."""
         data, own = scoring_settings(task, str(file), words(settings or {}))
-        scores = evaluating.evaluate(str(model), data, own, str(to := self.path()), Display())
+        scores = tasks.evaluate(str(model), data, own, str(to := self.path()), Display())
         return scores, lines(to)
 
 

@@ -3,17 +3,17 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from data_prep.manifest import Manifest
-from pipeline.learning import job_of
-from pipeline.recipe import Recipe
-from pipeline.run_folder import RunFolder
+from data_prep.shards.manifest import Manifest
+from pipeline.recipe.schema import Recipe
+from pipeline.run.folder import RunFolder
+from pipeline.stages.train import job_of
 from tests.support import prepare, small_recipe
 from tests.training.commands import Commands
 from tests.training.pool import Pool, run_loop
-from training import checkpoint
+from training.checkpoint import checkpoints
+from training.checkpoint.coordinator import Ledger
 from training.job import Job
-from training.ledger import Ledger
-from training.metrics import read_metrics
+from training.trackers.metrics import read_metrics
 
 
 @pytest.fixture(scope="package")
@@ -53,7 +53,7 @@ class Run:
         return replace(self, job=job)
 
     def train(self, pool, function=run_loop, *arguments):
-        saved = checkpoint.newest_sound(self.job.checkpoints, print)
+        saved = checkpoints.newest_sound(self.job.checkpoints, print)
         job = replace(self.job, resume=saved.step if saved else 0)
         self.results = pool.call(function, job, *arguments)
         self.notes = self.results[0]
@@ -66,7 +66,7 @@ class Run:
         return [record.get(name) for record in read_metrics(self.metrics)]
 
     def weights(self, step=None):
-        saved = checkpoint.Checkpoint.open(self.job.checkpoints, step or self.job.train.steps)
+        saved = checkpoints.Checkpoint.open(self.job.checkpoints, step or self.job.train.steps)
         return {name: saved.weight(name) for name in saved.shapes}
 
 

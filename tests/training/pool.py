@@ -5,7 +5,7 @@ import os
 import traceback
 from dataclasses import dataclass, field
 
-from training.group import joined
+from training.distributed.group import joined
 
 
 @dataclass

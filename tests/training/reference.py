@@ -12,11 +12,11 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.peer import peer_batch, permuted
-from data_prep import storage
-from training.hub import export
+from data_prep.io import storage
+from training.data.order import Rows
+from training.export import huggingface
 from training.models.initial import initial_weight
 from training.models.transformer import Transformer
-from training.order import Rows
 
 
 def first_weights(arch, seed=0):
@@ -40,8 +40,8 @@ def our_model(arch, weights, **options):
 
 def their_model(family, arch, vocabulary, weights):
     with tempfile.TemporaryDirectory() as folder:
-        export.write_weights(family, arch, weights.__getitem__, folder)
-        storage.write_json(f"{folder}/config.json", export.config_of(family, arch, vocabulary))
+        huggingface.write_weights(family, arch, weights.__getitem__, folder)
+        storage.write_json(f"{folder}/config.json", huggingface.config_of(family, arch, vocabulary))
         auto = getattr(transformers, family.auto_class)
         model, info = auto.from_pretrained(folder, output_loading_info=True)
     assert not any(info.values()), info

@@ -10,14 +10,16 @@ from pytest import approx
 
 from benchmarks.peer import distillation_losses, peer_batch
 from data_prep.errors import InputError
-from data_prep.manifest import Manifest
-from pipeline import deriving, planning, reporting
-from pipeline.run_folder import RunFolder
+from data_prep.shards.manifest import Manifest
+from pipeline.diagnostics import plan
+from pipeline.report import page
+from pipeline.resolve import defaults
+from pipeline.run.folder import RunFolder
 from tests.support import words
 from tests.training.commands import column, examples
-from training import imported
+from training.checkpoint import imported
+from training.data.order import Rows
 from training.models.student import chosen_layers
-from training.order import Rows
 from training.tasks.distill import soft_loss
 
 TERMS = ("soft", "hard", "cosine")
@@ -81,7 +83,7 @@ def test_a_step_equals_a_plain_one(commands, text, family, kind, layers):
     assert [figures["student"]["loss"], *column(result, "valid_hard_loss")] == approx(
         [held_out] * 2, abs=1e-4
     )
-    assert "Beside its teacher" in Path(reporting.write([run.url], None)).read_text()
+    assert "Beside its teacher" in Path(page.write([run.url], None)).read_text()
 
 
 @pytest.mark.parametrize("family", ["roberta", "gpt3", "mass", "xlnet"])
@@ -181,6 +183,6 @@ def test_what_cannot_be_distilled_is_refused(commands, text, family, settings, m
 
 def test_the_student_of_bert_base_has_distilberts_size(tmp_path):
     transformers.BertConfig().save_pretrained(tmp_path)
-    recipe = deriving.load("distill-tiny", words({"teacher": tmp_path, "out": tmp_path / "run"}))
-    shaped = planning.with_shape(recipe, RunFolder.at(recipe.out))
+    recipe = defaults.load("distill-tiny", words({"teacher": tmp_path, "out": tmp_path / "run"}))
+    shaped = plan.with_shape(recipe, RunFolder.at(recipe.out))
     assert shaped.imported.parameters == 66_985_530

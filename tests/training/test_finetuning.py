@@ -11,12 +11,13 @@ from pytest import approx
 from safetensors.numpy import load_file
 
 from data_prep.errors import InputError
-from pipeline import inspecting, reporting
-from pipeline.generating import generate
-from pipeline.run_folder import RunFolder
+from pipeline.report import examples as inspecting
+from pipeline.report import page
+from pipeline.run.folder import RunFolder
 from tests.training.commands import column, examples, lines
+from training.architecture import learns_first
 from training.families import FAMILIES
-from training.models.architecture import learns_first
+from training.inference.generate import generate
 
 STILL = {"train.steps": 1, "train.lr": 0, "train.batch_size": 6, "data.seq_len": 48}
 LEARN = {"train.steps": 60, "train.lr": 3e-3, "train.batch_size": 16, "data.seq_len": 48}
@@ -151,9 +152,7 @@ def test_a_task_is_learnt(commands, family, task, measure):
     assert commands.eval(task, result["out"], valid)[0] == result["scores"]
     folder = RunFolder.at(result["out"])
     assert inspecting.marked(folder, inspecting.examples(folder, 1))[0]["target"]
-    assert (
-        f"{result['scores'][measure]:.2f}" in Path(reporting.write([folder.url], None)).read_text()
-    )
+    assert f"{result['scores'][measure]:.2f}" in Path(page.write([folder.url], None)).read_text()
 
 
 @pytest.mark.parametrize(

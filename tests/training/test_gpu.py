@@ -60,7 +60,7 @@ def test_distilling_and_fine_tuning_are_as_on_a_cpu(commands, corpus):
 
 def watched(place, device, job):
     """The operators of a second step, and the lines at which it waits for the GPU."""
-    from training import state
+    from training.checkpoint import state
     from training.trainer import Trainer
 
     trainer = Trainer(job, place, device)

@@ -6,15 +6,15 @@ import torch
 from pytest import approx
 from torch.testing import assert_close
 
-from pipeline.planning import plan
-from pipeline.recipe import load
+from pipeline.diagnostics.plan import plan
+from pipeline.recipe.schema import load
 from tests.training.reference import our_model, rough_weights, their_loss, their_model
+from training.data.order import Rows
+from training.export import huggingface
+from training.export.importing import read_architecture, read_weights
 from training.families import FAMILIES
-from training.hub import export
-from training.hub.importing import read_architecture, read_weights
-from training.hub.names import to_ours
-from training.order import Rows
-from training.schedule import Change, Schedule
+from training.families.weight_mapping import to_ours
+from training.optim.schedule import Change, Schedule
 from training.settings import TrainSettings
 from training.tasks.pretrain import pretraining_task
 
@@ -114,11 +114,14 @@ def test_logits_agree_and_do_not_see_later_tokens(new_run, family):
 
 
 def test_a_large_model_is_exported_in_several_files(new_run, monkeypatch, tmp_path):
-    monkeypatch.setattr(export, "FILE_BYTES", 50_000)
+    monkeypatch.setattr(huggingface, "FILE_BYTES", 50_000)
     subject = Subject(new_run("bart"))
     assert torch.equal(subject.theirs.lm_head.weight, subject.ours.tokens)
     arch = subject.run.job.arch
-    export.write_weights(FAMILIES["bart"], arch, rough_weights(arch).__getitem__, str(tmp_path))
+    weights = rough_weights(arch)
+    huggingface.write_weights(FAMILIES["bart"], arch, weights.__getitem__, str(tmp_path))
+        FAMILIES["bart"], arch, rough_weights(arch).__getitem__, str(tmp_path)
+    )
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
 
 

@@ -4,9 +4,10 @@ from unittest import mock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep import packing, storage
-from training.order import Rows
-from training.split import Split
+from data_prep.io import storage
+from data_prep.shards import packing
+from training.data.order import Rows
+from training.data.split import Split
 
 
 @given(st.integers(1, 200), st.integers(1, 9), st.integers(1, 40))

@@ -10,11 +10,11 @@ from pytest import approx
 from safetensors.numpy import load_file
 
 from data_prep.errors import InputError, RunError
-from data_prep.storage import NewerFormatError
+from data_prep.io.storage import NewerFormatError
 from tests.training.pool import run_loop
-from training import checkpoint
+from training.checkpoint import checkpoints
+from training.checkpoint.coordinator import Ledger
 from training.families import FAMILIES
-from training.ledger import Ledger
 
 FEW = {"data.max_documents": 6, "data.holdout": 0.2, "data.noised_copies": 2}
 
@@ -62,7 +62,7 @@ def run(new_run, pool):
 
 
 def folder(run, step):
-    return Path(checkpoint.folder_of(run.job.checkpoints, step))
+    return Path(checkpoints.folder_of(run.job.checkpoints, step))
 
 
 def flip(path):
@@ -95,49 +95,49 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, pool, dam
     with open(run.metrics, "a") as file:
         file.write('{"step": 7, "lo')
     notes = []
-    assert checkpoint.newest_sound(run.job.checkpoints, notes.append).step == 4
+    assert checkpoints.newest_sound(run.job.checkpoints, notes.append).step == 4
     assert "step-00000006" in notes[0]
     assert run.train(pool(2)).column("loss") == losses
-    assert checkpoint.newest_sound(run.job.checkpoints, print).step == 6
+    assert checkpoints.newest_sound(run.job.checkpoints, print).step == 6
 
 
 def test_with_every_checkpoint_damaged_nothing_starts_again(run):
     for step in (2, 4, 6):
         flip(folder(run, step) / "worker-00000.safetensors")
     with pytest.raises(InputError, match="no older one is sound"):
-        checkpoint.newest_sound(run.job.checkpoints, print)
+        checkpoints.newest_sound(run.job.checkpoints, print)
 
 
 def test_a_later_format_is_not_taken_for_damage(run):
     (folder(run, 6) / "checkpoint.json").write_text(json.dumps({"version": 99}))
     with pytest.raises(NewerFormatError, match="Upgrade"):
-        checkpoint.newest_sound(run.job.checkpoints, print)
+        checkpoints.newest_sound(run.job.checkpoints, print)
 
 
 def test_only_the_newest_are_kept(new_run, pool):
     run = new_run("gpt2", steps=5, checkpoint_every=1, keep_checkpoints=2).train(pool(1))
-    assert checkpoint.steps_in(run.job.checkpoints) == [4, 5]
+    assert checkpoints.steps_in(run.job.checkpoints) == [4, 5]
 
 
 def test_milestones_stay_and_a_partial_checkpoint_is_not_counted(new_run, pool):
     run = new_run("gpt2", steps=7, checkpoint_every=2, keep_checkpoints=2, milestones=[1, 3])
     run.changed(stop_at=4).train(pool(1))
     folder(run, 5).mkdir()
-    checkpoint.prune(run.job.checkpoints, 5, 1, [1, 3])
-    assert checkpoint.steps_in(run.job.checkpoints) == [1, 3, 4]
-    assert checkpoint.steps_in(run.train(pool(1)).job.checkpoints) == [1, 3, 6, 7]
+    checkpoints.prune(run.job.checkpoints, 5, 1, [1, 3])
+    assert checkpoints.steps_in(run.job.checkpoints) == [1, 3, 4]
+    assert checkpoints.steps_in(run.train(pool(1)).job.checkpoints) == [1, 3, 6, 7]
 
 
 def test_saving_by_the_clock(new_run, pool):
     never = new_run("gpt2", steps=9, checkpoint_every=None, checkpoint_minutes=600)
-    assert checkpoint.steps_in(never.train(pool(2)).job.checkpoints) == [9]
+    assert checkpoints.steps_in(never.train(pool(2)).job.checkpoints) == [9]
     always = new_run("gpt2", steps=9, checkpoint_every=None, checkpoint_minutes=1e-9)
-    assert checkpoint.steps_in(always.train(pool(2)).job.checkpoints)[0] == 1
+    assert checkpoints.steps_in(always.train(pool(2)).job.checkpoints)[0] == 1
 
 
 def run_with_a_held_upload(place, device, job):
     """No file is finished before the last step has been taken."""
-    ended, crc, emit = threading.Event(), checkpoint._crc, place.emit
+    ended, crc, emit = threading.Event(), checkpoints._crc, place.emit
 
     def held(*arguments):
         assert ended.wait(60)
@@ -148,7 +148,7 @@ def run_with_a_held_upload(place, device, job):
         if event.get("step", {}).get("step") == job.train.steps:
             ended.set()
 
-    with mock.patch.object(checkpoint, "_crc", held), mock.patch.object(place, "emit", watching):
+    with mock.patch.object(checkpoints, "_crc", held), mock.patch.object(place, "emit", watching):
         return run_loop(place, device, job)
 
 
@@ -166,9 +166,9 @@ def test_a_checkpoint_counts_only_with_every_worker_s_part(new_run, pool):
     ledger = Ledger(run.job, run.metrics, run.manifest.digest)
     for event in first:
         ledger.receive(event)
-    assert not checkpoint.is_complete(run.job.checkpoints, 2)
+    assert not checkpoints.is_complete(run.job.checkpoints, 2)
     ledger.receive(*second)
-    assert checkpoint.newest_sound(run.job.checkpoints, print).step == ledger.saved == 2
+    assert checkpoints.newest_sound(run.job.checkpoints, print).step == ledger.saved == 2
 
 
 def test_workers_whose_lease_is_gone_write_nothing(new_run, pool):
@@ -196,7 +196,7 @@ def test_from_two_workers_to_one_to_three(new_run, pool, family):
 def test_tensorboard_shows_each_step_once_after_going_back(run, pool):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    checkpoint.remove(run.job.checkpoints, 6)
+    checkpoints.remove(run.job.checkpoints, 6)
     run.train(pool(2))
     shown = EventAccumulator(f"{run.recipe.out}/tensorboard").Reload().Scalars("loss")
     assert [point.step for point in shown] == run.column("step")

@@ -11,13 +11,16 @@ import pytest
 import transformers
 from pytest import approx
 
-from data_prep.manifest import Manifest
-from pipeline import deriving, exporting, inspecting, recipe
-from pipeline.run_folder import RunFolder
+from data_prep.shards.manifest import Manifest
+from pipeline.recipe import schema
+from pipeline.report import examples
+from pipeline.resolve import defaults
+from pipeline.run.folder import RunFolder
+from pipeline.stages import export
 from tests.support import ROOT, prepare, tree_bytes
 from tests.training.reference import their_loss
-from training.metrics import read_metrics
-from training.order import Rows
+from training.data.order import Rows
+from training.trackers.metrics import read_metrics
 
 FORMATS = ROOT / "tests/formats"
 UNFINISHED = sorted(
@@ -47,7 +50,7 @@ def stored(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_its_corpus_still_gives_its_shards(name, tmp_path):
     words = [f"out={tmp_path}", f"data.input={FORMATS / 'v1/corpus.txt'}", "model.init=null"]
-    loaded = recipe.load(str(FORMATS / name), words)
+    loaded = schema.load(str(FORMATS / name), words)
     shutil.copytree(FORMATS / name / "tokenizer", tmp_path / "tokenizer")
     again = prepare(loaded, pieces=None)
     assert again.digest == Manifest.load(str(FORMATS / name / "shards")).digest
@@ -63,7 +66,7 @@ def test_it_goes_on_as_it_would_have(name, stored, commands):
     ]
     written = [path.stat().st_mtime_ns for path in prepared]
     workers = 3 if name.startswith("v1") else 1  # the later ones have dropout
-    commands.run(deriving.load(run.url, ["train.stop_at=null", f"cluster.workers={workers}"]))
+    commands.run(defaults.load(run.url, ["train.stop_at=null", f"cluster.workers={workers}"]))
 
     assert [path.stat().st_mtime_ns for path in prepared] == written
     ours = read_metrics(run / "metrics.jsonl")
@@ -72,13 +75,13 @@ def test_it_goes_on_as_it_would_have(name, stored, commands):
     for key in ("loss", "lr", "tokens_seen", "valid_loss"):
         wanted = [record.get(key) for record in expected]
         assert [record.get(key) for record in ours] == approx(wanted, abs=1e-4)
-    assert len(inspecting.examples(run, 3)) == 3
+    assert len(examples.examples(run, 3)) == 3
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_its_export_has_the_held_out_loss_that_it_recorded(family, stored):
     run = stored(f"v2/{family}")
-    exporting.export_step(run, 4, "exported", print)
+    export.export_step(run, 4, "exported", print)
     [stock] = transformers.AutoConfig.from_pretrained("exported").architectures
     model = getattr(transformers, stock).from_pretrained("exported")
 
@@ -93,7 +96,7 @@ def test_its_export_has_the_held_out_loss_that_it_recorded(family, stored):
 def test_a_finished_run_stays_finished_and_can_be_extended(name, stored, commands):
     run = stored(name)
     model = tree_bytes(run / "model")
-    assert commands.run(deriving.load(run.url))["step"] == 8
+    assert commands.run(defaults.load(run.url))["step"] == 8
     assert tree_bytes(run / "model") == model
-    assert commands.run(deriving.load(run.url, ["train.steps=9"]))["step"] == 9
+    assert commands.run(defaults.load(run.url, ["train.steps=9"]))["step"] == 9
     assert tree_bytes(run / "superseded/1/model") == model

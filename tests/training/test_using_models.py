@@ -11,29 +11,31 @@ from pytest import approx
 
 from data_prep.errors import InputError
 from data_prep.job import Job
-from data_prep.manifest import Manifest
+from data_prep.readers.sources import find_sources
 from data_prep.settings import DataSettings
-from data_prep.sources import find_sources
+from data_prep.shards.manifest import Manifest
 from data_prep.tokenizer import folder as tokenizers
-from pipeline import copying, exporting, inspecting, preparing, starting
 from pipeline.display import Display
-from pipeline.generating import generate
-from pipeline.learning import job_of
-from pipeline.run_folder import RunFolder
-from pipeline.scoring import score
+from pipeline.report import examples
+from pipeline.resolve import architecture
+from pipeline.run.folder import RunFolder
+from pipeline.stages import export, initialize, prepare
+from pipeline.stages.train import job_of
 from tests.support import small_recipe, write_jsonl
 from tests.training.conftest import Run
 from tests.training.reference import rough_weights, their_loss, their_model
-from training import checkpoint
+from training.checkpoint import checkpoints
+from training.data.order import Rows
+from training.eval.lm import score
+from training.export.importing import read_architecture
 from training.families import FAMILIES
-from training.hub.importing import read_architecture
-from training.order import Rows
+from training.inference.generate import generate
 
 
 def exported(run):
     folder = RunFolder.at(run.recipe.out)
-    saved = checkpoint.newest_sound(run.job.checkpoints, print)
-    exporting.export(folder.recipe(), folder, saved, folder / "model")
+    saved = checkpoints.newest_sound(run.job.checkpoints, print)
+    export.export(folder.recipe(), folder, saved, folder / "model")
     return folder
 
 
@@ -43,11 +45,11 @@ def started_from(source, family, tmp_path, corpus, **settings):
     usual |= {"data.max_documents": 12, "data.noised_copies": 1, "model.dropout": 0}
     usual |= {"train.steps": 1, "train.lr": 0, "train.batch_size": 4, "train.eval_examples": 1}
     run, display = RunFolder.at(str(tmp_path / "next")), Display()
-    recipe = starting.with_shape(small_recipe(family, usual | settings), run)
-    copying.store_weights(recipe, run, display)
+    recipe = architecture.with_shape(small_recipe(family, usual | settings), run)
+    initialize.store_weights(recipe, run, display)
     (tmp_path / "next/recipe.yaml").write_text(recipe.to_yaml())
     sources = find_sources(recipe.data, run.url, print)
-    vocabulary = preparing.tokenizer(recipe, run, sources, display)
+    vocabulary = prepare.tokenizer(recipe, run, sources, display)
     parts = recipe.data, recipe.objective, 5, run / "tokenizer", vocabulary, run / "shards"
     Job(sources, *parts).run_here()
     manifest = Manifest.load(run / "shards")
@@ -62,10 +64,10 @@ def test_a_trained_model_is_tried_scored_and_continued(new_run, pool, tmp_path, 
     output = generate(folder.url, prompt, 5, 1.0, 0)
     assert "<mask>" not in output
     assert family == "bart" or (output.startswith("The") and output not in ("The class", "The is."))
-    for example in inspecting.examples(folder, 5):
+    for example in examples.examples(folder, 5):
         in_place = not first.job.arch.decoder_layers
         assert not in_place or len(example["target"]) == len(example["input"])
-    inspecting.show(folder, inspecting.examples(folder, 2), inspecting.Console(quiet=True))
+    examples.show(folder, examples.examples(folder, 2), examples.Console(quiet=True))
 
     scores = score(folder.url, DataSettings(input=str(corpus), max_documents=3), Display())
     assert scores["examples"] == 3

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from data_prep.noise.bart import Denoising
-from data_prep.noise.base import Objective, Vocabulary
-from data_prep.noise.mass import MaskedSpan
+from data_prep.objectives.bart import Denoising
+from data_prep.objectives.base import Objective, Vocabulary
+from data_prep.objectives.mass import MaskedSpan
+from training.architecture import Architecture
 from training.families.base import Family, TaskClass, common
-from training.hub.names import Link, module
-from training.models.architecture import Architecture
+from training.families.weight_mapping import Link, module
 from training.settings import ModelSettings
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
-from data_prep.noise.base import Objective, Vocabulary
+from data_prep.objectives.base import Objective, Vocabulary
 from data_prep.tasks.head import Head, Style
-from training.hub.names import Link, module
-from training.models.architecture import Architecture
+from training.architecture import Architecture
+from training.families.weight_mapping import Link, module
 from training.settings import ModelSettings
 
 Config = dict[str, Any]

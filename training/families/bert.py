@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
-from data_prep.noise.base import Objective, Vocabulary
-from data_prep.noise.masked import FullSentences
-from data_prep.noise.pairs import NextSentence, SentenceOrder
+from data_prep.objectives.base import Objective, Vocabulary
+from data_prep.objectives.masked import FullSentences
+from data_prep.objectives.pairs import NextSentence, SentenceOrder
 from data_prep.tasks.head import Style
+from training.architecture import Architecture
 from training.families.base import Config, Family, TaskClass, common, encoder_classes
-from training.hub.names import Link, module
-from training.models.architecture import Architecture
+from training.families.weight_mapping import Link, module
 from training.settings import ModelSettings
 
 _KEYS = {

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from data_prep.noise.base import Vocabulary
-from data_prep.noise.permutation import Permutation
+from data_prep.objectives.base import Vocabulary
+from data_prep.objectives.permutation import Permutation
+from training.architecture import Architecture
 from training.families.base import Config, Family, TaskClass, common, encoder_classes
-from training.hub.names import Link, module
-from training.models.architecture import Architecture
+from training.families.weight_mapping import Link, module
 from training.settings import ModelSettings
 
 UNLIMITED = 1 << 20

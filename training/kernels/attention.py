@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from training.kernels.dropout import keep_mask
-from training.memory import holds_scores
+from training.perf.memory import holds_scores
 
 _QUERY_CHUNK = 128
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from training import machine
+from training.kernels import machine
 
 USE_ONEDNN = machine.onednn_is_faster()
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from data_prep import seeds
-from training.models.architecture import Architecture, is_norm_or_bias
+from training.architecture import Architecture, is_norm_or_bias
 
 STD = 0.02
 

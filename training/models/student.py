@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from training.models.architecture import Architecture
+from training.architecture import Architecture
 
 _WIDTHS = ("hidden", "heads", "ffn")
 

@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from training.architecture import Architecture, Shapes, Stack
 from training.kernels import vocabulary
 from training.kernels.dropout import dropout
-from training.models.architecture import Architecture, Shapes, Stack
-from training.models.block import Context, Past, Weights, activate, block, normalize, project
-from training.models.packing import Packing, pack, packing_of, unpack
-from training.models.relative import relate
+from training.nn.block import Context, Past, Weights, activate, block, normalize, project
+from training.nn.packing import Packing, pack, packing_of, unpack
+from training.nn.relative import relate
 
 
 class _Owner(nn.Module):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_prep.noise.base import IGNORED, Row
+from data_prep.objectives.base import IGNORED, Row
 from training.models.transformer import Transformer
 
 Inputs = dict[str, Tensor]

@@ -2,8 +2,8 @@
 
 import torch
 
-from data_prep.noise.base import Vocabulary
-from training import imported
+from data_prep.objectives.base import Vocabulary
+from training.checkpoint import imported
 from training.job import Job
 from training.models.transformer import with_weights
 from training.tasks.base import Task

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data_prep.noise.base import Row
+from data_prep.objectives.base import Row
 from training.kernels import vocabulary
 from training.models.transformer import Transformer
 from training.settings import DistillSettings

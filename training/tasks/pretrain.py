@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data_prep.noise.base import IGNORED, Row, Vocabulary
-from training.models.architecture import Architecture
+from data_prep.objectives.base import IGNORED, Row, Vocabulary
+from training.architecture import Architecture
 from training.models.transformer import Transformer
 from training.tasks.base import (
     Inputs,

@@ -1,0 +1,62 @@
+"""A run's `dropped/` folder: every bad record, and a sample of what cleaning dropped."""
+
+import json
+from collections import Counter
+from contextlib import ExitStack
+from typing import IO, Any
+
+from data_prep.io import storage
+from data_prep.readers import files
+from data_prep.readers.base import Record
+
+FOLDER, SAMPLE, BAD_RECORDS = "dropped", "sample.jsonl", "bad-records.jsonl"
+_SAMPLES = 20
+"""For each reason."""
+
+
+class BadRecords:
+    """Those of one part of the corpus."""
+
+    def __init__(self, url: str, stack: ExitStack) -> None:
+        self._url, self._stack = url, stack
+        self._file: IO[str] | None = None
+        self.counts: Counter[int] = Counter()
+
+    def add(self, file: int, record: Record) -> None:
+        if not self._file:
+            path = self._stack.enter_context(storage.writing(self._url))
+            self._file = self._stack.enter_context(open(path, "w"))  # noqa: SIM115
+        self.counts[file] += 1
+        entry = {"file": file, "number": record.number, "member": record.member or None}
+        print(json.dumps(entry | {"problem": record.problem, "text": record.text}), file=self._file)
+
+
+def write(
+    folder: str,
+    samples: list[tuple[int, dict[str, Any]]],
+    bad: list[tuple[int, str]],
+    urls: list[str],
+    before: list[dict[int, int]],
+) -> None:
+    """Samples and files of bad records come with their part, whose lines count on from `before`."""
+
+    def line(part: int, entry: dict[str, Any]) -> bytes:
+        place = {"file": urls[entry["file"]], "line": before[part][entry["file"]] + entry["number"]}
+        rest = {k: v for k, v in entry.items() if k not in ("file", "number") and v is not None}
+        return (json.dumps(place | rest, ensure_ascii=False) + "\n").encode(
+            errors="backslashreplace"
+        )
+
+    chosen = []
+    for reason in sorted({entry["reason"] for _, entry in samples}):
+        found = [sample for sample in samples if sample[1]["reason"] == reason]
+        chosen += found[:: -(-len(found) // _SAMPLES)]
+    for name in (SAMPLE, BAD_RECORDS):
+        storage.remove(storage.join(folder, name))
+    if chosen:
+        storage.write(storage.join(folder, SAMPLE), b"".join(line(*sample) for sample in chosen))
+    if bad:
+        with storage.writing(storage.join(folder, BAD_RECORDS)) as path, open(path, "wb") as file:
+            for part, url in bad:
+                with files.opened(url) as stream:
+                    file.writelines(line(part, json.loads(entry)) for entry in stream)

@@ -1,0 +1,102 @@
+"""The work on one piece of the corpus: clean it, tokenize it, and note what was dropped."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from data_prep.corpus.clean_tokens import DOCUMENT, WORD
+from data_prep.corpus.sentences import mark_sentences
+from data_prep.corpus.stats import KEPT, Accounts
+from data_prep.filters import cleaning, dedup, words
+from data_prep.settings import DataSettings
+from data_prep.tokenizer.encoder import Encoder, Lossless
+
+SAMPLE_CHARS = 1000
+_SAMPLES = 3
+"""For each reason, in each piece."""
+
+
+class Document(NamedTuple):
+    file: int
+    number: int
+    """Its line or row, within the part of the file that was read."""
+    text: str
+
+
+class Samples:
+    def __init__(self) -> None:
+        self.found: list[dict[str, Any]] = []
+        self._counts: dict[str, int] = {}
+
+    def wants(self, reason: str) -> bool:
+        return self._counts.get(reason, 0) < _SAMPLES
+
+    def add(self, reason: str, document: Document) -> None:
+        if self.wants(reason):
+            self._counts[reason] = self._counts.get(reason, 0) + 1
+            text = document.text[:SAMPLE_CHARS]
+            self.found.append({"reason": reason, **document._asdict(), "text": text})
+
+
+class Cleaned(NamedTuple):
+    documents: np.ndarray
+    tokens: np.ndarray
+    bands: list[np.ndarray]
+    """Each document's MinHash keys, if near copies are looked for."""
+    accounts: Accounts
+    samples: Samples
+
+
+@dataclass(frozen=True)
+class Cleaner:
+    data: DataSettings
+    seed: int
+    encoder: Encoder
+    word_starts: np.ndarray
+    evaluation: np.ndarray | None
+
+    def __call__(self, documents: list[Document], languages: dict[int, str] | None) -> Cleaned:
+        """Sentences are marked if each file's language is given."""
+        data, accounts, samples = self.data, Accounts(), Samples()
+        kept, bands, dropped = [], [], []
+        for document in documents:
+            if data.repair:
+                document = document._replace(text=cleaning.repaired(document.text))
+            reason = cleaning.reason_to_drop(document.text, data)
+            if not reason and (self.evaluation is not None or data.dedup == "near"):
+                hashes = words.word_hashes(document.text)
+                if self.evaluation is not None and cleaning.overlaps(hashes, self.evaluation):
+                    reason = "evaluation_overlap"
+                elif data.dedup == "near":
+                    bands.append(dedup.band_keys(hashes))
+            if reason:
+                dropped.append((reason, document))
+            else:
+                kept.append(document)
+
+        lengths = self.encoder.encode_many([document.text for _, document in dropped]).lengths
+        for (reason, document), length in zip(dropped, lengths.tolist(), strict=True):
+            accounts.add(document.file, reason, 1, length)
+            samples.add(reason, document)
+        tokens, lengths = self._marked(kept, languages)
+        rows = []
+        for document, length in zip(kept, lengths.tolist(), strict=True):
+            accounts.add(document.file, KEPT if length else "empty", 1, length)
+            if length:  # a tokenizer may drop all of a text's characters
+                digest = dedup.text_hash(document.text, self.seed)
+                rows.append((digest, document.number, length, document.file))
+        bands = [keys for keys, length in zip(bands, lengths, strict=False) if length]
+        return Cleaned(np.array(rows, DOCUMENT), tokens, bands, accounts, samples)
+
+    def _marked(
+        self, kept: list[Document], languages: dict[int, str] | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        ids, lengths, ends = self.encoder.encode_many(texts := [document.text for document in kept])
+        marked = np.arange(len(self.word_starts), dtype=np.uint32) | self.word_starts * WORD
+        tokens = marked.take(ids)
+        if languages is not None:
+            ends = self.encoder.ends(ids) if isinstance(self.encoder, Lossless) else ends
+            assert ends is not None
+            mark_sentences(tokens, lengths, ends, texts, [languages[d.file] for d in kept])
+        return tokens, lengths

@@ -1,0 +1,63 @@
+"""Where sentences start."""
+
+import re
+from itertools import pairwise
+
+import numpy as np
+import sentencex
+
+from data_prep.corpus.clean_tokens import SENTENCE
+
+# The splitter slows down with the square of its input, so it never gets more than this at once.
+_MAX_CHARS = 1 << 16
+_LINE_END = re.compile(r"\n\s*")
+# A short word before a number is an abbreviation in any language: "fls. 12", "Art. 5".
+_REFERENCE = re.compile(r"\b[^\W\d]{1,4}\. +\Z")
+
+
+def mark_sentences(
+    tokens: np.ndarray,
+    lengths: np.ndarray,
+    ends: np.ndarray,
+    texts: list[str],
+    languages: list[str],
+) -> None:
+    """In the tokens of several texts, which have these `lengths` and end at these characters."""
+    starts: list[int] = []
+    offset = 0
+    for text, language in zip(texts, languages, strict=True):
+        starts += sentence_starts(text, language, offset)
+        offset += len(text)
+    inner = ends.searchsorted(np.array(starts, ends.dtype), side="right")
+    first = np.append(lengths.cumsum() - lengths, inner)
+    tokens[first[first < len(tokens)]] |= SENTENCE
+
+
+def sentence_starts(text: str, language: str, origin: int = 0) -> list[int]:
+    """The offset of each sentence's first visible character, counted from `origin`.
+
+    A line's end is a sentence's end too, unless the next line goes on in lower case, as wrapped
+    prose does: titles, list items and scripts without full stops have no other mark.
+    """
+    cuts = [0]
+    for match in _LINE_END.finditer(text):
+        end = match.end()
+        if not text[end : end + 1].islower() or match[0].count("\n") > 1:
+            cuts.append(end)
+    starts, flat = [], text.replace("\n", " ")
+    for begin, end in pairwise([*cuts, len(text)]):
+        for offset in range(begin, end, _MAX_CHARS):
+            passage = flat[offset : end if end - offset < _MAX_CHARS else offset + _MAX_CHARS]
+            position = 0
+            for sentence in sentencex.segment(language, passage):
+                if not (sentence := sentence.strip()):
+                    continue
+                # A search for the whole sentence would first make tables of it.
+                found = passage.find(sentence[0], position)
+                if found < 0:
+                    continue
+                inside = sentence[0].isdecimal() and _REFERENCE.search(passage, position - 5, found)
+                if (position or offset == begin) and not inside:
+                    starts.append(origin + offset + found)
+                position = found + len(sentence)
+    return starts

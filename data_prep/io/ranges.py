@@ -1,0 +1,62 @@
+"""Many small reads."""
+
+import os
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import groupby
+from typing import TypeVar
+
+from data_prep.io import scratch, storage
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_AT_ONCE = 32
+_COPIED_BYTES = 1 << 30
+"""Remote files are copied to the local disk up to this much; the rest are read where they are."""
+
+_lock = threading.Lock()
+_copied = 0
+
+
+def each(work: Callable[[T], R], items: Sequence[T], storage_of: str) -> Iterator[R]:
+    """`map`, with many requests under way at once if the storage is remote."""
+    if len(items) < 2 or storage.is_local(storage_of):
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        yield from pool.map(work, items)
+
+
+def read(spans: Iterable[tuple[str, int, int]]) -> bytes:
+    """Each (URL, start, end) of files that never change, end to end."""
+    chunks: list[bytes] = []
+    far = {}
+    for url, group in groupby(spans, lambda span: span[0]):
+        with _lock:
+            path = _local(url)
+        if path is None:
+            for span in group:
+                far[len(chunks)] = span
+                chunks.append(b"")
+        else:
+            with open(path, "rb", buffering=0) as file:
+                chunks += [os.pread(file.fileno(), end - start, start) for _, start, end in group]
+    fetched = each(lambda span: storage.read(*span), list(far.values()), url) if far else ()
+    for place, chunk in zip(far, fetched, strict=True):
+        chunks[place] = chunk
+    return b"".join(chunks)
+
+
+@cache
+def _local(url: str) -> str | None:
+    global _copied
+    if storage.is_local(url):
+        return storage.absolute(url)
+    if _copied >= _COPIED_BYTES or (_copied := _copied + storage.size(url)) > _COPIED_BYTES:
+        return None
+    storage.copy(url, path := storage.join(scratch.own(), uuid.uuid4().hex))
+    return path

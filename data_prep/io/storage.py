@@ -1,0 +1,297 @@
+"""Files by URL, through fsspec. A written file appears whole or not at all."""
+
+import base64
+import hashlib
+import json
+import os
+import posixpath
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from data_prep.errors import InputError
+from data_prep.io import retries, scratch
+from data_prep.io.secrets import hidden
+
+T = TypeVar("T")
+
+_PARTIAL = ".partial-"
+_CHUNK = 1 << 24
+_BUCKETS = ("s3", "gs", "abfs")
+_LOCAL = LocalFileSystem()
+
+
+def resolve(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    if "://" not in url:
+        return _LOCAL, os.path.abspath(os.path.expanduser(url))
+    try:
+        return fsspec.core.url_to_fs(url, use_listings_cache=False)  # others write there too
+    except (ImportError, ValueError) as error:
+        raise InputError(f"cannot open {url}: {error}") from None
+
+
+def call(url: str, work: Callable[[Any, str], T]) -> T:
+    """Do work with a URL's file system and path; on remote storage, through its outages."""
+    fs, path = resolve(url)
+    if isinstance(fs, LocalFileSystem):
+        return work(fs, path)
+    return retries.patiently(url, lambda: work(fs, path))
+
+
+def is_local(url: str) -> bool:
+    return isinstance(resolve(url)[0], LocalFileSystem)
+
+
+def absolute(url: str) -> str:
+    """The same place, as a process in another folder can find it."""
+    return resolve(url)[1] if is_local(url) else url.rstrip("/")
+
+
+def public(url: str) -> str:
+    """The same, as it may be stored."""
+    return hidden(absolute(url))
+
+
+def join(url: str, *names: str) -> str:
+    return posixpath.join(url, *names)
+
+
+def kind(url: str) -> str | None:
+    """`file`, `directory` or None. fsspec's own tests take an outage for absence."""
+    if is_local(url):
+        path = resolve(url)[1]
+        return "directory" if os.path.isdir(path) else "file" if os.path.exists(path) else None
+    try:
+        return call(url, lambda fs, path: fs.info(path)["type"])
+    except FileNotFoundError:
+        return None
+
+
+def exists(url: str) -> bool:
+    return kind(url) is not None
+
+
+def size(url: str) -> int:
+    return call(url, lambda fs, path: fs.size(path))
+
+
+def _listing(folder: str, detail: bool) -> list[Any]:
+    try:
+        return call(folder, lambda fs, path: fs.ls(path, detail=detail))
+    except FileNotFoundError:
+        return []
+
+
+def names(folder: str) -> list[str]:
+    """The sorted names in a folder; none if it is absent."""
+    paths = {entry.rstrip("/") for entry in _listing(folder, False)}
+    return sorted(map(posixpath.basename, paths - {resolve(folder)[1].rstrip("/")}))
+
+
+def sizes(folder: str) -> dict[str, int]:
+    """Of the files in a folder, by one request."""
+    return {
+        posixpath.basename(file["name"]): file["size"]
+        for file in _listing(folder, True)
+        if file["type"] != "directory"
+    }
+
+
+def read(url: str, start: int | None = None, end: int | None = None) -> bytes:
+    if start is not None and start == end:
+        return b""  # a server would take this range for the whole file
+    return call(url, lambda fs, path: fs.cat_file(path, start=start, end=end))
+
+
+def chunks(url: str) -> Iterator[bytes]:
+    total = size(url)
+    return (read(url, start, min(start + _CHUNK, total)) for start in range(0, total, _CHUNK))
+
+
+def sha256(url: str) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks(url):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def upload(path: str, url: str) -> None:
+    total = os.path.getsize(path)
+
+    def put(fs: Any, there: str) -> None:
+        _make_parent(fs, there)
+        if "s3" not in fs.protocol:
+            fs.put_file(path, there)
+        elif total < 2 * _CHUNK:
+            _pipe(fs, there, Path(path).read_bytes(), "overwrite")
+        else:  # s3fs would hold half a gigabyte of parts at once. S3 takes up to 10,000.
+            fs.put_file(path, there, chunksize=max(_CHUNK, total // 9000), max_concurrency=4)
+
+    call(url, put)
+
+
+def _pipe(fs: Any, path: str, content: bytes, mode: str) -> None:
+    # Without a digest, SeaweedFS stores an empty file if the sender dies after the headers.
+    digest = base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()
+    fs.pipe_file(
+        path, content, mode=mode, **({"ContentMD5": digest} if "s3" in fs.protocol else {})
+    )
+
+
+def _make_parent(fs: Any, path: str) -> None:
+    if not any(name in fs.protocol for name in _BUCKETS):  # it would make a mistyped one
+        fs.makedirs(posixpath.dirname(path), exist_ok=True)
+
+
+@contextmanager
+def writing(url: str) -> Iterator[str]:
+    """Yield a local path to fill. It becomes `url` if the block ends without an error."""
+    fs, path = resolve(url)
+    local = isinstance(fs, LocalFileSystem)
+    folder = Path(path).parent if local else Path(scratch.own())
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / f"{_PARTIAL}{uuid.uuid4().hex}"
+    try:
+        partial.touch()
+        mode = partial.stat().st_mode
+        yield str(partial)
+        if local:
+            partial.chmod(mode)  # safetensors replaces the file by one that only its owner reads
+            sync(partial)
+            partial.replace(path)
+            with suppress(OSError):  # not every file system can
+                sync(folder)
+        else:
+            upload(str(partial), url)
+    except OSError as error:
+        if error.errno:
+            error.filename = str(folder)  # a full disk names no place by itself
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync(path: str | Path) -> None:
+    """Make a local file or folder outlast a loss of power."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove_partials(folder: str) -> None:
+    """What killed writers left in a folder in which nobody writes now."""
+    if is_local(folder):
+        for path in Path(absolute(folder)).glob(f"{_PARTIAL}*"):
+            path.unlink(missing_ok=True)
+
+
+def write(url: str, content: bytes | str) -> None:
+    with writing(url) as path:
+        Path(path).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def create(url: str, content: bytes) -> None:
+    """Write a small file unless it is there. Of several who try at once, one succeeds."""
+
+    def put(fs: Any, path: str) -> None:
+        _make_parent(fs, path)
+        try:
+            if isinstance(fs, LocalFileSystem):
+                _create_here(path, content)
+            else:
+                _pipe(fs, path, content, "create")
+        except OSError as error:
+            refused = "PreconditionFailed" in str(error.__cause__)  # as some servers say it
+            if not (refused or isinstance(error, FileExistsError)):
+                raise
+
+    call(url, put)
+
+
+def _create_here(path: str, content: bytes) -> None:
+    with open(path, "xb", buffering=0) as file:
+        try:
+            file.write(content)
+        except OSError:
+            os.unlink(path)
+            raise
+
+
+def remove(url: str) -> None:
+    """Remove a file or a whole folder, if it is there."""
+
+    def work(fs: Any, path: str) -> None:
+        if isinstance(fs, LocalFileSystem) and os.path.isdir(path):
+            return shutil.rmtree(path)
+        for file in fs.find(path):  # not `rm`, which reads its path as a glob
+            with suppress(FileNotFoundError):
+                fs.rm_file(file)
+
+    call(url, work)
+
+
+def copy(source: str, target: str) -> None:
+    """Of a file that never changes, so that a link serves where one can be made."""
+    (fs, path), (other, there) = resolve(source), resolve(target)
+    if is_local(source) and is_local(target):
+        with suppress(OSError):
+            os.makedirs(os.path.dirname(there), exist_ok=True)
+            return os.link(os.path.realpath(path), there)
+    elif fs is other:
+        call(target, _make_parent)
+        return call(source, lambda fs, path: fs.cp_file(path, there))
+    with writing(target) as partial, open(partial, "wb") as file:
+        file.writelines(chunks(source))
+
+
+def move(source: str, target: str) -> None:
+    """Move a folder within one storage, if it is there. A move that was cut off can be repeated."""
+    there = resolve(target)[1]
+
+    def work(fs: Any, path: str) -> None:
+        if isinstance(fs, LocalFileSystem):
+            if os.path.exists(path):
+                remove(there)
+                os.makedirs(os.path.dirname(there), exist_ok=True)
+                os.rename(path, there)
+            return
+        for file in fs.find(path):
+            _make_parent(fs, copy := there + file.removeprefix(path))
+            fs.cp_file(file, copy)
+
+    call(source, work)
+    remove(source)
+
+
+def write_json(url: str, value: Any) -> None:
+    write(url, json.dumps(value, indent=1) + "\n")
+
+
+def read_json(url: str) -> Any:
+    try:
+        return json.loads(read(url))
+    except ValueError as error:
+        raise InputError(f"{url} is damaged: {error}") from None
+
+
+class NewerFormatError(InputError):
+    """A file is sound, but was written by a later release."""
+
+
+def check_version(url: str, document: Any, newest: int) -> None:
+    version = document.get("version") if isinstance(document, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{url} is damaged or not Lacuna's: it has no format version")
+    if version > newest:
+        raise NewerFormatError(
+            f"{url} has format version {version}, and this release reads up to {newest}. "
+            "Upgrade Lacuna."
+        )

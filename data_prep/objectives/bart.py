@@ -1,0 +1,137 @@
+"""BART's objective: rebuild a text from a copy corrupted by any of five noisers.
+
+The end tokens between packed documents are never moved, masked or deleted.
+"""
+
+from itertools import pairwise
+from typing import ClassVar
+
+import numpy as np
+from numpy.random import Generator
+from pydantic import Field
+
+from data_prep.objectives.base import Row, Vocabulary, Window, round_at_random, wrapped
+from data_prep.objectives.custom import Customizable
+
+
+class Denoising(Customizable):
+    needs: ClassVar[tuple[str, ...]] = ("bos", "eos", "pad", "mask")
+    wraps: ClassVar[bool] = True
+
+    name: str = "denoising"
+    permute: float = Field(1.0, ge=0, le=1)
+    """Sentence permutation: the share of a document's sentences that are shuffled."""
+    rotate: float = Field(0.0, ge=0, le=1)
+    """Document rotation: the chance that a document starts at a random token."""
+    infill: float = Field(0.3, ge=0, le=1)
+    """Text infilling: the share of tokens in spans that are each replaced by one mask."""
+    span_mean: float = Field(3.0, ge=0.1, le=1000)
+    """The mean of the spans' Poisson lengths."""
+    mask: float = Field(0.0, ge=0, le=1)
+    """Token masking: the chance that a remaining token becomes the mask."""
+    delete: float = Field(0.0, ge=0, le=1)
+    """Token deletion: the chance that a remaining token is removed."""
+
+    @property
+    def uses_sentences(self) -> bool:
+        return self.permute > 0 and not self.noiser
+
+    def window(self, seq_len: int) -> tuple[int, int]:
+        return seq_len - 2, seq_len - 2
+
+    def widths(self, seq_len: int) -> dict[str, int]:
+        return {"original": seq_len, "input": seq_len}
+
+    def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
+        window = window.without_edges(vocabulary.eos)
+        if self.noiser:
+            noised = self.custom_noise(window.tokens, vocabulary, rng, same_length=False)
+        else:
+            noised = self._noise(window, vocabulary, rng)
+        return {
+            "original": wrapped(vocabulary, window.tokens),
+            "input": wrapped(vocabulary, noised),
+        }
+
+    def _noise(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> np.ndarray:
+        clean, starts_sentence = window.tokens, window.starts_sentence
+        eos, mask = vocabulary.eos, vocabulary.mask
+        assert mask is not None
+        tokens = clean.copy()
+        ends = [*(clean == eos).nonzero()[0].tolist(), len(clean)]
+        for start, end in zip([0, *(end + 1 for end in ends)], ends, strict=False):
+            document = tokens[start:end]
+            if self.permute:
+                document[:] = permute(document, starts_sentence[start:end], self.permute, rng)
+            if self.rotate and len(document) and rng.random() < self.rotate:
+                document[:] = np.roll(document, -rng.integers(len(document)))
+        if self.infill:
+            tokens = infill(tokens, tokens != eos, self.infill, self.span_mean, mask, rng)
+        if self.mask:
+            tokens[(rng.random(len(tokens)) < self.mask) & (tokens != eos)] = mask
+        if self.delete:
+            doomed = (rng.random(len(tokens)) < self.delete) & (tokens != eos) & (tokens != mask)
+            tokens = tokens[~doomed]
+        return tokens
+
+    def input_and_target(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
+        return row["input"], row["original"]
+
+    def decoder_start(self, row: Row, vocabulary: Vocabulary) -> tuple[int, int]:
+        """The decoder's first token, and its position."""
+        return vocabulary.eos, 0
+
+
+def permute(tokens: np.ndarray, starts: np.ndarray, share: float, rng: Generator) -> np.ndarray:
+    """Shuffle `share` of the sentences among their own places."""
+    edges = [0, *(starts[1:].nonzero()[0] + 1).tolist(), len(tokens)]
+    order = list(range(len(edges) - 1))
+    moving = rng.permutation(len(order)).tolist()[: round_at_random(share * len(order), rng)]
+    for place, sentence in zip(sorted(moving), moving, strict=True):
+        order[place] = sentence
+    return np.concatenate([tokens[edges[i] : edges[i + 1]] for i in order])
+
+
+def infill(
+    tokens: np.ndarray, plain: np.ndarray, share: float, mean: float, mask: int, rng: Generator
+) -> np.ndarray:
+    """Replace spans that cover `share` of the `plain` tokens by one mask each.
+
+    A span of length 0 inserts a mask, as long as the result is no longer than `tokens`.
+    """
+    places = plain.nonzero()[0]
+    budget = round_at_random(share * len(places), rng)
+    if not budget:
+        return tokens
+    lengths = _span_lengths(budget, mean, rng)  # [spans]
+
+    # Each span goes into a gap between the tokens that stay, its own one while gaps last.
+    gaps = rng.permutation(len(places) - budget + 1).take(np.arange(len(lengths)), mode="wrap")
+    gaps.sort()  # [spans]
+    covered = np.zeros(len(tokens), bool)
+    covered[places[gaps.repeat(lengths) + np.arange(budget)]] = True
+
+    keep = ~covered
+    keep[0] = True
+    keep[1:] |= ~covered[:-1]  # a span keeps its first place, for its mask
+    kept = keep.nonzero()[0]
+    result = np.where(covered, mask, tokens)[kept]
+
+    empty = (gaps + lengths.cumsum())[lengths == 0][: len(tokens) - len(kept)]
+    if not len(empty):
+        return result
+    before = kept.searchsorted(np.concatenate([places, [len(tokens)]])[empty]).tolist()
+    parts = [result[start:end] for start, end in pairwise([0, *before, len(result)])]
+    inserted = np.array([mask], result.dtype)
+    return np.concatenate([x for part in parts for x in (inserted, part)][1:])
+
+
+def _span_lengths(budget: int, mean: float, rng: Generator) -> np.ndarray:
+    """Poisson lengths that add up to `budget`, the last one cut short, in random order."""
+    lengths = rng.poisson(mean, int(2 * budget / mean) + 8)
+    while (totals := lengths.cumsum())[-1] < budget:
+        lengths = np.append(lengths, rng.poisson(mean, len(lengths)))
+    last = totals.searchsorted(budget)
+    lengths[last] -= totals[last] - budget
+    rng.shuffle(lengths := lengths[: last + 1])
+    return lengths

@@ -1,0 +1,124 @@
+"""The masked language model: RoBERTa's objective, and the core of BERT's and ALBERT's."""
+
+from collections.abc import Iterator
+from typing import ClassVar, Literal
+
+import numpy as np
+from numpy.random import Generator
+from pydantic import Field
+
+from data_prep.objectives.base import (
+    Cut,
+    CutAtSentences,
+    Outlines,
+    Row,
+    Vocabulary,
+    Window,
+    in_place_target,
+    round_at_random,
+    sentences,
+    wrapped,
+)
+from data_prep.objectives.custom import Customizable
+
+
+class Masking(CutAtSentences, Customizable):
+    needs: ClassVar[tuple[str, ...]] = ("bos", "eos", "pad", "mask")
+
+    mask: float = Field(0.15, gt=0, le=1)
+    """The share of tokens to predict: 80% become the mask, 10% a random token, and 10% stay."""
+    unit: Literal["token", "word"] = "token"
+    """What is chosen as a whole."""
+    ngram: int = Field(1, ge=1, le=100)
+    """Choose runs of up to this many units, n with a chance in proportion to 1/n."""
+
+    @property
+    def predicted(self) -> float:
+        return self.mask
+
+    def widths(self, seq_len: int) -> dict[str, int]:
+        return {"original": seq_len, "input": seq_len, "chosen": seq_len}
+
+    def masked(self, parts: list[Window], vocabulary: Vocabulary, rng: Generator) -> Row:
+        """The row of a start token, and each part with an end token after it."""
+        original = wrapped(vocabulary, *(part.tokens for part in parts))
+        plain = vocabulary.is_plain[original]
+        if self.noiser:
+            noised = self.custom_noise(original, vocabulary, rng, same_length=True)
+            noised = np.where(plain, noised, original)
+            chosen = np.flatnonzero(noised != original)
+            return {"original": original, "input": noised, "chosen": chosen}
+
+        starts = None
+        if self.unit == "word":
+            starts = np.concatenate([[True], *(x for p in parts for x in (p.starts_word, [True]))])
+        chosen = choose(plain, starts, self.mask, self.ngram, rng)
+        fate, noised = rng.random(len(chosen)), original.copy()
+        noised[chosen[fate < 0.8]] = vocabulary.mask
+        swapped = chosen[fate >= 0.9]
+        noised[swapped] = vocabulary.plain[rng.integers(len(vocabulary.plain), size=len(swapped))]
+        return {"original": original, "input": noised, "chosen": chosen}
+
+    def input_and_target(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
+        return row["input"], in_place_target(row["original"], row["chosen"])
+
+
+class FullSentences(Masking):
+    """Whole sentences packed to length, across the ends of documents."""
+
+    name: str = "masked"
+    online: bool = True
+    """Store one clean copy and make new noise in the loader, for every pass."""
+
+    def window(self, seq_len: int) -> tuple[int, int]:
+        return seq_len - 2, seq_len - 2
+
+    def cuts(self, documents: Outlines, most: int, rng: Generator) -> Iterator[Cut]:
+        first = held = document = 0
+        for start, length, number in sentences(documents, most):
+            if held and start + length - first <= most:
+                held = start + length - first
+                continue
+            if held:
+                yield Cut(first, held, document)
+            first, held, document = start, length, number
+        if held:
+            yield Cut(first, held, document)
+
+    def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
+        return self.masked([window], vocabulary, rng)
+
+
+def choose(
+    plain: np.ndarray, starts: np.ndarray | None, share: float, ngram: int, rng: Generator
+) -> np.ndarray:
+    """The places of `share` of the `plain` tokens, in runs of up to `ngram` whole units.
+
+    Without `starts`, each token is a unit.
+    """
+    places = plain.nonzero()[0]
+    budget = round_at_random(share * len(places), rng)
+    if ngram == 1 and (starts is None or starts.all()):
+        rng.shuffle(places)
+        places[:budget].sort()
+        return places[:budget]
+    starts = np.ones_like(plain) if starts is None else starts | ~plain
+    starts[1:] |= ~plain[:-1]
+    edges = [*np.flatnonzero(starts).tolist(), len(plain)]
+    odds = np.cumsum(1 / np.arange(1, ngram + 1))
+    lengths = odds.searchsorted(rng.random(len(edges) - 1) * odds[-1]) + 1
+    free, units = plain.tolist(), rng.permutation(len(lengths)).tolist()
+    for unit, length in zip(units, lengths.tolist(), strict=True):
+        if not budget:
+            break
+        start, end = edges[unit], edges[min(unit + length, len(lengths))]
+        if end - start <= budget and all(free[start:end]):
+            free[start:end] = [False] * (end - start)
+            budget -= end - start
+    # What no whole run fitted is made up on average, by single units.
+    for start, end in ((edges[unit], edges[unit + 1]) for unit in units if free[edges[unit]]):
+        if budget <= 0 or rng.random() * (end - start) >= budget:
+            break
+        free[start:end] = [False] * (end - start)
+        budget -= end - start
+    return np.flatnonzero(plain & ~np.array(free))

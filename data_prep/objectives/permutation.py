@@ -1,0 +1,54 @@
+"""XLNet's objective: predict the last part of a random order of the positions.
+
+Only the targets' order is stored. All other positions come first, and see each other.
+"""
+
+from typing import ClassVar
+
+import numpy as np
+from numpy.random import Generator
+from pydantic import Field
+
+from data_prep.objectives.base import Objective, Row, Vocabulary, Window, in_place_target
+
+
+class Permutation(Objective):
+    needs: ClassVar[tuple[str, ...]] = ("eos", "pad")
+
+    name: str = "permutation"
+    predict: float = Field(1 / 6, gt=0, le=0.5)
+    """The share of tokens that are targets."""
+    max_span: int = Field(5, ge=1, le=100)
+    """Targets come in spans of 1 to this many tokens."""
+    segments: int = Field(2, ge=1, le=64)
+    """A sequence is read in this many parts, each with a memory of those before it."""
+    memory: int | None = Field(None, ge=1)
+    """The earlier tokens whose states are remembered; one segment's when null."""
+
+    @property
+    def predicted(self) -> float:
+        return self.predict
+
+    def window(self, seq_len: int) -> tuple[int, int]:
+        return seq_len, seq_len
+
+    def widths(self, seq_len: int) -> dict[str, int]:
+        return {"original": seq_len, "order": seq_len}
+
+    def segment_length(self, seq_len: int) -> int:
+        return -(-seq_len // self.segments)
+
+    def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
+        tokens = window.tokens
+        # Each span lies at a random place in a context that is 1 / predict times as long.
+        spans = rng.integers(1, self.max_span + 1, len(tokens) + self.max_span)
+        ends = np.round(spans.cumsum() / self.predict).astype(int)
+        room = np.diff(ends, prepend=0) - spans
+        starts = ends - spans - rng.integers(room + 1) - rng.integers(ends[self.max_span - 1])
+        places = np.repeat(starts - spans.cumsum() + spans, spans) + np.arange(spans.sum())
+        places = places[(places > 0) & (places < len(tokens))]  # the first is everyone's context
+        places = places[vocabulary.is_plain[tokens[places]]]
+        return {"original": tokens, "order": rng.permutation(places)}
+
+    def input_and_target(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
+        return row["original"], in_place_target(row["original"], row["order"])

@@ -1,0 +1,1 @@
+"""Turns clean tokens into WebDataset tars."""

@@ -1,0 +1,77 @@
+"""`manifest.json`: the index of a finished set of shards."""
+
+import hashlib
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from data_prep.errors import InputError
+from data_prep.io import storage
+from data_prep.objectives.base import Vocabulary
+from data_prep.shards.tars import Shard, damaged
+
+VERSION = 2
+NAME = "manifest.json"
+_HASHED_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Manifest:
+    documents: int
+    tokens: int
+    splits: dict[str, dict[str, int]]
+    """Each split's documents, and its tokens and rows in one copy."""
+    holdout: str
+    """What validation holds: `documents`, the corpus's `tail`, or `none`."""
+    sources: list[dict[str, Any]]
+    seq_len: int
+    vocabulary: Vocabulary
+    train: list[list[Shard]]
+    """The shards of each copy."""
+    valid: list[Shard]
+    inputs: list[dict[str, Any]] = field(default_factory=list)
+    """The accounts of each entry of `data.input`. Version 1 has none."""
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for copy in (*self.train, self.valid) for shard in copy]
+
+    @property
+    def digest(self) -> str:
+        """Names the shards' content."""
+        return hashlib.sha256("".join(shard.sha256 for shard in self.shards).encode()).hexdigest()
+
+    def save(self, folder: str) -> None:
+        storage.write_json(storage.join(folder, NAME), {"version": VERSION, **asdict(self)})
+
+    @classmethod
+    def load(cls, folder: str) -> "Manifest":
+        url = storage.join(folder, NAME)
+        if not storage.exists(url):
+            raise InputError(f"{folder} holds no finished shards. Run `lacuna prepare` first.")
+        stored = storage.read_json(url)
+        storage.check_version(url, stored, VERSION)
+        del stored["version"]
+        try:
+            stored["vocabulary"] = Vocabulary.from_json(stored["vocabulary"])
+            stored["train"] = [[Shard(**shard) for shard in copy] for copy in stored["train"]]
+            stored["valid"] = [Shard(**shard) for shard in stored["valid"]]
+            return cls(**stored)
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{url} is damaged: {error!r}") from None
+
+    def verify_sizes(self, folder: str) -> None:
+        sizes = storage.sizes(folder)
+        for shard in self.shards:
+            url = storage.join(folder, shard.name)
+            if shard.name not in sizes:
+                raise damaged(url, "it is missing")
+            if sizes[shard.name] != shard.size:
+                raise damaged(url, f"it has {sizes[shard.name]} bytes, not {shard.size}")
+
+    def verify(self, folder: str) -> None:
+        """Check every shard's size, and its whole content too if that takes only a moment."""
+        self.verify_sizes(folder)
+        if sum(shard.size for shard in self.shards) <= _HASHED_BYTES:
+            for shard in self.shards:
+                if storage.sha256(url := storage.join(folder, shard.name)) != shard.sha256:
+                    raise damaged(url, "its checksum has changed")

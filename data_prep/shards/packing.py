@@ -1,0 +1,53 @@
+"""Which windows go into which shard, and in what order.
+
+The windows are taken in short runs. A copy's runs are permuted over the
+whole corpus and dealt to its shards, which shuffle their rows. So a shard mixes text from
+everywhere, by a bounded number of ranged reads and with no data passing through Beam.
+"""
+
+import numpy as np
+
+from data_prep import seeds
+from data_prep.objectives.base import Window
+from data_prep.shards.windows import Found, Windows
+
+_MIN_SHARD_TOKENS = 1 << 20
+_MAX_SHARD_TOKENS = 1 << 24
+_WANTED_SHARDS = 64
+_READS_PER_SHARD = 4096
+
+
+def shard_count(windows: Windows) -> int:
+    """It depends on the corpus alone, never on how many processes do the work."""
+    total = windows.rows * windows.stride
+    tokens = min(max(total // _WANTED_SHARDS, _MIN_SHARD_TOKENS), _MAX_SHARD_TOKENS)
+    return min(windows.rows, -(-total // tokens))
+
+
+def shard_windows(
+    windows: Windows, shard: int, with_others: bool, *key: int | str
+) -> list[tuple[int, Window]]:
+    """A shard's windows in their stored order, each with its number in the split."""
+    shards = shard_count(windows)
+    run_rows = -(-windows.rows // (shards * _READS_PER_SHARD))
+    runs = -(-windows.rows // run_rows)
+    slots = np.arange(shard * runs // shards, (shard + 1) * runs // shards)
+    firsts = np.sort(seeds.all_permuted(slots, runs, *key, "runs")) * run_rows
+    spans = [(first, min(first + run_rows, windows.rows)) for first in firsts.tolist()]
+    numbers = [number for span in spans for number in range(*span)]
+    found = windows.read(spans)
+    order = seeds.generator(*key, "rows", shard).permutation(len(found)).tolist()
+    found = [found[index] for index in order]
+    shuffled = _with_others(found) if with_others else [window for window, _ in found]
+    return list(zip((numbers[index] for index in order), shuffled, strict=True))
+
+
+def _with_others(found: list[Found]) -> list[Window]:
+    """Give each window the next of another document; of its own, if the shard has no other."""
+    count = len(found)
+    others = [(index + 1) % count for index in range(count)]
+    for index in [*reversed(range(count))] * 2:  # twice, for those that reach round the end
+        after = (index + 1) % count
+        if found[after][1] == found[index][1] and found[others[after]][1] != found[index][1]:
+            others[index] = others[after]
+    return [Window(*w[:4], found[other][0]) for (w, _), other in zip(found, others, strict=True)]

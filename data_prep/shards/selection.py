@@ -1,0 +1,114 @@
+"""Which clean documents are held out, and how often training takes each of the others."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from data_prep import seeds
+from data_prep.corpus import clean_tokens
+from data_prep.corpus.clean_tokens import Index
+from data_prep.corpus.stats import KEPT, MIX, Accounts
+from data_prep.errors import InputError
+from data_prep.io import ranges
+
+MOST_GROWTH = 4
+"""Repeats make a mix at most this many times its corpus; past that, large sources are sampled."""
+_FEW = 100_000
+
+
+class Rules(NamedTuple):
+    low: int
+    high: int
+    """A document is held out if its hash lies from `low` to below this."""
+    rates: list[float] | None
+    """For each entry of `data.input`, how many times over its text is taken."""
+
+
+def is_too_much(held: int, total: int, share: float) -> bool:
+    return held > max(0.5, (1 + share) / 2) * total
+
+
+def make_rules(folder: str, index: Index, share: float, weights: list[float] | None) -> Rules:
+    entries = np.array([file["entry"] for file in index.files])
+    low, high, sizes = 0, int(share * 2**64), np.zeros(len(index.paths))
+    if sum(index.pieces.values()) > _FEW:  # the holdout then takes its share of every source
+        for file, outcome, _, tokens in index.accounts:
+            sizes[entries[file]] += tokens * (outcome == KEPT)
+    else:
+
+        def kept(piece: str) -> np.ndarray:
+            stored = clean_tokens.read_documents(folder, piece)
+            return stored[clean_tokens.read_kept(folder, piece, index)]
+
+        documents = np.concatenate(list(ranges.each(kept, list(index.pieces), folder)))
+        if share:
+            low, high = _held_out(documents, share, bool(weights))
+        learnt = documents[~_between(documents["hash"], low, high)]
+        np.add.at(sizes, entries[learnt["file"]], learnt["tokens"])
+    if not weights:
+        return Rules(low, high, None)
+    if not sizes.all():
+        raise InputError(
+            f"data.input: {index.paths[int(sizes.argmin())]} has a weight, but cleaning and the "
+            "holdout have left no text of it. Remove it, or add text."
+        )
+    shares = np.array(weights) / sum(weights)
+    total = min((sizes / shares).max(), MOST_GROWTH * sizes.sum())
+    return Rules(low, high, np.round(shares * total / sizes, 9).tolist())
+
+
+def _held_out(documents: np.ndarray, share: float, repeats: bool) -> tuple[int, int]:
+    """Where chance holds out nothing or too much, the text's end will be, unless it has copies."""
+    high, tokens = int(share * 2**64), documents["tokens"].astype(np.int64)
+    held = int(tokens[_between(documents["hash"], 0, high)].sum())
+    if held and not is_too_much(held, tokens.sum(), share):
+        return 0, high
+    hashes, copy_of = np.unique(documents["hash"], return_inverse=True)
+    if repeats or len(hashes) < len(documents):
+        sizes = np.bincount(copy_of, tokens)
+        best = np.abs(sizes - max(share * tokens.sum(), 8)).argmin()
+        if not is_too_much(sizes[best], tokens.sum(), share):
+            return int(hashes[best]), int(hashes[best]) + 1
+    return 0, high
+
+
+def _between(hashes: np.ndarray, low: int, high: int) -> np.ndarray:
+    return (hashes >= low) & (hashes < high)
+
+
+class Choice(NamedTuple):
+    split: str
+    documents: np.ndarray
+    """Their places in the piece."""
+    lengths: np.ndarray
+    """How much of each is taken."""
+    times: int
+    is_new: bool
+    """Whether it holds text that no other choice does."""
+
+
+def choose(
+    documents: np.ndarray,
+    kept: np.ndarray,
+    entries: np.ndarray,
+    rules: Rules,
+    accounts: Accounts,
+    *key: int | str,
+) -> Iterator[Choice]:
+    """Of one piece. What a mix leaves out goes into `accounts`."""
+    held, lengths = _between(documents["hash"], rules.low, rules.high), documents["tokens"]
+    valid = np.flatnonzero(kept & held)
+    yield Choice("valid", valid, lengths[valid], 1, True)
+    for entry, rate in enumerate(rules.rates or [1]):
+        places = np.flatnonzero(kept & ~held & ((entries == entry) | (not rules.rates)))
+        if rate >= 1:
+            yield Choice("train", places, lengths[places], int(rate), True)
+        if rate % 1 or not rate:
+            places = seeds.generator(*key, entry).permutation(places)
+            whole = lengths[places].astype(np.int64)
+            taken = np.clip(round(rate % 1 * whole.sum()) - whole.cumsum() + whole, 0, whole)
+            yield Choice("train", places[taken > 0], taken[taken > 0], 1, rate < 1)
+            for at in np.flatnonzero(taken < whole) if rate < 1 else ():
+                file = int(documents["file"][places[at]])
+                accounts.drop(file, MIX, int(not taken[at]), int(whole[at] - taken[at]))

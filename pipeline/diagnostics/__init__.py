@@ -1,0 +1,1 @@
+"""Commands that estimate, measure and check: plan, scale and doctor."""

@@ -1,0 +1,1 @@
+"""Starts work on Ray: training workers, and submitted jobs."""

@@ -1,0 +1,99 @@
+"""Hands a course of training to Ray, with the environment that its workers need."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from cluster.connection import connected
+from cluster.settings import ClusterError, ClusterSettings, WorkerError
+from data_prep import host
+from data_prep.errors import InputError, RunError
+from data_prep.io import retries, scratch, storage
+from pipeline.launch import capacity
+
+if TYPE_CHECKING:
+    from cluster.supervisor import Course
+
+_STORAGE = ("AWS_", "FSSPEC_", "AZURE_STORAGE_", retries.PATIENCE)
+# These mean something on this machine only.
+_OWN = ("AWS_PROFILE", "AWS_CA_BUNDLE", "AWS_CONTAINER_", "AWS_ROLE_", "FSSPEC_CONFIG_DIR")
+
+
+def storage_environment() -> dict[str, str]:
+    """The variables that say where remote storage is, and open it."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_STORAGE) and not name.startswith(_OWN) and not name.endswith("_FILE")
+    }
+
+
+@contextmanager
+def joined(settings: ClusterSettings) -> Iterator[tuple[dict[str, str], str]]:
+    """Be connected to Ray. Yields the workers' environment, and a folder for Ray Train."""
+    cores = max(host.cores(), settings.workers * (settings.cores or 1))
+    try:
+        with scratch.folder() as folder, connected(settings.address, cores, folder) as environment:
+            yield environment, folder
+    except ClusterError as error:
+        raise InputError(str(error)) from None
+
+
+def supervise(course: "Course", settings: ClusterSettings, out: str) -> None:
+    settings = capacity.placement(settings)
+    with joined(settings) as ray:
+        try:
+            _supervise(course, settings, out, *ray)
+        except WorkerError as error:
+            raise RunError(f"{error}. The same command goes on from the last checkpoint.") from None
+
+
+def _supervise(
+    course: "Course", settings: ClusterSettings, out: str, environment: dict[str, str], folder: str
+) -> None:
+    from cluster.supervisor import Supervisor
+
+    lent = {} if storage.is_local(out) else storage_environment()
+    environment = environment | capacity.worker_environment(settings)
+    Supervisor(course, settings, environment, lent, f"{folder}/train").run()
+
+
+def errand(
+    function: Callable[[Any], None], settings: ClusterSettings, out: str, ray: tuple[Any, str]
+) -> list[dict[str, Any]]:
+    """The events of a short job that is not worth a second try, up to the one that says `done`."""
+    once = settings.model_copy(update={"min_workers": None, "max_failures": 0})
+    try:
+        _supervise(course := _Errand(function), once, out, *ray)
+    except WorkerError as error:
+        raise RunError(str(error)) from None
+    return course.events
+
+
+class _Errand:
+    def __init__(self, function: Callable[[Any], None]) -> None:
+        self._function = function
+        self.events: list[dict[str, Any]] = []
+
+    @property
+    def done(self) -> bool:
+        return any(event.get("done") for event in self.events)
+
+    def begin(self, workers: int) -> Callable[[Any], None]:
+        self.events.clear()
+        return self._function
+
+    def receive(self, event: dict[str, Any]) -> None:
+        self.events.append(event)
+
+    def stopping(self) -> bool:
+        return False
+
+    def examine(self, error: BaseException) -> None:
+        if isinstance(error, InputError | RunError):
+            raise error
+
+    def tell(self, kind: str, text: str) -> None:
+        if kind == "wait":
+            raise RunError(f"the cluster has no room for the workers now. {text}")

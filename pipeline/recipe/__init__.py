@@ -1,0 +1,1 @@
+"""Recipes: their YAML files, overrides and keys."""

@@ -1,0 +1,208 @@
+"""Recipe files and `KEY=VALUE` overrides, merged into one tree of strings."""
+
+import difflib
+import json
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from data_prep.errors import InputError, RunError
+from data_prep.io import storage
+
+Tree = dict[str, Any]
+
+VERSION = 1
+STORED = "recipe.yaml"
+_MAX_BYTES, _MAX_VALUES, _MAX_DEPTH = 1 << 24, 1_000_000, 32
+_HERE = Path(__file__).parent.parent
+# In a wheel the recipes lie inside this package; in a clone, beside it.
+SHIPPED = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parent / "configs"
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves every value but null as text, for its key's own type to read.
+
+    YAML's guesses would make `no` (Norwegian) false, `010` eight, and `1e-3` a string.
+    """
+
+    def construct_document(self, node: Any) -> Any:
+        """A few lines of aliases can stand for billions of values."""
+        level, left = [node], _MAX_VALUES
+        for _ in range(_MAX_DEPTH):
+            below = []
+            for each in level:
+                if isinstance(each, yaml.MappingNode):
+                    below += [inner for pair in each.value for inner in pair]
+                elif isinstance(each, yaml.SequenceNode):
+                    below += each.value
+                if len(below) > left:
+                    problem = f"with its aliases written out, it has over {_MAX_VALUES:,} values"
+                    raise yaml.MarkedYAMLError(None, None, problem, each.start_mark)
+            if not (level := below):
+                return super().construct_document(node)
+            left -= len(level)
+        problem = f"it is nested more than {_MAX_DEPTH} levels deep"
+        raise yaml.MarkedYAMLError(None, None, problem, level[0].start_mark)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, str) and key.value in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [entry for entry in entries if entry[0].endswith((":null", ":merge"))]
+    for first, entries in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
+def shipped() -> dict[str, str]:
+    """Each shipped recipe's description: the comment on its first line."""
+    files = sorted(SHIPPED.glob("*.yaml"), key=lambda file: file.stem)
+    return {file.stem: file.read_text("utf-8").partition("\n")[0].lstrip("# ") for file in files}
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def read_tree(recipe: str, overrides: Sequence[str]) -> Tree:
+    """A run keeps to the edition of the shipped recipes with which it began."""
+    tree = _tree(recipe, overrides, "")
+    if "edition" not in tree or not isinstance(tree["out"], str):
+        return tree
+    stored = storage.join(tree["out"], STORED)
+    with suppress(OSError, InputError, RunError):  # who submits a job need not see its folder
+        if storage.exists(stored) and storage.read(stored).startswith(b"version: "):
+            tree["edition"] = parse(stored).get("edition", "1")
+    edition = str(overridden({"edition": tree["edition"]}, overrides)["edition"])
+    return _tree(recipe, overrides, edition) | {"edition": edition}
+
+
+def _tree(recipe: str, overrides: Sequence[str], edition: str) -> Tree:
+    url = _locate(recipe, "", edition)
+    tree = _read(url, (), edition)
+    folder, name = posixpath.split(url)
+    stages = tree["stages"] if isinstance(tree.get("stages"), dict) else ()
+    marks = ["tokenizer/lacuna.json", *(f"{stage}/{STORED}" for stage in stages)]
+    if name == STORED and any(storage.exists(storage.join(folder, mark)) for mark in marks):
+        tree["out"] = folder or "."  # a run's own recipe means that run, wherever it is now
+    tree.setdefault("out", f"runs/{posixpath.splitext(name)[0]}")
+    return overridden(tree, overrides)
+
+
+def overridden(tree: Tree, overrides: Sequence[str]) -> Tree:
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not (key and equals):
+            raise InputError(
+                f"{override!r} is not of the form KEY=VALUE, as in train.steps=200. "
+                "Put a glob, or a path with spaces, in quotes."
+            )
+        put(tree, key, _value(text))
+    return tree
+
+
+def _locate(name: str, beside: str, edition: str) -> str:
+    local = "://" not in name and not name.startswith(("/", "~"))
+    url = storage.join(beside, name) if beside and local else name
+    if storage.kind(url) == "file":
+        return url
+    if name in shipped():
+        earlier = SHIPPED / f"edition-{edition}" / f"{name}.yaml"
+        return str(earlier if edition.isdecimal() and earlier.exists() else SHIPPED / earlier.name)
+    if storage.exists(storage.join(url, STORED)):
+        return storage.join(url, STORED)
+    hint = nearest(name.removesuffix(".yaml"), shipped()) or " `lacuna recipes` lists them."
+    raise InputError(f"{url} is neither a file nor a shipped recipe.{hint}")
+
+
+def _read(url: str, children: tuple[str, ...], edition: str) -> Tree:
+    if storage.absolute(url) in children:
+        raise InputError(f"{url}: `extends` goes round in a circle")
+    own = parse(url)
+
+    def parent(of: Tree) -> Tree:
+        if (name := of.pop("extends", None)) is None:
+            return {}
+        if not isinstance(name, str):
+            raise InputError(f"{url}: `extends` must be one recipe's name or path")
+        found = _locate(name, posixpath.dirname(url), edition)
+        return _read(found, (*children, storage.absolute(url)), edition)
+
+    tree = parent(own)
+    if isinstance(stages := own.get("stages"), dict):  # theirs stay apart, as `base`
+        for name, stage in stages.items():
+            if isinstance(stage, dict) and "extends" in stage:
+                stages[name] = stage = dict(stage)
+                stage["base"] = parent(stage)
+    return merged(tree, own)
+
+
+def merged(*trees: Tree) -> Tree:
+    """Later ones win, key by key."""
+    whole: Tree = {}
+    for key, value in (item for tree in trees for item in tree.items()):
+        put(whole, str(key), value)
+    return whole
+
+
+def parse(url: str) -> Tree:
+    try:
+        if (storage.size(url) or 0) > _MAX_BYTES:
+            raise InputError(f"{url} is too large to be a recipe. The corpus goes in data.input=…")
+        tree = yaml.load(storage.read(url), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{url}, line {line}: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{url}, byte {error.position}: this is not UTF-8 text") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {url}: {error}") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{url} is not a recipe: it should hold keys, like `extends: bart-tiny`")
+    version = str(tree.pop("version", VERSION))
+    storage.check_version(url, {"version": int(version) if version.isdecimal() else None}, VERSION)
+    return tree
+
+
+def _value(text: str) -> Any:
+    if text in ("null", "None"):
+        return None
+    if re.fullmatch(r'".*"|\[.*\]|\{.*\}', text, re.DOTALL):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text, parse_int=str, parse_float=str)
+        with suppress(yaml.YAMLError, RecursionError):
+            return yaml.load(text, _Loader)
+    return text
+
+
+def put(tree: Tree, key: str, value: Any) -> None:
+    """Set a dotted key. A section is merged into the one that is there."""
+    head, dot, rest = key.partition(".")
+    if dot:
+        value = {rest: value}
+    if head == "stages" and isinstance(value, dict):
+        stages = tree[head] = dict(tree[head]) if isinstance(tree.get(head), dict) else {}
+        for path, inner in value.items():
+            name, dot, rest = str(path).partition(".")
+            own, old = {rest: inner} if dot else inner, stages.get(name)
+            stages[name] = (
+                merged(old or {}, own)
+                if isinstance(own, dict) and isinstance(old, dict | None)
+                else own
+            )
+    elif isinstance(value, dict):
+        section = tree[head] = dict(tree[head]) if isinstance(tree.get(head), dict) else {}
+        section.update({str(name): inner for name, inner in value.items()})
+    elif value is not None or not isinstance(tree.get(head), dict):  # `train:` alone says nothing
+        tree[head] = value

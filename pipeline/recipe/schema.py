@@ -1,0 +1,215 @@
+"""A recipe: every package's settings, joined and checked."""
+
+import json
+import reprlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, Field, SerializeAsAny, ValidationError
+
+from cluster.settings import ClusterSettings
+from data_prep.errors import InputError
+from data_prep.io.secrets import hidden
+from data_prep.objectives.base import Objective, Vocabulary
+from data_prep.settings import DataSettings, Settings, TokenizerSettings
+from data_prep.tasks.settings import TaskSettings
+from pipeline.recipe.files import VERSION, Tree, nearest, overridden, read_tree
+from training.architecture import Architecture
+from training.families import FAMILIES
+from training.families.base import Family
+from training.job import Teacher
+from training.settings import DistillSettings, ModelSettings, ResumeSettings, TrainSettings
+
+SECTIONS: dict[str, type[BaseModel]] = {
+    "data": DataSettings,
+    "tokenizer": TokenizerSettings,
+    "model": ModelSettings,
+    "distill": DistillSettings,
+    "task": TaskSettings,
+    "train": TrainSettings,
+    "cluster": ClusterSettings,
+    "resume": ResumeSettings,
+}
+NO_TEACHER = "teacher is not set. Add teacher=MODEL: a run's folder, a model's, or a hub name."
+
+
+class Recipe(Settings):
+    out: str = Field(min_length=1)
+    """The run's folder; `runs/` and the recipe's name by default."""
+    seed: int = 0
+    """Decides the holdout, the noise, the order, the first weights and dropout."""
+    edition: int = Field(1, ge=1, le=2)
+    """The `-tiny` recipes set 2; 1 gives their earlier, AdamW settings. A run keeps its own."""
+    teacher: str | None = None
+    """Train a student of this run, `transformers` folder or hub name."""
+    data: DataSettings
+    tokenizer: TokenizerSettings
+    model: ModelSettings
+    objective: SerializeAsAny[Objective]
+    distill: DistillSettings
+    task: TaskSettings
+    train: TrainSettings
+    cluster: ClusterSettings
+    resume: ResumeSettings = Field(exclude=True)  # a request, not a part of the stored recipe
+    imported: Architecture | None = Field(None, exclude=True)
+    imported_teacher: Architecture | None = Field(None, exclude=True)
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model.family]
+
+    @property
+    def expected_vocabulary(self) -> Vocabulary:
+        """That of a tokenizer which is yet to be trained."""
+        return Vocabulary(self.tokenizer.vocab_size + len(set(self.objective.tags)), (), 2, 0, 1)
+
+    def architecture(self, vocabulary: Vocabulary) -> Architecture:
+        if self.imported:
+            size = max(self.imported.vocab_size, vocabulary.size)
+            return replace(self.imported, vocab_size=size, dropout=self.model.dropout)
+        return self.family.architecture(self.model, vocabulary)
+
+    def teacher_in(self, folder: str) -> Teacher | None:
+        arch = self.imported_teacher
+        return Teacher(folder, arch, self.distill) if arch else None
+
+    def changed(self, section: str, **keys: Any) -> "Recipe":
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
+
+    def flat(self) -> dict[str, Any]:
+        return dict(_flatten(self.model_dump()))
+
+    def to_yaml(self) -> str:
+        tree = {"version": VERSION, **json.loads(hidden(self.model_dump_json(indent=0)))}
+        return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+
+
+def load(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
+    """One that says all itself. `deriving.load` also asks a teacher or a task's model."""
+    return from_tree(read_tree(recipe, overrides))
+
+
+def scoring_settings(
+    task: str, file: str, overrides: Sequence[str]
+) -> tuple[DataSettings, TaskSettings]:
+    """For a command that reads a file without a recipe."""
+    own = {} if task == "lm" else {"name": task}
+    tree = overridden({"data": {"input": file}, "task": own}, overrides)
+    if list(tree) != ["data", "task"] or not all(isinstance(each, dict) for each in tree.values()):
+        raise InputError("only keys of data and task can be set here, as in data.text_field=body")
+    _check_keys(tree, {"data": DataSettings, "task": TaskSettings})
+    data = _validate(DataSettings, tree["data"], "data.")
+    return data, _validate(TaskSettings, tree["task"] | own, "task.")
+
+
+def with_sections(tree: Tree) -> Tree:
+    """A copy that has each section, and only keys that some family knows."""
+    tree = dict(tree)
+    if "stages" in tree:
+        raise InputError("this recipe has stages, and only `lacuna run` takes it. Name one's run.")
+    for name in [*SECTIONS, "objective"]:
+        if not isinstance(section := {} if tree.get(name) is None else tree[name], dict):
+            raise InputError(f"{name} is a section: set a key in it, as {name}.KEY=VALUE")
+        tree[name] = dict(section)
+    _check_keys(tree, SECTIONS)
+    return tree
+
+
+def from_tree(tree: Tree) -> Recipe:
+    tree = with_sections(tree)
+    family = tree["model"].get("family")
+    named = FAMILIES.get(family) if isinstance(family, str) else None
+    sections = SECTIONS | ({"objective": _objective(tree)} if named else {})
+    _check_keys(tree, sections)
+    if not named and family is None and tree["distill"]:
+        raise InputError(NO_TEACHER)
+    if not named:
+        problem = "is not set" if family is None else f"cannot be {reprlib.repr(family)}"
+        raise InputError(f"model.family {problem}. The families are {', '.join(FAMILIES)}.")
+    parts = {name: _validate(kind, tree[name], f"{name}.") for name, kind in sections.items()}
+    recipe = _validate(Recipe, tree | parts, "")
+    _check_family(recipe)
+    return recipe if recipe.model.init else check_lengths(recipe)
+
+
+def check_lengths(recipe: Recipe) -> Recipe:
+    length, model = recipe.data.seq_len, recipe.model
+    if length > model.max_positions and model.family != "xlnet":  # whose positions are relative
+        raise InputError(
+            f"data.seq_len={length} is above model.max_positions={model.max_positions}. "
+            f"Lower it{'' if model.init else ', or raise the other'}."
+        )
+    return recipe
+
+
+def _objective(tree: Tree) -> type[Objective]:
+    family = tree["model"]["family"]
+    fitting = {kind.model_fields["name"].default: kind for kind in FAMILIES[family].objectives}
+    name = tree["objective"].get("name", next(iter(fitting)))
+    if not isinstance(name, str) or name not in fitting:
+        raise InputError(
+            f"model.family={family} does not fit objective.name={reprlib.repr(name)}. "
+            f"It takes {' or '.join(fitting)}."
+        )
+    return fitting[name]
+
+
+def _check_family(recipe: Recipe) -> None:
+    for name, family in FAMILIES.items():
+        for key in set(family.own_keys) - set(recipe.family.own_keys):
+            if getattr(recipe.model, key) is not None:
+                raise InputError(f"model.{key} works for {name}, not {recipe.model.family}")
+    if not recipe.model.init and (problem := recipe.family.problem(recipe.model)):
+        raise InputError(problem)
+    if recipe.model.reset and not (recipe.model.init or recipe.teacher):
+        raise InputError("model.reset needs model.init or a teacher, whose shape it keeps")
+    entries, tags = recipe.data.paths, recipe.objective.tags
+    if tags and entries and len(tags) != len(entries):
+        raise InputError("objective.languages must name one language for each entry of data.input")
+
+
+def _flatten(tree: Tree) -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}.{key}", inner) for key, inner in value.items())
+        else:
+            yield name, value
+
+
+def _check_keys(tree: Tree, sections: dict[str, type[BaseModel]]) -> None:
+    known = [
+        name
+        for name in Recipe.model_fields
+        if name not in sections and not name.startswith("imported")
+    ]
+    known += [f"{name}.{key}" for name, kind in sections.items() for key in kind.model_fields]
+    for key, _ in _flatten(tree):
+        section, _, last = key.rpartition(".")
+        if key in known or (section == "objective" and section not in sections):
+            continue
+        elsewhere = [name for name in known if name.endswith(f".{last}")]
+        hint = f" Did you mean {elsewhere[0]}?" if elsewhere else nearest(key, [*known, "extends"])
+        if section == "objective" and (owners := _families_with(last)):
+            hint = f" It works for {', '.join(owners)}."
+        elif not hint and section in sections:
+            hint = f" Here {section} has {', '.join(sections[section].model_fields) or 'no keys'}."
+        raise InputError(f"unknown key {key}.{hint}")
+
+
+def _families_with(key: str) -> list[str]:
+    return [name for name, f in FAMILIES.items() if key in f.objectives[0].model_fields]
+
+
+def _validate(kind: Any, values: Tree, prefix: str) -> Any:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        message = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if not first["loc"]:
+            raise InputError(message) from None
+        key, message = first["loc"][0], message.partition(", unable to")[0]
+        given = "null" if values.get(str(key)) is None else reprlib.repr(values[str(key)])
+        raise InputError(f"{prefix}{key} cannot be {given}: it {message}") from None

@@ -1,0 +1,1 @@
+"""Shows a run to its user: the HTML report, examples and corpus statistics."""

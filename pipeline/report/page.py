@@ -1,0 +1,123 @@
+"""`lacuna report`: one page that needs nothing else, of one run or several."""
+
+import base64
+import posixpath
+import statistics
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from data_prep.errors import InputError
+from data_prep.io import storage
+from data_prep.io.secrets import hidden
+from data_prep.shards.manifest import Manifest
+from pipeline.report import charts, corpus_stats, examples
+from pipeline.report.charts import Chart, Line
+from pipeline.run import events, resume_overrides
+from pipeline.run.folder import RunFolder
+from pipeline.stages import evaluate
+from training.trackers.metrics import Record, read_metrics
+
+_EXAMPLES = 3
+
+
+def write(names: list[str], to: str | None) -> str:
+    to = to or storage.join(names[0], "report.html")
+    names = [each for name in names for each in _runs_in(name)]
+    folders = [RunFolder.at(name) for name in names]
+    short = [posixpath.basename(folder.url) for folder in folders]
+    labels = short if len(set(short)) == len(short) else list(map(hidden, names))
+    runs = [_gather(folder, label) for folder, label in zip(folders, labels, strict=True)]
+    keys = dict.fromkeys(key for run in runs for key in run["recipe"])
+    differing = [
+        key
+        for key in keys
+        if any(run["recipe"].get(key) != runs[0]["recipe"].get(key) for run in runs)
+    ]
+    measures = list(dict.fromkeys(name for run in runs for name in run.get("scores", ())))
+    template = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
+    pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    page = pages.from_string(template).render(
+        runs=runs, charts=_charts(runs), differing=differing, measures=measures
+    )
+    if storage.kind(to) == "directory":
+        raise InputError(f"--to {to} is a folder. Name a file.")
+    storage.write(to, page.encode(errors="backslashreplace"))
+    return to
+
+
+def _runs_in(name: str) -> list[str]:
+    """Of a chain, the stages that have begun."""
+    stages = (storage.join(name, stage) for stage in RunFolder.at(name).stages())
+    return [stage for stage in stages if RunFolder.at(stage).is_ours()] or [name]
+
+
+def _gather(run: RunFolder, label: str) -> dict[str, Any]:
+    recipe, metrics = run.recipe(), read_metrics(run / "metrics.jsonl")
+    manifest = Manifest.load(run / "shards") if run.has_shards else None
+    happened = [
+        (
+            e["time"],
+            e["step"],
+            e["event"],
+            e.get("text") or f"{e['workers']} worker(s), train.zero={e['zero']}",
+        )
+        for e in events.read(run)
+    ]
+    for entry in resume_overrides.history(run):
+        changes = [f"{key}={value}" for key, value in entry["set"].items()]
+        what = ", ".join(["went back"] * entry["went_back"] + changes)
+        happened.append((entry["time"], entry["after"], "steered", what))
+
+    def median(key: str) -> float | None:
+        return (
+            statistics.median(values) if (values := [y for _, y in _points(metrics, key)]) else None
+        )
+
+    return {
+        **evaluate.stored(run),
+        "label": label,
+        "recipe": {key: value for key, value in recipe.flat().items() if key != "out"},
+        "metrics": metrics,
+        "parameters": manifest and recipe.architecture(manifest.vocabulary).parameters,
+        "last": metrics[-1] if metrics else {},
+        "valid_loss": next((y for _, y in reversed(_points(metrics, "valid_loss"))), None),
+        "tokens_per_s": median("tokens_per_s"),
+        "utilisation": median("utilisation"),
+        "events": sorted(happened, key=lambda event: event[0]),
+        "restarts": [step for _, step, kind, _ in happened if kind == "start"][1:],
+        "manifest": manifest,
+        "accounts": [
+            (e["path"], list(corpus_stats.lines(e))) for e in (manifest.inputs if manifest else [])
+        ],
+        "examples": examples.marked(run, examples.examples(run, _EXAMPLES)) if manifest else [],
+    }
+
+
+def _points(metrics: list[Record], key: str) -> list[tuple[float, float]]:
+    return [(record["step"], record[key]) for record in metrics if record.get(key) is not None]
+
+
+def _charts(runs: list[dict[str, Any]]) -> dict[str, str]:
+    """Each one's title and picture."""
+
+    def lines(key: str, suffix: str = "", style: str = "-") -> list[Line]:
+        return [
+            Line(run["label"] + suffix, _points(run["metrics"], key), colour, style)
+            for colour, run in enumerate(runs)
+        ]
+
+    wanted = [
+        Chart("Loss", lines("loss") + lines("valid_loss", ", held out", "o"), from_zero=False),
+        Chart("Learning rate", lines("lr")),
+        Chart("Tokens a second", lines("tokens_per_s")),
+        Chart("Utilisation", lines("utilisation"), percent=True),
+        Chart("Gradient norm", lines("grad_norm")),
+    ]
+    marks = runs[0]["restarts"] if len(runs) == 1 else []
+    return {
+        chart.title: base64.b64encode(charts.svg(chart._replace(marks=marks))).decode()
+        for chart in wanted
+        if any(line.points for line in chart.lines)
+    }

@@ -1,0 +1,1 @@
+"""Turns a recipe into the plain settings that each stage takes."""

@@ -1,0 +1,146 @@
+"""The keys that a student's or a task's recipe leaves to the model that it starts from."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from data_prep.errors import InputError
+from data_prep.tasks.settings import NAMES, SEQ_LEN
+from pipeline.recipe.files import Tree, nearest, overridden, read_tree
+from pipeline.recipe.schema import NO_TEACHER, Recipe, from_tree, with_sections
+from pipeline.run.folder import RunFolder
+from training.architecture import Architecture
+from training.checkpoint import imported
+from training.checkpoint.imported import Described
+from training.export.importing import read_architecture, read_model
+from training.families import FAMILIES
+
+Describe = Callable[[str, str], Described]
+"""Takes a MODEL, and the folder of the run that will hold its copy."""
+
+_BATCH = {"classify": 32, "tag": 32, "qa": 16, "choice": 8, "summarize": 8, "translate": 32}
+
+
+def describer(run: RunFolder, with_head: bool) -> Describe:
+    @cache
+    def describe(source: str, part: str) -> Described:
+        # Once it has learnt, the run's own copy holds; another model is then refused by its key.
+        own = imported.describe(run / part, None if run.has_learnt else source)
+        if own and (run.has_learnt or run.has_shards):
+            return own
+        read = read_model if with_head or part == "teacher" else read_architecture
+        return Described(*read(source))
+
+    return describe
+
+
+def load(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
+    return derive(read_tree(recipe, overrides))
+
+
+def student_tree(recipe: str, overrides: Sequence[str]) -> Tree:
+    if not with_sections(tree := read_tree(recipe, overrides)).get("teacher"):
+        raise InputError(NO_TEACHER)
+    return tree
+
+
+def task_tree(task: str, overrides: Sequence[str]) -> Tree:
+    check_task(task)
+    return overridden({"out": f"runs/{task}"}, [*overrides, f"task.name={task}"])
+
+
+def is_derived(tree: Tree) -> bool:
+    tree = with_sections(tree)
+    return bool(tree.get("teacher") or tree["task"].get("name") or tree["data"].get("train"))
+
+
+def check_task(name: object, known: Sequence[str] = NAMES) -> None:
+    if name not in known:
+        hint = nearest(str(name), known) or f" These work: {', '.join(known)}."
+        raise InputError(f"there is no task {name!r}.{hint}")
+
+
+def derive(tree: Tree, describe: Describe | None = None) -> Recipe:
+    if not is_derived(tree):
+        return from_tree(tree)
+    tree = with_sections(tree)
+    model, task, teacher = tree["model"], tree["task"], tree.get("teacher")
+    places = {"teacher": teacher, "model.init": model.get("init"), "out": tree["out"]}
+    for key, value in places.items():
+        if not isinstance(value, str | None) or value == "":
+            raise InputError(f"{key} must be one path or name")
+    describe = describe or describer(RunFolder.at(tree["out"] or "."), with_head=True)
+    if task.get("name"):
+        check_task(task["name"])
+        if not (model.get("init") or teacher):
+            raise InputError("model.init is not set. Name the model that is to be fine-tuned.")
+    elif tree["data"].get("train"):
+        if not (head := teacher and describe(teacher, "teacher").arch.head):
+            raise InputError("data.train needs a task. Use `lacuna finetune`, or set task.name.")
+        task["name"] = head.task
+
+    if init := model.get("init"):
+        family, arch = describe(init, "init")
+        model.setdefault("family", family)
+        hidden = arch.hidden
+    else:
+        family, arch = describe(str(teacher), "teacher")
+        hidden = _student(model, family, arch)
+    if name := task.get("name"):
+        defaults = _task_defaults(name, hidden, arch)
+        if "steps" not in tree["train"]:
+            task.setdefault("epochs", 3)
+    else:
+        defaults = {
+            "data": {"seq_len": min(128, arch.positions)},
+            "train": {"lr": _rounded(0.128 / max(hidden, 128))},
+        }
+        defaults["objective"] = {"online": bool(arch.encoder_layers)}  # GPT has no noise
+    for section, keys in defaults.items():
+        tree[section] = keys | tree[section]
+    return from_tree(tree)
+
+
+def _student(model: Tree, family: str, teacher: Architecture) -> int:
+    """Fill in the student's shape, and give its width."""
+    if family == "albert":
+        raise InputError("the teacher is an ALBERT, whose layers are shared: half is no smaller")
+    own = FAMILIES[family].student or family
+    given = FAMILIES.get(str(model.get("family", own)))
+    kinds = [FAMILIES[name].exporter(teacher).model_type for name in (family, own)]
+    if given and given.exporter(teacher).model_type not in kinds:
+        raise InputError(
+            f"the teacher is a {family} model, which model.family={model['family']} does not fit. "
+            f"Its student is a {own}."
+        )
+    if "family" not in model or (given and given.model_type != FAMILIES[own].model_type):
+        model["family"] = own
+
+    def number(key: str, default: int) -> int:  # a wrong value is named later
+        text = str(model.setdefault(key, default))
+        return max(1, int(text)) if text.isdecimal() else default
+
+    half = max(1, (teacher.decoder_layers or teacher.encoder_layers) // 2)
+    if teacher.encoder_layers and teacher.decoder_layers:
+        number("decoder_layers", min(half, number("layers", teacher.encoder_layers)))
+    else:
+        number("layers", half)
+    hidden, width = number("hidden", teacher.hidden), teacher.hidden // teacher.heads
+    model.setdefault("heads", teacher.heads if hidden % width else hidden // width)
+    model.setdefault("ffn", teacher.ffn * hidden // teacher.hidden)
+    model.setdefault("max_positions", teacher.positions)
+    if teacher.window:
+        model.setdefault("window", teacher.window)
+    return hidden
+
+
+def _task_defaults(name: str, hidden: int, arch: Architecture) -> dict[str, Tree]:
+    lr = _rounded(5e-5 * (768 / max(hidden, 128)) ** 1.5)  # narrower models take larger steps
+    train = {"batch_size": _BATCH[name], "lr": lr, "decay": "linear", "final_lr_share": 0}
+    return {
+        "data": {"seq_len": min(SEQ_LEN[name], arch.positions), "holdout": 0.1},
+        "train": train | {"checkpoint_every": 500, "keep_checkpoints": 2, "eval_every": 500},
+    }
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")

@@ -1,0 +1,1 @@
+"""A run's folder: its paths, lease, log, events and resume overrides."""

@@ -1,0 +1,54 @@
+"""`lacuna.log`: where the libraries' own output goes."""
+
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from data_prep.errors import InputError, RunError
+from data_prep.io import retries, scratch, storage
+from data_prep.io.secrets import hidden
+from pipeline.run.folder import RunFolder
+
+NAME = "lacuna.log"
+
+
+@contextmanager
+def kept_in(run: RunFolder) -> Iterator[None]:
+    """From here on, stdout and stderr go there, for this process and those that it starts."""
+    url, local = run / NAME, storage.is_local(run.url)
+    path = url if local else storage.join(scratch.own(), NAME)
+    if not local and storage.exists(url):
+        storage.copy(url, path)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    with open(path, "a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    try:
+        yield
+    except BaseException as error:
+        retries.hurry()
+        with suppress(OSError):
+            print(hidden(traceback.format_exc()), file=sys.stderr, flush=True)
+        error.add_note(f"The log is {storage.join(run.shown, NAME)}.")
+        raise
+    finally:
+        if not local:
+            with suppress(OSError, InputError, RunError):
+                storage.upload(path, url)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For a command without a run: the libraries' output goes nowhere."""
+    kept = [os.dup(1), os.dup(2)]
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        for number, copy in enumerate(kept, 1):
+            os.dup2(copy, number)

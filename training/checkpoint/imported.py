@@ -1,0 +1,55 @@
+"""A run's `init/` or `teacher/` folder: a copy of a model, so that the original may go."""
+
+from dataclasses import asdict
+from typing import NamedTuple
+
+import numpy as np
+
+from data_prep.io import storage
+from data_prep.io.secrets import hidden
+from training.architecture import Architecture
+from training.checkpoint import checkpoints
+from training.checkpoint.checkpoints import Checkpoint
+
+VERSION = 2
+_NAME = "architecture.json"
+
+
+class Described(NamedTuple):
+    family: str
+    """Empty in version 1."""
+    arch: Architecture
+
+
+def store(folder: str, source: str, model: Described, weights: dict[str, np.ndarray]) -> None:
+    storage.remove(storage.join(folder, _NAME))
+    storage.remove(folder)
+    where = checkpoints.folder_of(folder, 0)
+    flat = {f"{name}/weight": (0, weight.ravel()) for name, weight in weights.items()}
+    pieces = checkpoints.merge([checkpoints.stage_pieces(where, 0, flat)()])
+    shapes = {name: list(weight.shape) for name, weight in weights.items()}
+    Checkpoint(where, 0, 0, 0, {}, "", shapes, pieces).commit()
+    description = {"version": VERSION, "source": hidden(source), "family": model.family}
+    storage.write_json(
+        storage.join(folder, _NAME), description | {"architecture": asdict(model.arch)}
+    )
+
+
+def describe(folder: str, source: str | None = None) -> Described | None:
+    """A finished folder; if a `source` is given, only one made from that."""
+    if not storage.exists(url := storage.join(folder, _NAME)):
+        return None
+    stored = storage.read_json(url)
+    storage.check_version(url, stored, VERSION)
+    if source and hidden(source) != stored["source"]:
+        return None
+    return Described(stored.get("family", ""), Architecture.from_json(stored["architecture"]))
+
+
+def names(folder: str) -> list[str]:
+    """Of its weights."""
+    return list(Checkpoint.open(folder, 0).shapes)
+
+
+def weights(folder: str) -> dict[str, np.ndarray]:
+    return Checkpoint.open(folder, 0).weights()

@@ -1,0 +1,65 @@
+"""A worker's part in saving. Training waits only for a copy to a local file."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any, Self
+
+import numpy as np
+
+from data_prep.errors import RunError
+from data_prep.io import storage
+from training.checkpoint import checkpoints
+from training.checkpoint.state import Progress
+from training.distributed.engine import Engine
+from training.job import Job, Place
+
+
+class Saver:
+    def __init__(self, engine: Engine, job: Job, place: Place) -> None:
+        self._engine, self._job, self._place = engine, job, place
+        self._thread = ThreadPoolExecutor(1, "saver")
+        self._pending: Future[None] = self._thread.submit(lambda: None)
+        self._last = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._thread.shutdown()
+        if not failure:
+            self._pending.result()
+
+    def overdue(self) -> bool:
+        """Whether the time for a checkpoint has come. Raises what went wrong with the last."""
+        if not self._pending.done():
+            return False
+        self._pending.result()
+        minutes = self._job.train.checkpoint_minutes
+        return bool(minutes and time.monotonic() - self._last > 60 * minutes)
+
+    def save(self, progress: Progress) -> None:
+        self._pending.result()  # one at a time, which bounds the local disk that it takes
+        self._last = time.monotonic()
+        folder = checkpoints.folder_of(self._job.checkpoints, progress.step)
+        finish = checkpoints.stage_pieces(folder, self._place.rank, self._pieces())
+        state = asdict(progress) | {"counters": self._engine.counters}
+        part = {"rank": self._place.rank, "workers": self._place.workers, "state": state}
+        self._pending = self._thread.submit(self._send, finish, part)
+
+    def _pieces(self) -> dict[str, tuple[int, np.ndarray]]:
+        rank, workers, pieces = self._place.rank, self._place.workers, {}
+        for name, start, tensors in self._engine.pieces():
+            low, high = 0, len(tensors["weight"])
+            if not self._engine.stage:  # all workers hold the same, so each writes a part
+                low, high = high * rank // workers, high * (rank + 1) // workers
+            for kind, tensor in tensors.items():
+                if low < high:
+                    pieces[f"{name}/{kind}"] = (start + low, tensor[low:high].cpu().numpy())
+        return pieces
+
+    def _send(self, finish: Callable[[], Any], part: dict[str, Any]) -> None:
+        if self._job.lease and not storage.exists(self._job.lease):
+            raise RunError("another process has taken this run over")
+        self._place.emit({"saved": part | {"pieces": finish()}})

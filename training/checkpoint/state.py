@@ -1,0 +1,40 @@
+"""Filling an engine, from nothing or from a checkpoint."""
+
+from dataclasses import dataclass
+
+import torch
+
+from training.checkpoint.checkpoints import Checkpoint
+from training.distributed.engine import Engine
+from training.job import Job, Place
+from training.models.initial import initial_weight
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    tokens_seen: int = 0
+    skipped: int = 0
+
+
+def restore(engine: Engine, job: Job, place: Place) -> Progress:
+    saved = Checkpoint.open(job.checkpoints, job.resume) if job.resume else None
+    first = Checkpoint.open(job.init, 0) if job.init and not saved else None
+    shapes = job.arch.shapes()
+    for name, start, tensors in engine.pieces():
+        place.pulse()
+        count = len(tensors["weight"])
+        if saved:
+            for kind, tensor in tensors.items():
+                tensor.copy_(torch.from_numpy(saved.read(f"{name}/{kind}", start, count)))
+        else:
+            whole = initial_weight(job.arch, name, shapes[name], job.seed).ravel()
+            if first and name in first.shapes:
+                known = first.weight(name).ravel()
+                whole[: len(known)] = known  # tokens that were added to the vocabulary come last
+            tensors["weight"].copy_(torch.from_numpy(whole[start : start + count]))
+    engine.publish()
+    if not saved:
+        return Progress()
+    engine.counters = saved.counters
+    return Progress(saved.step, saved.tokens_seen, saved.skipped)

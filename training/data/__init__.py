@@ -1,0 +1,1 @@
+"""Loads each step's batch from the shards."""

@@ -1,0 +1,1 @@
+"""The process group and the DeepSpeed engine."""

@@ -1,0 +1,40 @@
+"""What `auto` means for precision and compilation on a device."""
+
+from collections.abc import Callable
+
+import torch
+
+from data_prep.errors import InputError
+from training.job import Job
+from training.kernels import machine
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+# Compiling takes up to a minute, so a run must do this many FLOPs to win it back.
+_WORTH_COMPILING = {"cpu": 1e15, "cuda": 1e17}
+
+
+def choose_precision(wanted: str, device: torch.device) -> str:
+    if wanted == "auto":
+        return "bf16" if machine.has_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
+    if wanted == "bf16" and device.type == "cuda" and not machine.has_bf16(device):
+        raise InputError("train.precision=bf16: this GPU has no bf16. Use fp16 or auto.")
+    return wanted
+
+
+def choose_compile(
+    job: Job, precision: str, device: torch.device, note: Callable[[str], None]
+) -> bool:
+    wanted = job.train.compile
+    if wanted is False:
+        return False
+    if not machine.has_compiler():
+        note("No C++ compiler was found, so the blocks run unfused. Installing g++ mends that.")
+        return False
+    if wanted is True:
+        return True
+    if device.type == "cpu" and precision == "fp32":
+        return False  # nearly all of such a step is matrix multiplication
+    flops = 6 * job.arch.parameters * job.train.steps * job.train.batch_size * job.seq_len
+    # A compiled block keeps its gathered weights for the backward pass, which defeats ZeRO-3.
+    return flops > _WORTH_COMPILING[device.type] and job.train.zero < 3

@@ -1,0 +1,1 @@
+"""Writes models for other tools, and reads `transformers` models."""

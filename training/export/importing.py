@@ -1,0 +1,144 @@
+"""A `transformers` folder or hub model, as our architecture and weights."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from data_prep.errors import InputError
+from data_prep.io import storage
+from data_prep.tasks.head import Head
+from training.architecture import Architecture
+from training.export.huggingface import INDEX, PROBLEMS, SINGLE, TASK, TASK_VERSION, WITH_SOURCE
+from training.export.locate import located
+from training.families import FAMILIES
+from training.families.base import Family
+from training.families.weight_mapping import to_ours
+
+_HEADS = ("head", "pair", "pooler", "output_bias", "task")
+_SAME_ACTIVATION = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new"}
+
+
+def load_quietly(name: str, load: Callable[[Any, str], Any]) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    folder = located(name)
+    try:
+        return load(transformers, folder)
+    except Exception as error:  # transformers has no one type for a bad folder or name
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"no model loads from {name}: {cause}") from None
+
+
+def read_config(name: str) -> dict[str, Any]:
+    return load_quietly(name, lambda hf, folder: hf.PreTrainedConfig.get_config_dict(folder)[0])
+
+
+def read_file(name: str, file: str) -> str:
+    """The local path of one of a model's files."""
+    return load_quietly(name, lambda hf, folder: hf.utils.cached_file(folder, file))
+
+
+def read_model(name: str) -> tuple[str, Architecture]:
+    """`read_architecture`, with the head of the task that it was fine-tuned for."""
+    family, arch = _architecture(name, raw := read_config(name))
+    kind, ours = FAMILIES[family].exporter(arch), raw.get(TASK, {})
+    storage.check_version(name, {"version": TASK_VERSION} | ours, TASK_VERSION)
+    classes = raw.get("architectures") or ()
+    stock = (task for task, names in kind.task_classes.items() if names.name in classes)
+    if not (task := ours.get("name") or next(stock, None)):
+        return family, arch
+    head = Head(task=task, unanswerable=ours.get("unanswerable", False))
+    if task in ("classify", "tag"):
+        names = raw.get("id2label") or {n: f"LABEL_{n}" for n in range(raw.get("num_labels", 2))}
+        labels = tuple(str(names[index]) for index in sorted(names, key=int))
+        usual = "regression" if len(labels) == 1 and task == "classify" else "single"
+        kinds = {problem: each for each, problem in PROBLEMS.items()}
+        head = replace(head, labels=labels, kind=kinds.get(raw.get("problem_type", ""), usual))
+    return family, replace(kind.with_head(arch, head), **ours.get("source_encoder", {}))
+
+
+def read_architecture(name: str) -> tuple[str, Architecture]:
+    """The model's family and its shape in pretraining, from its config alone."""
+    raw = read_config(name)
+    if str(raw.get("model_type")).endswith(WITH_SOURCE):
+        raise InputError(f"{name} has a source encoder of its own, so it can only translate")
+    return _architecture(name, raw)
+
+
+def _architecture(name: str, raw: dict[str, Any]) -> tuple[str, Architecture]:
+    kind = str(raw.get("model_type")).removesuffix(WITH_SOURCE)
+    raw = raw | {"model_type": kind}
+    fitting = [key for key, family in FAMILIES.items() if family.model_type == kind]
+    if not fitting:
+        known = ", ".join(dict.fromkeys(family.model_type for family in FAMILIES.values()))
+        raise InputError(f"{name} has the architecture {kind!r}. These can be read: {known}.")
+    family = raw["lacuna_family"] if raw.get("lacuna_family") in fitting else fitting[0]
+    config = load_quietly(name, lambda hf, _: hf.AutoConfig.for_model(**raw).to_dict())
+    config = {k: _SAME_ACTIVATION.get(v, v) if isinstance(v, str) else v for k, v in config.items()}
+    arch = FAMILIES[family].from_config(config)
+    if arch.activation not in ("gelu", "gelu_new"):
+        raise InputError(f"{name} has the activation {arch.activation}; only GELU can be read")
+    for key, ours in FAMILIES[family].config(arch).items():
+        if (
+            config.get(key) not in (ours, None) and key != "attention_types"
+        ):  # it has many spellings
+            raise InputError(f"{name} has {key}={config[key]!r}; only {ours!r} can be read")
+    return family, arch
+
+
+def read_weights(
+    name: str, kind: Family, arch: Architecture
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Its weights, and the names of the heads' that it lacks. Pickled weights are not read."""
+    kind, output = kind.exporter(arch), None
+    if stock := kind.class_of(arch):
+        model, report = load_quietly(
+            name,
+            lambda hf, folder: getattr(hf, stock).from_pretrained(
+                folder, dtype="float32", use_safetensors=True, output_loading_info=True
+            ),
+        )
+        stored = model.state_dict().items()
+        theirs = {key: t.numpy() for key, t in stored if key not in report["missing_keys"]}
+        output = None if arch.outputs else model.get_output_embeddings()
+    else:
+        theirs = load_quietly(name, _read_tensors)
+    if theirs.get("final_logits_bias", np.zeros(1)).any():
+        raise InputError(f"{name} has a final_logits_bias, which cannot be read")
+    shapes, weights, lacking = arch.shapes(), {}, []
+    for link in kind.links(arch):
+        if all(key in theirs for key in link.theirs):
+            weights[link.ours] = to_ours(link, theirs.__getitem__, shapes[link.ours])
+        elif link.ours.startswith(_HEADS):
+            lacking.append(link.ours)
+        else:
+            raise InputError(f"{name} lacks the weight {link.theirs[0]}")
+    # A file may hold its own copies of tied tensors, and the model then computes with those.
+    if output and not np.array_equal(output.weight.detach().numpy(), weights["tokens"]):
+        raise InputError(f"{name}'s output projection is not tied to its embeddings")
+    if output and "output_bias" in weights:
+        weights["output_bias"] = output.bias.detach().numpy()
+    return weights, lacking
+
+
+def read_whole(name: str, kind: Family, arch: Architecture) -> dict[str, np.ndarray]:
+    """For a model that is to be used as it is."""
+    weights, lacking = read_weights(name, kind, arch)
+    if any(arch.outputs or not weight.startswith(("pair", "pooler")) for weight in lacking):
+        what = arch.head.task if arch.head and arch.outputs else "language-model"
+        raise InputError(f"{name} has no {what} head: it lacks {', '.join(lacking)}")
+    return weights
+
+
+def _read_tensors(hf: Any, folder: str) -> dict[str, np.ndarray]:
+    """Of an export of ours that no class holds."""
+    find = partial(hf.utils.cached_file, folder, _raise_exceptions_for_missing_entries=False)
+    index = find(INDEX)
+    files = set(storage.read_json(index)["weight_map"].values()) if index else {SINGLE}
+    return {key: tensor for file in files for key, tensor in load_file(find(file)).items()}

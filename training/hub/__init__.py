@@ -1,1 +1,0 @@
-"""The way to and from `transformers` folders."""

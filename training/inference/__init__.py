@@ -1,0 +1,1 @@
+"""Uses a trained model: loading, generating and predicting."""

@@ -1,0 +1,54 @@
+"""Writing text with our own model. The search itself is that of `transformers`."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from training.models.transformer import Transformer
+from training.nn.block import Past
+
+
+class _Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):
+    """The decoder alone, which holds on to what the encoder made of one batch."""
+
+    def __init__(self, model: Transformer, encoded: Tensor | None, mask: Tensor | None) -> None:
+        arch = model.arch
+        sizes = {"vocab_size": arch.vocab_size, "num_hidden_layers": arch.decoder_layers}
+        super().__init__(transformers.PreTrainedConfig(**sizes))
+        self.model, self._source = model, (encoded, mask)
+        self._encoded: list[list[Tensor]] = [[] for _ in range(arch.decoder_layers)]
+
+    def forward(self, input_ids: Tensor, cache: Any, attention_mask: Any = None, **_: Any) -> Any:
+        first = cache.get_seq_length()
+        positions = torch.arange(first, first + input_ids.shape[1], device=input_ids.device)
+        pasts = [
+            Past(partial(cache.update, layer_idx=layer), encoded)
+            for layer, encoded in enumerate(self._encoded)
+        ]
+        states = self.model.decode(input_ids, *self._source, positions, pasts=pasts)
+        logits = self.model.token_logits(states[:, -1:])
+        return CausalLMOutputWithPast(logits=logits, cache=cache)
+
+
+@torch.no_grad()
+def write(model: Transformer, ids: Tensor, mask: Tensor | None, search: Any) -> list[list[int]]:
+    """What follows each of [batch, length] `ids`, under a `GenerationConfig`.
+
+    Without an encoder, they are prompts, and must have no padding.
+    """
+    encoded, prompts, search = None, ids, copy.deepcopy(search)
+    if model.arch.encoder_layers:
+        encoded = model.encode(ids, mask)
+        prompts = ids.new_full((len(ids), 1), search.decoder_start_token_id)
+    wanted = search.max_new_tokens or search.max_length - prompts.shape[1]
+    room = model.arch.positions - prompts.shape[1] + 1  # the last token is not read again
+    search.update(max_new_tokens=min(wanted, room), max_length=None, use_cache=True)
+    written = _Decoder(model, encoded, mask).generate(
+        prompts, search, attention_mask=torch.ones_like(prompts)
+    )
+    return written[:, prompts.shape[1] :].tolist()

@@ -1,0 +1,1 @@
+"""The layers that every family's model is built from."""

@@ -1,0 +1,39 @@
+"""The optimizer."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from training.architecture import is_layer_matrix, is_norm_or_bias, learns_first
+from training.optim.lamb import Lamb
+from training.optim.muon import Muon
+from training.settings import TrainSettings
+
+
+class _Kind(NamedTuple):
+    exempt: bool
+    orthogonal: bool
+    late: bool
+
+
+def make_optimizer(
+    model: nn.Module, train: TrainSettings, two_steps: bool
+) -> torch.optim.Optimizer:
+    """With `two_steps`, the groups that wait for the second are marked as `late`."""
+    kinds: dict[_Kind, list[nn.Parameter]] = {}
+    for name, parameter in model.named_parameters():
+        orthogonal = train.optimizer == "muon" and is_layer_matrix(name)
+        kind = _Kind(is_norm_or_bias(name), orthogonal, two_steps and not learns_first(name))
+        kinds.setdefault(kind, []).append(parameter)
+    groups: list[dict[str, Any]] = [
+        {"params": kinds[kind], "weight_decay": 0.0 if kind.exempt else train.weight_decay}
+        | kind._asdict()
+        for kind in sorted(kinds)
+    ]
+    betas = train.beta1, train.beta2
+    if train.optimizer == "lamb":
+        return Lamb(groups, train.lr, betas, train.eps)
+    if train.optimizer == "muon":
+        return Muon(groups, train)
+    return torch.optim.AdamW(groups, train.lr, betas, train.eps, fused=True)

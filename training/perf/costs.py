@@ -1,0 +1,43 @@
+"""The arithmetic and the traffic of a training step. It needs no torch."""
+
+import math
+
+from data_prep.objectives.base import Objective
+from training.architecture import Architecture, is_norm_or_bias
+from training.job import Teacher
+
+
+def flops_per_token(
+    arch: Architecture, objective: Objective, seq_len: int, teacher: Teacher | None = None
+) -> float:
+    """The model's own, forward and backward: 6 for each weight that a token meets, and attention's.
+
+    As is usual, causal attention counts in full and recomputing does not count. A teacher adds its
+    forward pass.
+    """
+    predicted = 1 if arch.head else objective.predicted
+    if not (teacher and teacher.settings.taught):
+        return _flops(arch, predicted, seq_len)
+    predicted = 1 if arch.masked_head and teacher.settings.positions == "all" else predicted
+    return _flops(arch, predicted, seq_len) + _flops(teacher.arch, predicted, seq_len) / 3
+
+
+def _flops(arch: Architecture, predicted: float, seq_len: int) -> float:
+    shapes, total = arch.shapes(), 0.0
+    for stack, layers in arch.stacks.items():
+        own = (name for name in shapes if name.startswith((f"{stack}.0.", "shared_")))
+        weights = sum(math.prod(shapes[name]) for name in own if not is_norm_or_bias(name))
+        attentions = 2 if stack == "decoder" and arch.encoder_layers else 1
+        total += layers * (6 * weights + 12 * attentions * arch.hidden * seq_len)
+    width = arch.embedding or arch.hidden
+    head = width * (arch.outputs or arch.vocab_size + arch.hidden * arch.masked_head)
+    return total + 6 * (predicted * head + (arch.embedding or 0) * arch.hidden)
+
+
+def bytes_sent(parameters: int, zero: int, workers: int, accumulation: int, precision: str) -> int:
+    """By each worker in a step, with ring collectives."""
+    width = 4 if precision == "fp32" or not zero else 2
+    # A pass scatters the gradients or gathers the weights; an all-reduce is two, and is
+    # what DeepSpeed uses for the gradients below ZeRO 3.
+    passes = [2, 3, 2 * accumulation + 1, 3 * accumulation][zero]
+    return passes * width * parameters * (workers - 1) // workers
