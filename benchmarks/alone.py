@@ -1,4 +1,4 @@
-"""A worker's place, without Ray."""
+"""A worker's context, without Ray."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ class Alone:
     emit: Callable[[dict[str, Any]], None] = lambda _: None
     broadcast: Callable[[Any], Any] = lambda value: value
     rank: int = 0
-    workers: int = 1
-    local_workers: int = 1
+    world_size: int = 1
+    local_world_size: int = 1
     host: str = "127.0.0.1"
 
-    def pulse(self) -> None:
+    def report_progress(self) -> None:
         pass
 
     def must_leave(self) -> bool:

@@ -54,20 +54,20 @@ def finding_a_batch(recipe: Recipe) -> dict[str, float]:
 
 
 def saving(recipe: Recipe, url: str) -> dict[str, float]:
-    place, run = Alone(), RunFolder.at(recipe.out)
+    context, run = Alone(), RunFolder.at(recipe.out)
     job = job_of(recipe, run, Manifest.load(run / "shards"))
-    with joined(place) as device:
+    with joined(context) as device:
         from training.checkpoint import state
         from training.checkpoint.saver import Saver
         from training.trainer import Trainer
 
-        trainer = Trainer(job := replace(job, checkpoints=url), place, device)
-        state.restore(trainer.engine, job, place)
+        trainer = Trainer(job := replace(job, checkpoints=url), context, device)
+        state.restore(trainer.engine, job, context)
         before = _peak()
 
         def ours(step: int) -> tuple[float, float]:
             began = time.perf_counter()
-            with Saver(trainer.engine, job, place) as saver:
+            with Saver(trainer.engine, job, context) as saver:
                 stall = _seconds(partial(saver.save, state.Progress(step)))
             return stall, time.perf_counter() - began
 

@@ -49,10 +49,10 @@ def permuted(
     mapping = torch.zeros(rows, max(1, *map(len, orders)), length)
     labels = torch.full(mapping.shape[:2], IGNORED)
     for row, order in enumerate(orders):
-        for turn, place in enumerate(order):
-            hidden[row, :, place] = 1
-            hidden[row, order[turn + 1 :], place] = 0
-            mapping[row, turn, place], labels[row, turn] = 1, ids[row, place]
+        for turn, context in enumerate(order):
+            hidden[row, :, context] = 1
+            hidden[row, order[turn + 1 :], context] = 0
+            mapping[row, turn, context], labels[row, turn] = 1, ids[row, context]
     ends = (ids == vocabulary.eos).long()
     return {
         "attention_mask": batch["attention_mask"].float(),

@@ -30,7 +30,7 @@ from pipeline.run import log
 from pipeline.run.folder import RunFolder
 from pipeline.stages.train import job_of
 from training import worker
-from training.job import Job
+from training.job import TrainJob
 
 Figures = dict[str, Any]
 
@@ -58,7 +58,7 @@ def _recipe(out: str, name: str, *words: str) -> Recipe:
     return load(name, [*_COMMON, *words, f"out={out}"])
 
 
-def _job(recipe: Recipe, steps: int) -> Job:
+def _job(recipe: Recipe, steps: int) -> TrainJob:
     run = RunFolder.at(recipe.out)
     manifest = Manifest.load(run / "shards") if run.has_shards else None
     job = job_of(recipe, run, manifest or write_synthetic_shards(recipe, run / "shards"))
@@ -91,9 +91,9 @@ def efficiency(out: str, ray: Any) -> Iterator[Figures]:
         yield {"zero": zero, "efficiency": ratio, "alone": [before, after], **pair["shares"]}
 
 
-def _with_ray_s_time(jobs: dict[str, Job], place: Any) -> None:
+def _with_ray_s_time(jobs: dict[str, TrainJob], context: Any) -> None:
     """Also emits, at each step, the CPU time of the driver and of Ray's own processes so far."""
-    emit, driver = place.emit, psutil.Process().parents()[1]
+    emit, driver = context.emit, psutil.Process().parents()[1]
     others = [p for p in (driver, *driver.children(True)) if "TrainWorker" not in str(p.cmdline())]
 
     def counting(event: Figures) -> None:
@@ -103,8 +103,8 @@ def _with_ray_s_time(jobs: dict[str, Job], place: Any) -> None:
                 seconds += sum(process.cpu_times()[:2])
         emit(event | {"others_s": seconds, "at": time.perf_counter()})
 
-    place.emit = counting
-    worker.time_steps(jobs, place)
+    context.emit = counting
+    worker.time_steps(jobs, context)
 
 
 def overhead(out: str, ray: Any) -> Iterator[Figures]:
@@ -133,9 +133,9 @@ def overhead(out: str, ray: Any) -> Iterator[Figures]:
 def _under_torchrun(out: str) -> None:
     events: list[Figures] = []
     store = f"{out}/store-{os.getppid()}"
-    place = Alone(None, events.append, lambda _: store, int(os.environ["RANK"]), 2, 2)
-    worker.time_steps({"": _job(_scaled(out, 2, 2, _SHORT), 2 * _STEPS)}, place)
-    if not place.rank:
+    context = Alone(None, events.append, lambda _: store, int(os.environ["RANK"]), 2, 2)
+    worker.time_steps({"": _job(_scaled(out, 2, 2, _SHORT), 2 * _STEPS)}, context)
+    if not context.rank:
         Path(out, "events.json").write_text(json.dumps(events))
 
 

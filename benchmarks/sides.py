@@ -52,8 +52,8 @@ def lacuna(recipe: Recipe, pipe: Connection) -> None:
         if record := event.get("step"):
             turns.next(record=record)
 
-    place = Alone(0 if torch.cuda.is_available() else None, emit)
-    work(job_of(recipe, run, Manifest.load(run / "shards")), place)
+    context = Alone(0 if torch.cuda.is_available() else None, emit)
+    work(job_of(recipe, run, Manifest.load(run / "shards")), context)
 
 
 def _model(recipe: Recipe, arch: Architecture, vocabulary: Vocabulary) -> Any:

@@ -15,7 +15,7 @@ import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 
 from cluster.credentials import borrow
-from cluster.monitor import Beat, Event
+from cluster.monitor import Event, Heartbeat
 
 _BEAT_S = 1
 _COLLECTIVES = ("torch/distributed/", "deepspeed/comm/")
@@ -28,14 +28,14 @@ def hear_sigterm() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 
 
-class Place:
+class WorkerContext:
     """What the function is told of its worker."""
 
     def __init__(self, mailbox: Any, attempt: int, on_gpus: bool) -> None:
-        context = ray.train.get_context()
-        self.rank: int = context.get_world_rank()
-        self.workers: int = context.get_world_size()
-        self.local_workers: int = context.get_local_world_size()
+        train = ray.train.get_context()
+        self.rank: int = train.get_world_rank()
+        self.world_size: int = train.get_world_size()
+        self.local_world_size: int = train.get_local_world_size()
         self.host: str = ray.util.get_node_ip_address()
         self.gpu: int | None = None
         if on_gpus:
@@ -51,7 +51,7 @@ class Place:
     def emit(self, event: Event) -> None:
         self._mailbox.put.remote(self._attempt, event)
 
-    def pulse(self) -> None:
+    def report_progress(self) -> None:
         self._pulses += 1
 
     def must_leave(self) -> bool:
@@ -70,37 +70,37 @@ class Place:
         )
         waiting = any(part in file for file in files for part in _COLLECTIVES)
         who = self.rank, self.host, os.getpid(), self._node
-        beat = Beat(*who, self._pulses, next(telling, "done"), waiting, _terminated.is_set())
+        beat = Heartbeat(*who, self._pulses, next(telling, "done"), waiting, _terminated.is_set())
         self._leave = ray.get(self._mailbox.beat.remote(self._attempt, beat))
 
 
 def work(
-    function: Callable[[Place], None],
+    function: Callable[[WorkerContext], None],
     mailbox: Any,
     attempt: int,
     on_gpus: bool,
     lent: dict[str, str],
 ) -> None:
     borrow(lent)
-    place, done = Place(mailbox, attempt, on_gpus), threading.Event()
-    if interface := _interface(place.host):
+    context, done = WorkerContext(mailbox, attempt, on_gpus), threading.Event()
+    if interface := _interface(context.host):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
 
     def keep_beating() -> None:
         while not done.wait(_BEAT_S):
-            place.beat()
+            context.beat()
 
-    place.beat()
+    context.beat()
     threading.Thread(target=keep_beating, daemon=True).start()
     try:
-        function(place)
+        function(context)
     except RuntimeError:
         time.sleep(2)  # a collective fails when a peer has, and Ray Train reports only the first
         raise
     finally:
         done.set()
-        place.beat()
+        context.beat()
 
 
 def _interface(address: str) -> str | None:

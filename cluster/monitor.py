@@ -8,7 +8,7 @@ Event = dict[str, Any]
 
 
 @dataclass
-class Beat:
+class Heartbeat:
     """A worker's sign of life."""
 
     rank: int
@@ -26,30 +26,30 @@ class Beat:
 
 
 @dataclass
-class News:
+class WorkerStatus:
     events: list[Event] = field(default_factory=list)
-    beats: dict[int, Beat] = field(default_factory=dict)
+    beats: dict[int, Heartbeat] = field(default_factory=dict)
     moved: float = field(default_factory=time.monotonic)
     """When any worker last got on."""
     now: float = 0
     stepped: bool = False
 
-    def laggard(self) -> tuple[Beat, str]:
+    def laggard(self) -> tuple[Heartbeat, str]:
         """The worker that the others are waiting for, and what it is doing."""
         stalled = self.now - self.moved
 
-        def is_frozen(beat: Beat) -> bool:
+        def is_frozen(beat: Heartbeat) -> bool:
             return self.now - beat.heard > max(2.5, stalled / 2)
 
         beat = min(self.beats.values(), key=lambda b: (not is_frozen(b), b.waiting, b.pulses))
         return beat, "its process does not respond" if is_frozen(beat) else f"it is {beat.where}"
 
 
-class Mailbox:
+class WorkerMonitor:
     """It hears only the newest attempt: a worker of an earlier one may still be alive."""
 
     def open(self, attempt: int) -> None:
-        self._attempt, self._news, self._leave = attempt, News(), False
+        self._attempt, self._news, self._leave = attempt, WorkerStatus(), False
 
     def put(self, attempt: int, event: Event) -> None:
         if attempt == self._attempt:
@@ -57,7 +57,7 @@ class Mailbox:
             self._news.stepped |= "step" in event
             self._news.moved = time.monotonic()  # it may come before the beat that would say so
 
-    def beat(self, attempt: int, beat: Beat) -> bool:
+    def beat(self, attempt: int, beat: Heartbeat) -> bool:
         """Whether the worker is to save and end."""
         if attempt == self._attempt:
             beat.heard, before = time.monotonic(), self._news.beats.get(beat.rank)
@@ -66,8 +66,8 @@ class Mailbox:
             self._news.beats[beat.rank] = beat
         return self._leave
 
-    def take(self, leave: bool) -> News:
+    def take(self, leave: bool) -> WorkerStatus:
         news, self._leave = self._news, leave
-        self._news = News([], dict(news.beats), news.moved, stepped=news.stepped)
+        self._news = WorkerStatus([], dict(news.beats), news.moved, stepped=news.stepped)
         news.now = time.monotonic()
         return news

@@ -16,7 +16,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster import context, workers
-from cluster.monitor import Event, Mailbox, News
+from cluster.monitor import Event, WorkerMonitor, WorkerStatus
 from cluster.nodes import Nodes, await_start
 from cluster.settings import ClusterSettings, WorkerError
 
@@ -25,13 +25,13 @@ _STARTING_S = 120
 """Added to the time-out until the first step, for loading and compiling."""
 
 
-class Course(Protocol):
+class SupervisedJob(Protocol):
     """The job, as its owner sees it."""
 
     @property
     def done(self) -> bool: ...
 
-    def begin(self, workers: int) -> Callable[[context.Place], None]:
+    def begin(self, workers: int) -> Callable[[context.WorkerContext], None]:
         """What each worker of a new group is to run."""
 
     def receive(self, event: Event) -> None: ...
@@ -49,7 +49,7 @@ class Course(Protocol):
 class Supervisor:
     def __init__(
         self,
-        course: Course,
+        course: SupervisedJob,
         settings: ClusterSettings,
         environment: dict[str, str],
         lent: dict[str, str],
@@ -59,7 +59,9 @@ class Supervisor:
         self._environment, self._lent, self._scratch = environment, lent, scratch
         self._each = await_start(settings)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        self._mailbox: Any = ray.remote(num_cpus=0, scheduling_strategy=here)(Mailbox).remote()
+        self._mailbox: Any = ray.remote(num_cpus=0, scheduling_strategy=here)(
+            WorkerMonitor
+        ).remote()
         self._counts: Counter[str] = Counter()
         self._crowded = False
         last_resort = settings.hang_timeout + 2 * _STARTING_S  # for one that cannot be killed
@@ -122,7 +124,7 @@ class Supervisor:
         while not done:
             done = bool(wait([finished], timeout=_POLL_S).done)
             leave = course.stopping() or bool(notice)
-            news: News = ray.get(self._mailbox.take.remote(leave))
+            news: WorkerStatus = ray.get(self._mailbox.take.remote(leave))
             for event in news.events:
                 course.receive(event)
             notice = notice or self._notice(news, count)
@@ -146,7 +148,7 @@ class Supervisor:
         first_line = str(error).strip().partition("\n")[0]
         return "failure", f"a worker raised {type(error).__name__}: {first_line[:300]}"
 
-    def _notice(self, news: News, count: int) -> tuple[str, str] | None:
+    def _notice(self, news: WorkerStatus, count: int) -> tuple[str, str] | None:
         """A reason to save at the next step, and to go on with new workers."""
         nodes = Nodes.now() if self._settings.address else None
         for beat in news.beats.values():
@@ -158,7 +160,7 @@ class Supervisor:
             return "resize", f"there is room for {room} now"
         return None
 
-    def _hang(self, news: News) -> str | None:
+    def _hang(self, news: WorkerStatus) -> str | None:
         limit = self._settings.hang_timeout + _STARTING_S * (not news.stepped)
         if news.now - news.moved < limit:
             return None

@@ -21,7 +21,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster import context
-from cluster.monitor import Beat
+from cluster.monitor import Heartbeat
 from cluster.settings import WorkerError
 
 
@@ -89,7 +89,7 @@ def start(
     return finished
 
 
-def kill(worker: Beat) -> None:
+def kill(worker: Heartbeat) -> None:
     """By a signal from its own node, since a frozen process takes no message."""
     there = NodeAffinitySchedulingStrategy(worker.node, soft=False)
     ray.remote(num_cpus=0, scheduling_strategy=there)(_kill).remote(worker.pid)

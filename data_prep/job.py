@@ -25,7 +25,7 @@ class Progress(NamedTuple):
 
 
 @dataclass
-class Job:
+class PrepJob:
     sources: list[Source]
     data: DataSettings
     objective: Objective

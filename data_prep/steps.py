@@ -16,13 +16,13 @@ WORK = ".work"
 
 
 @dataclass(frozen=True)
-class Board:
+class WorkDir:
     """A folder that only work with the same result uses."""
 
     folder: str
 
     @classmethod
-    def within(cls, parent: str, key: str) -> "Board":
+    def within(cls, parent: str, key: str) -> "WorkDir":
         return cls(storage.join(parent, WORK, key))
 
     def __truediv__(self, name: str) -> str:
@@ -53,7 +53,7 @@ class Step:
     name: str
     title: str
     """What its items are, once they are done."""
-    board: Board
+    board: WorkDir
     make_plan: Callable[[], dict[str, Any]]
     """Gives its `items`, and what they need to know. All earlier steps are done by then."""
     work: Callable[[Any], Any]

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from data_prep.job import Job
+from data_prep.job import PrepJob
 from data_prep.readers.sources import find_sources
 from data_prep.tokenizer import folder as tokenizers
 from pipeline.recipe import schema as recipes
@@ -48,7 +48,7 @@ def job_for(recipe, pieces):
     if pieces:
         tokenizers.save(tokenizers.from_pieces(pieces), recipe.objective, run / "tokenizer", "test")
     Path(run / "recipe.yaml").write_text(recipe.to_yaml())
-    return Job(
+    return PrepJob(
         find_sources(recipe.data, run.url, print),
         recipe.data,
         recipe.objective,

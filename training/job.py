@@ -16,7 +16,7 @@ class Teacher(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainJob:
     arch: Architecture
     objective: Objective
     train: TrainSettings
@@ -41,12 +41,12 @@ class Job:
         return None if self.arch.head else self.objective
 
 
-class Place(Protocol):
-    """A worker's place among the others."""
+class WorkerContext(Protocol):
+    """What a worker knows of itself and of the others."""
 
     rank: int
-    workers: int
-    local_workers: int
+    world_size: int
+    local_world_size: int
     """Workers that share this one's machine."""
     gpu: int | None
     host: str
@@ -58,7 +58,7 @@ class Place(Protocol):
     def emit(self, event: dict[str, Any], /) -> None:
         """Tell the driver of a `note`, a finished `step`, or a `saved` part of a checkpoint."""
 
-    def pulse(self) -> None:
+    def report_progress(self) -> None:
         """Show that this worker is getting on."""
 
     def must_leave(self) -> bool:

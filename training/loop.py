@@ -6,7 +6,7 @@ import time
 from data_prep.errors import RunError
 from training.checkpoint import state
 from training.checkpoint.saver import Saver
-from training.data.batches import ahead
+from training.data.batches import prefetch
 from training.trainer import Trainer
 
 # fp16 halves its loss scale at each skipped step, and may need a run of them to find it.
@@ -14,15 +14,15 @@ _MOST_SKIPS = {"fp32": 5, "bf16": 5, "fp16": 20}
 
 
 def run(trainer: Trainer) -> None:
-    job, place, train = trainer.job, trainer.place, trainer.job.train
-    progress = state.restore(trainer.engine, job, place)
+    job, context, train = trainer.job, trainer.context, trainer.job.train
+    progress = state.restore(trainer.engine, job, context)
     trainer.note(_describe(trainer))
     steps = range(progress.step + 1, train.last_step + 1)
     streak = 0
 
-    with Saver(trainer.engine, job, place) as saver:
+    with Saver(trainer.engine, job, context) as saver:
         began = time.perf_counter()
-        for step, share in zip(steps, ahead(trainer.share, steps), strict=True):
+        for step, share in zip(steps, prefetch(trainer.share, steps), strict=True):
             fetched = time.perf_counter()
             record = trainer.step(step, share)
             seconds, tokens = time.perf_counter() - began, record.pop("tokens")
@@ -41,14 +41,14 @@ def run(trainer: Trainer) -> None:
             }
             if step % train.eval_every == 0 or step == train.steps:
                 record |= trainer.evaluate()
-            if not place.rank:
-                place.emit({"step": record})
+            if not context.rank:
+                context.emit({"step": record})
             if streak >= _MOST_SKIPS[trainer.precision]:
                 raise RunError(
                     f"the gradient was not finite in {streak} steps in a row, up to step {step}, "
                     f"in {trainer.precision}. Go on with a lower resume.lr, or with resume.skip."
                 )
-            leave, overdue = trainer.anyone(place.must_leave(), saver.overdue())
+            leave, overdue = trainer.anyone(context.must_leave(), saver.overdue())
             if leave or overdue or train.saves_at(step):
                 saver.save(progress)
             if leave:

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from data_prep import host, seeds
 from data_prep.shards.manifest import Manifest
-from training.data.batches import Share, batch_hash, make_share
+from training.data.batches import LocalBatch, batch_hash, make_local_batch
 from training.data.order import Rows
 from training.data.split import Split
 from training.distributed.engine import Engine
 from training.distributed.precision import DTYPES, choose_compile, choose_precision
-from training.job import Job, Place
+from training.job import TrainJob, WorkerContext
 from training.kernels.linear import peak_flops
 from training.models.transformer import Transformer
 from training.perf import costs, memory
@@ -26,8 +26,8 @@ from training.trackers.metrics import Record
 
 
 class Trainer:
-    def __init__(self, job: Job, place: Place, device: torch.device) -> None:
-        self.job, self.place, self.device = job, place, device
+    def __init__(self, job: TrainJob, context: WorkerContext, device: torch.device) -> None:
+        self.job, self.context, self.device = job, context, device
         train = job.train
         if train.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -38,10 +38,10 @@ class Trainer:
         self._weights = torch.tensor(list(self.task.terms.values()), dtype=torch.float32)
         # Counts are added up between the hosts, so that no GPU is waited for.
         self._hosts = dist.new_group(backend="gloo") if device.type == "cuda" else None
-        stage = memory.stage_of(train, place.workers, self.precision, device.type)
+        stage = memory.stage_of(train, context.world_size, self.precision, device.type)
         train = train.model_copy(update={"zero": stage})
         self.compiled = choose_compile(job, self.precision, device, self.note)
-        self.split = Split.of(train.batch_size, place.workers, self._most_rows())
+        self.split = Split.of(train.batch_size, context.world_size, self._most_rows())
         self._flops = costs.flops_per_token(job.arch, job.objective, job.seq_len, job.teacher)
         speed = torch.tensor(peak_flops(device, self.precision))
         self._peak_flops = float(self._over_workers(speed))
@@ -60,34 +60,34 @@ class Trainer:
         return tokens_per_s * self._flops / self._peak_flops
 
     def note(self, text: str) -> None:
-        if not self.place.rank:
-            self.place.emit({"note": text})
+        if not self.context.rank:
+            self.context.emit({"note": text})
 
     def _most_rows(self) -> int:
         job, kind = self.job, self.device.type
         if kind == "cuda":
             total = torch.cuda.get_device_properties(self.device).total_memory
         else:
-            total = host.memory() // self.place.local_workers
+            total = host.memory() // self.context.local_world_size
         total -= memory.teacher_bytes(job.teacher, self.precision)
         tokens = self.manifest.seq_len  # of a row, which may hold several options
         least = torch.tensor(
-            memory.most_rows(job.arch, job.train, tokens, self.place.workers, kind, total)
+            memory.most_rows(job.arch, job.train, tokens, self.context.world_size, kind, total)
         )
         dist.all_reduce(least, dist.ReduceOp.MIN, self._hosts)
         return int(least)
 
-    def share(self, step: int) -> Share:
+    def share(self, step: int) -> LocalBatch:
         size = self.job.train.batch_size
         first = (self.job.schedule.batch(step) - 1) * size
-        places = self.split.places(size, self.place.rank)
+        places = self.split.places(size, self.context.rank)
         pin = self.device.type == "cuda"
-        return make_share(
-            lambda place: self._rows.train(first + place), places, self.split.size, self.task, pin
+        return make_local_batch(
+            lambda row: self._rows.train(first + row), places, self.split.size, self.task, pin
         )
 
-    def step(self, step: int, share: Share) -> Record:
-        torch.manual_seed(seeds.derive(self.job.seed, "dropout", step, self.place.rank))
+    def step(self, step: int, share: LocalBatch) -> Record:
+        torch.manual_seed(seeds.derive(self.job.seed, "dropout", step, self.context.rank))
         tally = self._over_workers(share.tally)
         scales = self._moved(self._weights / tally[:-3].clamp(min=1))  # [terms]
         sums = torch.zeros(len(scales), pin_memory=self.device.type == "cuda")
@@ -121,14 +121,14 @@ class Trainer:
         return {"loss": loss} | {f"{name}_loss": mean for name, mean in named}
 
     @cached_property
-    def _held_out(self) -> Share | None:
+    def _held_out(self) -> LocalBatch | None:
         count = min(self.job.train.eval_examples, self.manifest.splits["valid"]["rows"])
         if not count:
             return None
         rows = Rows(self.job.shards, self.manifest, self.job.noise, self.job.seed)
-        split = Split.of(count, self.place.workers, self.split.size)
-        places = split.places(count, self.place.rank)
-        return make_share(rows.valid, places, split.size, self.task, False)
+        split = Split.of(count, self.context.world_size, self.split.size)
+        places = split.places(count, self.context.rank)
+        return make_local_batch(rows.valid, places, split.size, self.task, False)
 
     @torch.no_grad()
     def evaluate(self) -> Record:
@@ -142,12 +142,12 @@ class Trainer:
 
     def anyone(self, *wishes: bool) -> list[bool]:
         """For each wish, whether any worker has it."""
-        if self.place.workers == 1:
+        if self.context.world_size == 1:
             return list(wishes)
         return self._over_workers(torch.tensor(wishes, dtype=torch.int32)).bool().tolist()
 
     def _sums(self, inputs: Inputs) -> Tensor:
-        self.place.pulse()
+        self.context.report_progress()
         return self.engine(self.task.losses, {name: self._moved(t) for name, t in inputs.items()})
 
     def _moved(self, tensor: Tensor) -> Tensor:

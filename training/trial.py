@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from training.job import Job, Place
+from training.job import TrainJob, WorkerContext
 
 _COLLECTIVES = (
     *("all_reduce", "reduce", "broadcast", "barrier", "all_gather", "reduce_scatter"),
@@ -56,36 +56,36 @@ class _Clock:
             yield
 
 
-def time_steps(jobs: dict[str, Job], place: Place, device: torch.device) -> None:
+def time_steps(jobs: dict[str, TrainJob], context: WorkerContext, device: torch.device) -> None:
     """The first worker emits each job's steps as `trial`, and then that it is `done`."""
     clock, on_gpu = _Clock(), device.type == "cuda"
     with clock.running():
         from training.checkpoint import state
-        from training.data.batches import ahead
+        from training.data.batches import prefetch
         from training.trainer import Trainer
 
         for name, job in jobs.items():
-            trainer, steps = Trainer(job, place, device), range(1, job.train.steps + 1)
-            state.restore(trainer.engine, job, place)
+            trainer, steps = Trainer(job, context, device), range(1, job.train.steps + 1)
+            state.restore(trainer.engine, job, context)
             began = time.perf_counter()
-            for step, share in zip(steps, ahead(trainer.share, steps), strict=True):
+            for step, share in zip(steps, prefetch(trainer.share, steps), strict=True):
                 fetched, clock.seconds = time.perf_counter(), 0.0
                 clock.synchronizes = on_gpu and step % 2 == 0
                 tokens = trainer.step(step, share)["tokens"]
-                trainer.anyone(place.must_leave(), False)
+                trainer.anyone(context.must_leave(), False)
                 seconds = {"step_s": time.perf_counter() - began, "data_s": fetched - began}
                 timing = seconds | {"communication_s": clock.seconds, "peak_bytes": _peak(on_gpu)}
                 uses = {
                     "for_speed": not clock.synchronizes,
                     "for_split": clock.synchronizes == on_gpu,
                 }
-                if not place.rank:
+                if not context.rank:
                     described = {"trial": name, "number": step, "zero": trainer.engine.stage}
-                    place.emit(described | timing | uses | {"tokens": tokens})
+                    context.emit(described | timing | uses | {"tokens": tokens})
                 began = time.perf_counter()
             del trainer
-    if not place.rank:
-        place.emit({"done": True})
+    if not context.rank:
+        context.emit({"done": True})
 
 
 def _peak(on_gpu: bool) -> int:
@@ -94,17 +94,17 @@ def _peak(on_gpu: bool) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
 
-def time_all_reduce(place: Place, device: torch.device) -> None:
+def time_all_reduce(context: WorkerContext, device: torch.device) -> None:
     """Emits the bus bandwidth, as NCCL's tests define it: what each link carries."""
     values, times = torch.zeros(1 << (26 if device.type == "cuda" else 22), device=device), []
     for _ in range(6):
-        place.pulse()
+        context.report_progress()
         dist.barrier()
         began = time.perf_counter()
         dist.all_reduce(values)
         values[0].item()
         times.append(time.perf_counter() - began)
-    carried = 2 * (place.workers - 1) / place.workers * values.nbytes
-    if not place.rank:
+    carried = 2 * (context.world_size - 1) / context.world_size * values.nbytes
+    if not context.rank:
         speed = carried / sorted(times)[len(times) // 2]
-        place.emit({"done": True, "workers": place.workers, "bytes_per_s": speed})
+        context.emit({"done": True, "workers": context.world_size, "bytes_per_s": speed})

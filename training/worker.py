@@ -1,32 +1,32 @@
 """A worker's entry point. Importing it loads no torch."""
 
 from data_prep.io import retries
-from training.job import Job, Place
+from training.job import TrainJob, WorkerContext
 
 
-def work(job: Job, place: Place) -> None:
+def work(job: TrainJob, context: WorkerContext) -> None:
     from training.distributed.group import joined
 
     retries.expect(job.checkpoints)
-    with joined(place) as device:
+    with joined(context) as device:
         # DeepSpeed picks its device when it is imported, so that comes after joining.
         from training import loop
         from training.trainer import Trainer
 
-        loop.run(Trainer(job, place, device))
+        loop.run(Trainer(job, context, device))
 
 
-def time_steps(jobs: dict[str, Job], place: Place) -> None:
+def time_steps(jobs: dict[str, TrainJob], context: WorkerContext) -> None:
     from training import trial
     from training.distributed.group import joined
 
-    with joined(place) as device:
-        trial.time_steps(jobs, place, device)
+    with joined(context) as device:
+        trial.time_steps(jobs, context, device)
 
 
-def time_all_reduce(place: Place) -> None:
+def time_all_reduce(context: WorkerContext) -> None:
     from training import trial
     from training.distributed.group import joined
 
-    with joined(place) as device:
-        trial.time_all_reduce(place, device)
+    with joined(context) as device:
+        trial.time_all_reduce(context, device)

@@ -8,7 +8,7 @@ import apache_beam as beam
 
 from data_prep.io import retries
 from data_prep.io.secrets import hidden
-from data_prep.job import Job
+from data_prep.job import PrepJob
 from data_prep.steps import Step
 
 Keyed = list[tuple[int, Any]]
@@ -16,7 +16,7 @@ Keyed = list[tuple[int, Any]]
 _LANE_BYTES = 1 << 25
 
 
-def build(pipeline: beam.Pipeline, job: Job) -> None:
+def build(pipeline: beam.Pipeline, job: PrepJob) -> None:
     # Dask keeps the number of partitions with which a chain starts.
     lanes = min(max(4, job.bytes // _LANE_BYTES), 512)
     chain = pipeline | "Start" >> beam.Create([(0, lane) for lane in range(lanes)], reshuffle=False)
@@ -30,7 +30,7 @@ def build(pipeline: beam.Pipeline, job: Job) -> None:
         )
 
 
-def _guarded(group: Any, work: Callable[[Step, Any], Keyed], job: Job, number: int) -> Keyed:
+def _guarded(group: Any, work: Callable[[Step, Any], Keyed], job: PrepJob, number: int) -> Keyed:
     retries.expect(job.folder)
     try:
         return work(job.steps[number], group[1])

@@ -13,7 +13,7 @@ from apache_beam.runners.runner import create_runner
 from data_prep.beam import dask, embedded
 from data_prep.beam.graph import build
 from data_prep.errors import InputError, RunError
-from data_prep.job import Job, Progress
+from data_prep.job import PrepJob, Progress
 from data_prep.shards.manifest import Manifest
 
 _EMBEDDED = "FnApiRunner"
@@ -22,7 +22,7 @@ _ALIASES = {"direct": _EMBEDDED, "dask": _DASK}
 
 
 def run(
-    job: Job, processes: int, options: Sequence[str], show: Callable[[Progress], None]
+    job: PrepJob, processes: int, options: Sequence[str], show: Callable[[Progress], None]
 ) -> Manifest:
     """`options` are Beam's own, and override the embedded runner's."""
     parsed = parse_options(options, processes)

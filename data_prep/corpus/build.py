@@ -12,13 +12,13 @@ from data_prep import seeds
 from data_prep.corpus import clean_tokens, dropped
 from data_prep.corpus.clean_tokens import WORD, Index
 from data_prep.corpus.pieces import Cleaner, Document, Samples
-from data_prep.corpus.stats import BAD, Accounts
+from data_prep.corpus.stats import BAD, CorpusStats
 from data_prep.filters import cleaning, dedup
 from data_prep.io import storage
 from data_prep.readers.base import Reading
 from data_prep.readers.sources import Source
 from data_prep.settings import CLEANING, READING, DataSettings
-from data_prep.steps import Board, Step
+from data_prep.steps import Step, WorkDir
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.encoder import load_encoder
 from data_prep.tokenizer.words import word_starts
@@ -46,8 +46,8 @@ class Corpus:
         return f"{seeds.derive(repr(made_of)):016x}"
 
     @cached_property
-    def board(self) -> Board:
-        return Board.within(self.folder, self.key)
+    def board(self) -> WorkDir:
+        return WorkDir.within(self.folder, self.key)
 
     @cached_property
     def _files(self) -> dict[str, int]:
@@ -170,7 +170,7 @@ class Corpus:
         return {"items": list(range(len(self.board.plan("match")["pieces"])))}
 
     def _sift(self, number: int) -> dict[str, Any]:
-        plan, accounts, samples = self.board.plan("match"), Accounts(), Samples()
+        plan, accounts, samples = self.board.plan("match"), CorpusStats(), Samples()
         documents = clean_tokens.read_documents(self.folder, piece := plan["pieces"][number])
         buckets = [self.board / f"{bucket}.copies" for bucket in plan["items"]]
         verdicts = dedup.verdicts(buckets, number, len(documents))
@@ -203,7 +203,7 @@ class Corpus:
             results += zip(
                 pieces, self.board.results("sift", list(range(len(pieces)))), strict=True
             )
-        accounts = Accounts(row for _, result in results for row in result["accounts"])
+        accounts = CorpusStats(row for _, result in results for row in result["accounts"])
         files: dict[str, dict[str, Any]] = {}
         lines: dict[int, int] = {}
         before: list[dict[int, int]] = []  # for each part, the lines of its files in earlier ones
@@ -236,12 +236,12 @@ class Corpus:
 
 
 @lru_cache(1)
-def _decoder(tokenizer: str, board: Board) -> Any:
+def _decoder(tokenizer: str, board: WorkDir) -> Any:
     return tokenizers.load_pipeline(tokenizer)
 
 
 @lru_cache(1)
-def _cleaner(tokenizer: str, board: Board, settings: str, seed: int) -> Cleaner:
+def _cleaner(tokenizer: str, board: WorkDir, settings: str, seed: int) -> Cleaner:
     data = DataSettings.model_validate_json(settings)
     evaluation = np.frombuffer(storage.read(board / "evaluation"), "<u8") if data.exclude else None
     starts = word_starts(_decoder(tokenizer, board), tokenizers.vocabulary(tokenizer).size)

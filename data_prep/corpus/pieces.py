@@ -7,7 +7,7 @@ import numpy as np
 
 from data_prep.corpus.clean_tokens import DOCUMENT, WORD
 from data_prep.corpus.sentences import mark_sentences
-from data_prep.corpus.stats import KEPT, Accounts
+from data_prep.corpus.stats import KEPT, CorpusStats
 from data_prep.filters import cleaning, dedup, words
 from data_prep.settings import DataSettings
 from data_prep.tokenizer.encoder import Encoder, Lossless
@@ -44,7 +44,7 @@ class Cleaned(NamedTuple):
     tokens: np.ndarray
     bands: list[np.ndarray]
     """Each document's MinHash keys, if near copies are looked for."""
-    accounts: Accounts
+    accounts: CorpusStats
     samples: Samples
 
 
@@ -58,7 +58,7 @@ class Cleaner:
 
     def __call__(self, documents: list[Document], languages: dict[int, str] | None) -> Cleaned:
         """Sentences are marked if each file's language is given."""
-        data, accounts, samples = self.data, Accounts(), Samples()
+        data, accounts, samples = self.data, CorpusStats(), Samples()
         kept, bands, dropped = [], [], []
         for document in documents:
             if data.repair:

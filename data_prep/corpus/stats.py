@@ -9,7 +9,7 @@ Row = tuple[int, str, int, int]
 """A file's number, an outcome, and the documents and tokens that had it."""
 
 
-class Accounts:
+class CorpusStats:
     def __init__(self, rows: Iterable[Row] = ()) -> None:
         self._counts: dict[int, dict[str, list[int]]] = {}
         for row in rows:

@@ -12,7 +12,7 @@ from data_prep import seeds
 from data_prep.corpus import clean_tokens
 from data_prep.corpus.clean_tokens import SENTENCE, WORD, Index
 from data_prep.corpus.sentences import mark_sentences
-from data_prep.corpus.stats import Accounts
+from data_prep.corpus.stats import CorpusStats
 from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.objectives import online
@@ -24,7 +24,7 @@ from data_prep.shards.packing import shard_count, shard_windows
 from data_prep.shards.stream import SPLITS, Extent, Stream, joined, sentence_lengths
 from data_prep.shards.tars import Shard, write_shard
 from data_prep.shards.windows import Listed, Strided, Windows, write_cuts
-from data_prep.steps import Board, Step
+from data_prep.steps import Step, WorkDir
 from data_prep.tokenizer.encoder import Lossless
 from data_prep.tokenizer.folder import PIECES
 
@@ -46,10 +46,10 @@ class Sharding:
     folder: str
 
     @cached_property
-    def board(self) -> Board:
+    def board(self) -> WorkDir:
         data = self.data.seq_len, self.data.holdout, self.data.language, self._copies, self.weights
         key = seeds.derive(repr((self.key, data, self.objective, self.seed, self.vocabulary)))
-        return Board.within(self.folder, f"{key:016x}")
+        return WorkDir.within(self.folder, f"{key:016x}")
 
     @property
     def _copies(self) -> int:
@@ -74,7 +74,7 @@ class Sharding:
         if finish_tokens:
             finish_tokens()
         index = self._index
-        summary = Accounts(index.accounts).summary(range(len(index.files)))
+        summary = CorpusStats(index.accounts).summary(range(len(index.files)))
         if (total := summary["kept"]["tokens"]) < 8:
             why = [f"{c['documents']:,} as {reason}" for reason, c in summary["dropped"].items()]
             raise InputError(
@@ -95,7 +95,7 @@ class Sharding:
         starts = documents["tokens"].cumsum(dtype=np.int64) - documents["tokens"]
         entries = np.array([index.files[file]["entry"] for file in documents["file"].tolist()], int)
         tokens = self._marked(piece, documents["tokens"].astype(np.int64), entries)
-        rules, accounts = selection.Rules(*plan["rules"]), Accounts()
+        rules, accounts = selection.Rules(*plan["rules"]), CorpusStats()
         runs: list[Run] = []
         choices = selection.choose(
             documents, kept, entries, rules, accounts, self.seed, "mix", piece
@@ -210,7 +210,7 @@ class Sharding:
             }
         rest = {"documents": documents - held["documents"], "tokens": tokens - held["tokens"]}
         splits = {"train": rest, "valid": held}
-        accounts = Accounts([*index.accounts, *plan["accounts"]])
+        accounts = CorpusStats([*index.accounts, *plan["accounts"]])
         return Manifest(
             documents=documents,
             tokens=tokens,
@@ -224,7 +224,7 @@ class Sharding:
             inputs=[self._input(entry, accounts, runs) for entry in range(len(index.paths))],
         )
 
-    def _input(self, entry: int, accounts: Accounts, runs: list[Run]) -> dict[str, Any]:
+    def _input(self, entry: int, accounts: CorpusStats, runs: list[Run]) -> dict[str, Any]:
         files = (n for n, file in enumerate(self._index.files) if file["entry"] == entry)
         described = {"path": self._index.paths[entry], **accounts.summary(files)}
         if not self.weights:

@@ -8,7 +8,7 @@ import numpy as np
 from data_prep import seeds
 from data_prep.corpus import clean_tokens
 from data_prep.corpus.clean_tokens import Index
-from data_prep.corpus.stats import KEPT, MIX, Accounts
+from data_prep.corpus.stats import KEPT, MIX, CorpusStats
 from data_prep.errors import InputError
 from data_prep.io import ranges
 
@@ -93,7 +93,7 @@ def choose(
     kept: np.ndarray,
     entries: np.ndarray,
     rules: Rules,
-    accounts: Accounts,
+    accounts: CorpusStats,
     *key: int | str,
 ) -> Iterator[Choice]:
     """Of one piece. What a mix leaves out goes into `accounts`."""

@@ -20,7 +20,7 @@ from pipeline.run import log
 from pipeline.run.folder import RunFolder
 from pipeline.stages.train import job_of
 from training import worker
-from training.job import Job
+from training.job import TrainJob
 
 WARM_UP = 2
 Result = dict[str, Any]
@@ -87,7 +87,7 @@ def _with_fixed_cores(cluster: ClusterSettings) -> ClusterSettings:
     return cluster.model_copy(update={"cores": nodes.most_cores(cluster.workers)})
 
 
-def trial_job(job: Job, batch_size: int, steps: int) -> Job:
+def trial_job(job: TrainJob, batch_size: int, steps: int) -> TrainJob:
     changes = {"batch_size": batch_size, "steps": WARM_UP + steps}
     return replace(job, train=job.train.model_copy(update=changes), init=None)
 

@@ -13,7 +13,7 @@ from data_prep.io import retries, scratch, storage
 from pipeline.launch import capacity
 
 if TYPE_CHECKING:
-    from cluster.supervisor import Course
+    from cluster.supervisor import SupervisedJob
 
 _STORAGE = ("AWS_", "FSSPEC_", "AZURE_STORAGE_", retries.PATIENCE)
 # These mean something on this machine only.
@@ -40,7 +40,7 @@ def joined(settings: ClusterSettings) -> Iterator[tuple[dict[str, str], str]]:
         raise InputError(str(error)) from None
 
 
-def supervise(course: "Course", settings: ClusterSettings, out: str) -> None:
+def supervise(course: "SupervisedJob", settings: ClusterSettings, out: str) -> None:
     settings = capacity.placement(settings)
     with joined(settings) as ray:
         try:
@@ -50,7 +50,11 @@ def supervise(course: "Course", settings: ClusterSettings, out: str) -> None:
 
 
 def _supervise(
-    course: "Course", settings: ClusterSettings, out: str, environment: dict[str, str], folder: str
+    course: "SupervisedJob",
+    settings: ClusterSettings,
+    out: str,
+    environment: dict[str, str],
+    folder: str,
 ) -> None:
     from cluster.supervisor import Supervisor
 

@@ -122,7 +122,7 @@ def fit(recipe: Recipe, run: RunFolder, display: Display) -> tuple[Recipe, TaskD
     if epochs := recipe.task.epochs:
         recipe = recipe.changed("train", steps=math.ceil(epochs * rows / recipe.train.batch_size))
     if "warmup_steps" not in recipe.train.model_fields_set:
-        warmup = run.recipe().train.warmup_steps if run.has_learnt else recipe.train.steps // 10
+        warmup = run.recipe().train.warmup_steps if run.has_trained else recipe.train.steps // 10
         recipe = recipe.changed("train", warmup_steps=warmup)
     return recipe, data
 

@@ -66,7 +66,7 @@ class RunFolder:
         return storage.exists(self / f"model/{CONFIG}")
 
     @property
-    def has_learnt(self) -> bool:
+    def has_trained(self) -> bool:
         root = self / "checkpoints"
         steps = reversed(checkpoints.steps_in(root))
         return self.has_model or any(checkpoints.is_complete(root, step) for step in steps)
@@ -109,7 +109,7 @@ class RunFolder:
         if recipe.data.input is None:
             data = recipe.data.model_copy(update={"input": stored.data.input})
             recipe = recipe.model_copy(update={"data": data})
-        locked = ("",) if self.has_learnt else _IN_SHARDS if self.has_shards else ()
+        locked = ("",) if self.has_trained else _IN_SHARDS if self.has_shards else ()
         old, new = stored.flat(), recipe.flat()
         changed = [
             f"{key} ({_shown(old.get(key))} there, {_shown(new.get(key))} here)"

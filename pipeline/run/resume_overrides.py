@@ -35,14 +35,14 @@ def history(run: RunFolder) -> list[dict[str, Any]]:
 
 def steer(recipe: Recipe, run: RunFolder, note: Callable[[str], None]) -> None:
     """Do and record what `recipe` asks. The same request again, as after a crash, does nothing."""
-    if not run.has_learnt:
+    if not run.has_trained:
         storage.remove(run / NAME)
     earlier, old, asked = (
         history(run),
         schedule(run),
         recipe.resume.model_dump(mode="json"),
     )
-    first = old.first_steps or (run.recipe() if run.has_learnt else recipe).train.steps
+    first = old.first_steps or (run.recipe() if run.has_trained else recipe).train.steps
     last_back = [entry["asked"] for entry in earlier if entry["went_back"]][-1:]
     back = recipe.resume.step if [asked] != last_back else None
     kept = tuple(change for change in old.changes if back is None or change.after < back)
@@ -93,7 +93,7 @@ def _starting_step(run: RunFolder, back: int | None, note: Callable[[str], None]
     if back is not None:
         run.checkpoint(back).verify()
         return back
-    saved = checkpoints.newest_sound(root, note)
+    saved = checkpoints.latest_valid(root, note)
     if run.has_model and not saved:
         raise InputError(
             f"{run.shown} has no checkpoint left to go on from. "

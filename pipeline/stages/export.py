@@ -69,7 +69,7 @@ def export_step(run: RunFolder, step: int | None, to: str, note: Callable[[str],
     if taken:
         raise InputError(f"--to {to} is there already and not empty. Choose a new folder.")
     root = run / "checkpoints"
-    saved = checkpoints.newest_sound(root, note) if step is None else run.checkpoint(step)
+    saved = checkpoints.latest_valid(root, note) if step is None else run.checkpoint(step)
     if not saved:
         raise InputError(f"{run.shown} has no checkpoint yet. Train it first.")
     storage.create(unfinished, b"")

@@ -18,7 +18,7 @@ from training.models import student
 
 def store_weights(recipe: Recipe, run: RunFolder, display: Display) -> None:
     source, arch = recipe.model.init or recipe.teacher, recipe.imported
-    if not (source and arch) or run.has_learnt:
+    if not (source and arch) or run.has_trained:
         return
     has_teacher = run.has_shards and imported.describe(run / "teacher", recipe.teacher)
     if recipe.teacher and not has_teacher:

@@ -10,7 +10,7 @@ from unittest import mock
 
 from data_prep import host, seeds
 from data_prep.errors import InputError
-from data_prep.job import Job, Progress
+from data_prep.job import PrepJob, Progress
 from data_prep.objectives.base import Vocabulary
 from data_prep.readers.sources import Source, find_files
 from data_prep.settings import CLEANING, READING
@@ -46,7 +46,7 @@ def prepare(
     else:
         vocabulary = tokenizer(recipe, run, sources, display)
     data, objective, seed = recipe.data, recipe.objective, recipe.seed
-    job = Job(
+    job = PrepJob(
         sources, data, objective, seed, run / "tokenizer", vocabulary, run / "shards", prepared
     )
     with display.bar("Shards") as update:
@@ -81,7 +81,7 @@ def tokenizer(
     made_of = settings, recipe.objective.name, recipe.objective.tags, reading, sources
     origin = f"{seeds.derive(repr(made_of)):016x}"
     found = tokenizers.describe(folder)
-    if not found or (found["origin"] != origin and not run.has_learnt):
+    if not found or (found["origin"] != origin and not run.has_trained):
         with display.bar("Tokenizer") as update:
             if settings.path:
                 draft = tokenizers.from_path(settings.path)

@@ -20,20 +20,20 @@ from pipeline.run.folder import RunFolder
 from pipeline.run.lease import Lease
 from training.checkpoint import checkpoints, imported
 from training.checkpoint.checkpoints import Checkpoint, DamagedError
-from training.checkpoint.coordinator import Ledger
-from training.job import Job, Place
+from training.checkpoint.coordinator import CheckpointCoordinator
+from training.job import TrainJob, WorkerContext
 from training.worker import work
 
 _READ_BYTES = 1 << 30
 """A larger checkpoint is checked by the workers as they load it, not by the driver before."""
 
 
-def job_of(recipe: Recipe, run: RunFolder, manifest: Manifest, resume: int = 0) -> Job:
+def job_of(recipe: Recipe, run: RunFolder, manifest: Manifest, resume: int = 0) -> TrainJob:
     arch, schedule = recipe.architecture(manifest.vocabulary), resume_overrides.schedule(run)
     known = imported.names(run / "init") if arch.source_layers else ()
     two_steps = known and "source_tokens" not in known  # a new encoder before a trained model
     frozen = recipe.task.frozen_share * (schedule.first_steps or recipe.train.steps)
-    return Job(
+    return TrainJob(
         arch=arch,
         objective=recipe.objective,
         train=recipe.train,
@@ -52,7 +52,7 @@ def job_of(recipe: Recipe, run: RunFolder, manifest: Manifest, resume: int = 0) 
 def train(recipe: Recipe, run: RunFolder, lease: Lease, display: Display) -> int:
     """Train what is left, and return the step of the newest checkpoint."""
     manifest = Manifest.load(run / "shards")
-    course = _Course(recipe, run, manifest, lease, display)
+    course = _Training(recipe, run, manifest, lease, display)
     if course.done:
         return course.saved
     manifest.verify(run / "shards")
@@ -77,7 +77,7 @@ def _note_passes(recipe: Recipe, manifest: Manifest, display: Display) -> None:
         )
 
 
-class _Course:
+class _Training:
     """A run's training, over as many groups of workers as it takes."""
 
     update: Update
@@ -87,7 +87,7 @@ class _Course:
     ) -> None:
         self._recipe, self._run, self._manifest = recipe, run, manifest
         self._lease, self._note = lease, display.note
-        self._ledger: Ledger | None = None
+        self._ledger: CheckpointCoordinator | None = None
         self._suspicious, self._held_out = False, ""
         self._resume = self._newest()
         self.stop = threading.Event()
@@ -105,7 +105,7 @@ class _Course:
             loaded = saved.step < self._recipe.train.last_step and not self._suspicious
             return loaded and sum(saved.files.values()) > _READ_BYTES
 
-        saved = checkpoints.newest_sound(self._run / "checkpoints", self._note, unread)
+        saved = checkpoints.latest_valid(self._run / "checkpoints", self._note, unread)
         goes_on = saved and saved.step < self._recipe.train.last_step
         if saved and goes_on and saved.shards != self._manifest.digest:
             raise InputError(
@@ -114,7 +114,7 @@ class _Course:
             )
         return saved.step if saved else 0
 
-    def begin(self, workers: int) -> Callable[[Place], None]:
+    def begin(self, workers: int) -> Callable[[WorkerContext], None]:
         self._lease.check()
         run, root = self._run, self._run / "checkpoints"
         if self._ledger:
@@ -127,7 +127,7 @@ class _Course:
         if self._resume:
             self._note(f"Resuming from step {self._resume}.")
         job = job_of(self._recipe, run, self._manifest, self._resume)
-        self._ledger = Ledger(job, run / "metrics.jsonl", self._manifest.digest)
+        self._ledger = CheckpointCoordinator(job, run / "metrics.jsonl", self._manifest.digest)
         events.record(run, "start", self._resume, workers=workers, zero=self._recipe.train.zero)
         return partial(work, replace(job, lease=self._lease.url))
 

@@ -2,12 +2,12 @@ from unittest import mock
 
 import pytest
 
-from cluster.monitor import Beat, Mailbox, News
+from cluster.monitor import Heartbeat, WorkerMonitor, WorkerStatus
 from cluster.nodes import Nodes
 
 
 def beat(rank, pulses=9, waiting=True, heard=100):
-    return Beat(rank, "host", 0, "node", pulses, f"in line {rank}", waiting, False, heard)
+    return Heartbeat(rank, "host", 0, "node", pulses, f"in line {rank}", waiting, False, heard)
 
 
 @pytest.mark.parametrize(
@@ -19,12 +19,12 @@ def beat(rank, pulses=9, waiting=True, heard=100):
     ],
 )
 def test_the_worker_that_hangs_is_named_and_not_those_that_wait_for_it(beats, doing):
-    news = News([], dict(enumerate(beats)), moved=40, now=100)
+    news = WorkerStatus([], dict(enumerate(beats)), moved=40, now=100)
     assert news.laggard() == (beats[1], doing)
 
 
 def test_a_worker_of_an_earlier_attempt_is_not_heard():
-    mailbox = Mailbox()
+    mailbox = WorkerMonitor()
     mailbox.open(1)
     mailbox.put(0, {"step": "old"})
     mailbox.put(1, {"step": "new"})
@@ -34,7 +34,7 @@ def test_a_worker_of_an_earlier_attempt_is_not_heard():
 
 
 def test_a_first_step_is_progress_before_any_beat_says_so():
-    mailbox = Mailbox()
+    mailbox = WorkerMonitor()
     with mock.patch("time.monotonic", return_value=1e12):
         mailbox.open(0)
         mailbox.put(0, {"step": 1})

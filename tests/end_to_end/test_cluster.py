@@ -103,7 +103,7 @@ def test_a_submitted_job_outlasts_its_nodes_and_learns_as_on_one(cluster):
     for event, following_it in pairwise(happened):
         if event["event"] in ("resize", "preemption"):
             assert following_it["step"] == event["step"]  # no step was lost
-    assert checkpoints.newest_sound(run / "checkpoints", print).step == len(metrics)
+    assert checkpoints.latest_valid(run / "checkpoints", print).step == len(metrics)
     said = following.communicate(timeout=60)[0]
     assert f"with a checkpoint of step {len(metrics)}" in said
 

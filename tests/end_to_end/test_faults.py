@@ -61,7 +61,7 @@ def test_notice_hangs_and_the_limit_on_failures(lacuna, tmp_path):
     assert second["step"] == notice["step"] == third["step"] > 5  # the notice lost no step
     assert "has hung for 4 s: its process does not respond; failure 1" in hang["text"]
     assert driver.returncode == 1 and stop["text"] in said
-    assert checkpoints.newest_sound(run / "checkpoints", print).step == len(lacuna.metrics("run"))
+    assert checkpoints.latest_valid(run / "checkpoints", print).step == len(lacuna.metrics("run"))
 
     driver = lacuna.start(*command, "cluster.workers=1", "cluster.max_failures=0")
     stepping(4)[0].kill()

@@ -80,9 +80,7 @@ def test_a_bad_file_is_named(tmp_path, content, message):
 
 def test_the_reference_page_is_current():
     stored = (ROOT / "docs/recipe-keys.md").read_text()
-    assert stored == reference.page(), (
-        "run: python -m pipeline.recipe.reference"
-    )
+    assert stored == reference.page(), "run: python -m pipeline.recipe.reference"
 
 
 @pytest.mark.parametrize(

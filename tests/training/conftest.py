@@ -11,8 +11,8 @@ from tests.support import prepare, small_recipe
 from tests.training.commands import Commands
 from tests.training.pool import Pool, run_loop
 from training.checkpoint import checkpoints
-from training.checkpoint.coordinator import Ledger
-from training.job import Job
+from training.checkpoint.coordinator import CheckpointCoordinator
+from training.job import TrainJob
 from training.trackers.metrics import read_metrics
 
 
@@ -42,7 +42,7 @@ def commands(tmp_path, pool, pieces):
 class Run:
     recipe: Recipe
     manifest: Manifest
-    job: Job
+    job: TrainJob
 
     @property
     def metrics(self):
@@ -53,11 +53,11 @@ class Run:
         return replace(self, job=job)
 
     def train(self, pool, function=run_loop, *arguments):
-        saved = checkpoints.newest_sound(self.job.checkpoints, print)
+        saved = checkpoints.latest_valid(self.job.checkpoints, print)
         job = replace(self.job, resume=saved.step if saved else 0)
         self.results = pool.call(function, job, *arguments)
         self.notes = self.results[0]
-        ledger = Ledger(job, self.metrics, self.manifest.digest)
+        ledger = CheckpointCoordinator(job, self.metrics, self.manifest.digest)
         for event in itertools.chain(*pool.events):
             ledger.receive(event)
         return self

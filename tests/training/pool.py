@@ -9,10 +9,10 @@ from training.distributed.group import joined
 
 
 @dataclass
-class Place:
+class WorkerContext:
     rank: int
-    workers: int
-    local_workers: int
+    world_size: int
+    local_world_size: int
     gpu: int | None
     store: str
     host: str = "127.0.0.1"
@@ -24,26 +24,26 @@ class Place:
     def emit(self, event):
         self.events.append(event)
 
-    def pulse(self):
+    def report_progress(self):
         pass
 
     def must_leave(self):
         return False
 
 
-def _serve(place, pipe):
+def _serve(context, pipe):
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     import torch
 
     torch.set_num_threads(1)
-    with joined(place) as device:
+    with joined(context) as device:
         while call := pipe.recv():
-            place.events.clear()
+            context.events.clear()
             try:
-                pipe.send((call[0](place, device, *call[1:]), None, place.events))
+                pipe.send((call[0](context, device, *call[1:]), None, context.events))
             except Exception as error:
                 error.add_note(traceback.format_exc())
-                pipe.send((None, error, place.events))
+                pipe.send((None, error, context.events))
 
 
 class Pool:
@@ -52,15 +52,15 @@ class Pool:
         self._pipes, self._processes, self.broken = [], [], False
         for rank in range(workers):
             ours, theirs = context.Pipe()
-            place = Place(rank, workers, workers, rank if on_gpus else None, store)
-            process = context.Process(target=_serve, args=(place, theirs))
+            context = WorkerContext(rank, workers, workers, rank if on_gpus else None, store)
+            process = context.Process(target=_serve, args=(context, theirs))
             process.start()
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)
 
     def call(self, function, *arguments):
-        """Each worker's `function(place, device, *arguments)`."""
+        """Each worker's `function(context, device, *arguments)`."""
         self.broken = True
         for pipe in self._pipes:
             pipe.send((function, *arguments))
@@ -81,9 +81,9 @@ class Pool:
             process.join()
 
 
-def run_loop(place, device, job):
+def run_loop(context, device, job):
     from training import loop
     from training.trainer import Trainer
 
-    loop.run(Trainer(job, place, device))
-    return [event["note"] for event in place.events if "note" in event]
+    loop.run(Trainer(job, context, device))
+    return [event["note"] for event in context.events if "note" in event]

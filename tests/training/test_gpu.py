@@ -58,13 +58,13 @@ def test_distilling_and_fine_tuning_are_as_on_a_cpu(commands, corpus):
         assert column(ours, "loss") == approx(column(expected, "loss"), abs=0.1)
 
 
-def watched(place, device, job):
+def watched(context, device, job):
     """The operators of a second step, and the lines at which it waits for the GPU."""
     from training.checkpoint import state
     from training.trainer import Trainer
 
-    trainer = Trainer(job, place, device)
-    state.restore(trainer.engine, job, place)
+    trainer = Trainer(job, context, device)
+    state.restore(trainer.engine, job, context)
     trainer.step(1, trainer.share(1))
     with torch.profiler.profile() as profile, warnings.catch_warnings(record=True) as waits:
         warnings.simplefilter("always")

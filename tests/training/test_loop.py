@@ -71,11 +71,11 @@ def test_an_offloaded_optimizer_follows_a_plain_loop(new_run, pool, zero, precis
     assert run.column("grad_norm") == approx(norms, rel=0.05)
 
 
-def run_with_fp16(place, device, job, function=run_loop, *arguments):
+def run_with_fp16(context, device, job, function=run_loop, *arguments):
     from deepspeed.accelerator import get_accelerator
 
     with mock.patch.object(get_accelerator(), "is_fp16_supported", return_value=True):
-        return function(place, device, job, *arguments)
+        return function(context, device, job, *arguments)
 
 
 @every_stage
@@ -100,7 +100,7 @@ def test_bf16_with_dropout_and_recomputing(new_run, pool, family, zero):
     assert run.column("loss") == approx(plain_loop(run)[0], abs=0.05)
 
 
-def run_with_broken_gradients(place, device, job, broken):
+def run_with_broken_gradients(context, device, job, broken):
     """The last worker alone gets a NaN."""
     from training.trainer import Trainer
 
@@ -111,12 +111,14 @@ def run_with_broken_gradients(place, device, job, broken):
         return step_of(self, number, share)
 
     def sums(self, inputs):
-        bad = now[0] in broken and place.rank == place.workers - 1 and torch.is_grad_enabled()
+        bad = (
+            now[0] in broken and context.rank == context.world_size - 1 and torch.is_grad_enabled()
+        )
         return sums_of(self, inputs) * (math.nan if bad else 1)
 
     with mock.patch.multiple(Trainer, step=step, _sums=sums):
         try:
-            return run_loop(place, device, job)
+            return run_loop(context, device, job)
         except RunError as error:
             return [str(error)]
 
@@ -140,9 +142,9 @@ def test_a_run_of_broken_gradients_stops_the_job(new_run, pool):
     assert "not finite in 5 steps in a row, up to step 7" in run.notes[0]
 
 
-def dropout_seeds(place, device, job):
+def dropout_seeds(context, device, job):
     with mock.patch("torch.manual_seed") as seed:
-        run_loop(place, device, job)
+        run_loop(context, device, job)
     return [call.args[0] for call in seed.call_args_list]
 
 
@@ -151,9 +153,9 @@ def test_no_two_workers_or_steps_share_a_dropout_seed(new_run, pool):
     assert len({*first, *second}) == 6
 
 
-def run_without_compiler(place, device, job):
+def run_without_compiler(context, device, job):
     with mock.patch.dict(os.environ, CXX="no-such-compiler"):
-        return run_loop(place, device, job)
+        return run_loop(context, device, job)
 
 
 def test_without_a_compiler_it_says_so_once(new_run, pool):

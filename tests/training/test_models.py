@@ -120,8 +120,6 @@ def test_a_large_model_is_exported_in_several_files(new_run, monkeypatch, tmp_pa
     arch = subject.run.job.arch
     weights = rough_weights(arch)
     huggingface.write_weights(FAMILIES["bart"], arch, weights.__getitem__, str(tmp_path))
-        FAMILIES["bart"], arch, rough_weights(arch).__getitem__, str(tmp_path)
-    )
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
 
 

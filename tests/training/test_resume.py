@@ -13,7 +13,7 @@ from data_prep.errors import InputError, RunError
 from data_prep.io.storage import NewerFormatError
 from tests.training.pool import run_loop
 from training.checkpoint import checkpoints
-from training.checkpoint.coordinator import Ledger
+from training.checkpoint.coordinator import CheckpointCoordinator
 from training.families import FAMILIES
 
 FEW = {"data.max_documents": 6, "data.holdout": 0.2, "data.noised_copies": 2}
@@ -95,23 +95,23 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, pool, dam
     with open(run.metrics, "a") as file:
         file.write('{"step": 7, "lo')
     notes = []
-    assert checkpoints.newest_sound(run.job.checkpoints, notes.append).step == 4
+    assert checkpoints.latest_valid(run.job.checkpoints, notes.append).step == 4
     assert "step-00000006" in notes[0]
     assert run.train(pool(2)).column("loss") == losses
-    assert checkpoints.newest_sound(run.job.checkpoints, print).step == 6
+    assert checkpoints.latest_valid(run.job.checkpoints, print).step == 6
 
 
 def test_with_every_checkpoint_damaged_nothing_starts_again(run):
     for step in (2, 4, 6):
         flip(folder(run, step) / "worker-00000.safetensors")
     with pytest.raises(InputError, match="no older one is sound"):
-        checkpoints.newest_sound(run.job.checkpoints, print)
+        checkpoints.latest_valid(run.job.checkpoints, print)
 
 
 def test_a_later_format_is_not_taken_for_damage(run):
     (folder(run, 6) / "checkpoint.json").write_text(json.dumps({"version": 99}))
     with pytest.raises(NewerFormatError, match="Upgrade"):
-        checkpoints.newest_sound(run.job.checkpoints, print)
+        checkpoints.latest_valid(run.job.checkpoints, print)
 
 
 def test_only_the_newest_are_kept(new_run, pool):
@@ -135,9 +135,9 @@ def test_saving_by_the_clock(new_run, pool):
     assert checkpoints.steps_in(always.train(pool(2)).job.checkpoints)[0] == 1
 
 
-def run_with_a_held_upload(place, device, job):
+def run_with_a_held_upload(context, device, job):
     """No file is finished before the last step has been taken."""
-    ended, crc, emit = threading.Event(), checkpoints._crc, place.emit
+    ended, crc, emit = threading.Event(), checkpoints._crc, context.emit
 
     def held(*arguments):
         assert ended.wait(60)
@@ -148,8 +148,8 @@ def run_with_a_held_upload(place, device, job):
         if event.get("step", {}).get("step") == job.train.steps:
             ended.set()
 
-    with mock.patch.object(checkpoints, "_crc", held), mock.patch.object(place, "emit", watching):
-        return run_loop(place, device, job)
+    with mock.patch.object(checkpoints, "_crc", held), mock.patch.object(context, "emit", watching):
+        return run_loop(context, device, job)
 
 
 def test_training_goes_on_during_a_save_which_holds_its_own_step(new_run, pool):
@@ -163,12 +163,12 @@ def test_a_checkpoint_counts_only_with_every_worker_s_part(new_run, pool):
     run = new_run("gpt2", steps=2)
     pool(2).call(run_loop, run.job)
     first, second = pool(2).events
-    ledger = Ledger(run.job, run.metrics, run.manifest.digest)
+    ledger = CheckpointCoordinator(run.job, run.metrics, run.manifest.digest)
     for event in first:
         ledger.receive(event)
     assert not checkpoints.is_complete(run.job.checkpoints, 2)
     ledger.receive(*second)
-    assert checkpoints.newest_sound(run.job.checkpoints, print).step == ledger.saved == 2
+    assert checkpoints.latest_valid(run.job.checkpoints, print).step == ledger.saved == 2
 
 
 def test_workers_whose_lease_is_gone_write_nothing(new_run, pool):
@@ -178,9 +178,9 @@ def test_workers_whose_lease_is_gone_write_nothing(new_run, pool):
     assert not list(folder(run, 2).glob("*.safetensors"))
 
 
-def run_to_its_error(place, device, job):
+def run_to_its_error(context, device, job):
     with pytest.raises(RunError) as error:
-        run_loop(place, device, job)
+        run_loop(context, device, job)
     return str(error.value)
 
 

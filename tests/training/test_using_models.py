@@ -10,7 +10,7 @@ import transformers
 from pytest import approx
 
 from data_prep.errors import InputError
-from data_prep.job import Job
+from data_prep.job import PrepJob
 from data_prep.readers.sources import find_sources
 from data_prep.settings import DataSettings
 from data_prep.shards.manifest import Manifest
@@ -34,7 +34,7 @@ from training.inference.generate import generate
 
 def exported(run):
     folder = RunFolder.at(run.recipe.out)
-    saved = checkpoints.newest_sound(run.job.checkpoints, print)
+    saved = checkpoints.latest_valid(run.job.checkpoints, print)
     export.export(folder.recipe(), folder, saved, folder / "model")
     return folder
 
@@ -51,7 +51,7 @@ def started_from(source, family, tmp_path, corpus, **settings):
     sources = find_sources(recipe.data, run.url, print)
     vocabulary = prepare.tokenizer(recipe, run, sources, display)
     parts = recipe.data, recipe.objective, 5, run / "tokenizer", vocabulary, run / "shards"
-    Job(sources, *parts).run_here()
+    PrepJob(sources, *parts).run_here()
     manifest = Manifest.load(run / "shards")
     return Run(recipe, manifest, job_of(recipe, run, manifest))
 

@@ -196,7 +196,7 @@ def is_complete(root: str, step: int) -> bool:
     return storage.exists(storage.join(folder_of(root, step), INDEX))
 
 
-def newest_sound(
+def latest_valid(
     root: str, note: Callable[[str], None], unread: Callable[[Checkpoint], bool] = lambda _: False
 ) -> Checkpoint | None:
     """The checkpoint to go on from. Each newer one that is unsound is named.

@@ -7,12 +7,12 @@ from typing import Any
 
 from training.checkpoint import checkpoints
 from training.checkpoint.checkpoints import Checkpoint, Stored
-from training.job import Job
+from training.job import TrainJob
 from training.trackers.metrics import Metrics
 
 
-class Ledger:
-    def __init__(self, job: Job, metrics: str, shards: str) -> None:
+class CheckpointCoordinator:
+    def __init__(self, job: TrainJob, metrics: str, shards: str) -> None:
         """`shards` is their digest."""
         self._job, self._shards = job, shards
         self._metrics = Metrics(metrics, job.resume)

@@ -13,12 +13,12 @@ from data_prep.io import storage
 from training.checkpoint import checkpoints
 from training.checkpoint.state import Progress
 from training.distributed.engine import Engine
-from training.job import Job, Place
+from training.job import TrainJob, WorkerContext
 
 
 class Saver:
-    def __init__(self, engine: Engine, job: Job, place: Place) -> None:
-        self._engine, self._job, self._place = engine, job, place
+    def __init__(self, engine: Engine, job: TrainJob, context: WorkerContext) -> None:
+        self._engine, self._job, self._context = engine, job, context
         self._thread = ThreadPoolExecutor(1, "saver")
         self._pending: Future[None] = self._thread.submit(lambda: None)
         self._last = time.monotonic()
@@ -43,13 +43,13 @@ class Saver:
         self._pending.result()  # one at a time, which bounds the local disk that it takes
         self._last = time.monotonic()
         folder = checkpoints.folder_of(self._job.checkpoints, progress.step)
-        finish = checkpoints.stage_pieces(folder, self._place.rank, self._pieces())
+        finish = checkpoints.stage_pieces(folder, self._context.rank, self._pieces())
         state = asdict(progress) | {"counters": self._engine.counters}
-        part = {"rank": self._place.rank, "workers": self._place.workers, "state": state}
+        part = {"rank": self._context.rank, "workers": self._context.world_size, "state": state}
         self._pending = self._thread.submit(self._send, finish, part)
 
     def _pieces(self) -> dict[str, tuple[int, np.ndarray]]:
-        rank, workers, pieces = self._place.rank, self._place.workers, {}
+        rank, workers, pieces = self._context.rank, self._context.world_size, {}
         for name, start, tensors in self._engine.pieces():
             low, high = 0, len(tensors["weight"])
             if not self._engine.stage:  # all workers hold the same, so each writes a part
@@ -62,4 +62,4 @@ class Saver:
     def _send(self, finish: Callable[[], Any], part: dict[str, Any]) -> None:
         if self._job.lease and not storage.exists(self._job.lease):
             raise RunError("another process has taken this run over")
-        self._place.emit({"saved": part | {"pieces": finish()}})
+        self._context.emit({"saved": part | {"pieces": finish()}})

@@ -6,7 +6,7 @@ import torch
 
 from training.checkpoint.checkpoints import Checkpoint
 from training.distributed.engine import Engine
-from training.job import Job, Place
+from training.job import TrainJob, WorkerContext
 from training.models.initial import initial_weight
 
 
@@ -17,12 +17,12 @@ class Progress:
     skipped: int = 0
 
 
-def restore(engine: Engine, job: Job, place: Place) -> Progress:
+def restore(engine: Engine, job: TrainJob, context: WorkerContext) -> Progress:
     saved = Checkpoint.open(job.checkpoints, job.resume) if job.resume else None
     first = Checkpoint.open(job.init, 0) if job.init and not saved else None
     shapes = job.arch.shapes()
     for name, start, tensors in engine.pieces():
-        place.pulse()
+        context.report_progress()
         count = len(tensors["weight"])
         if saved:
             for kind, tensor in tensors.items():

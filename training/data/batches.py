@@ -16,15 +16,15 @@ from training.tasks.base import Inputs, Task
 _AHEAD = 2
 
 
-class Share(NamedTuple):
+class LocalBatch(NamedTuple):
     micro_batches: list[Inputs]
     tally: Tensor
     """To be added up over the workers: each term's targets, the tokens, and a hash's halves."""
 
 
-def make_share(
+def make_local_batch(
     row_at: Callable[[int], Row], places: list[range], size: int, task: Task, pin: bool
-) -> Share:
+) -> LocalBatch:
     micro_batches = []
     tally = np.zeros(len(task.terms) + 3, np.int64)
     for part in places:
@@ -35,7 +35,7 @@ def make_share(
             tally[-2:] += _hash(place, row)
         inputs = {name: torch.from_numpy(array) for name, array in arrays.items()}
         micro_batches.append({k: t.pin_memory() for k, t in inputs.items()} if pin else inputs)
-    return Share(micro_batches, torch.from_numpy(tally))
+    return LocalBatch(micro_batches, torch.from_numpy(tally))
 
 
 def _hash(place: int, row: Row) -> np.ndarray:
@@ -49,9 +49,9 @@ def batch_hash(halves: list[int]) -> str:
     return "".join(f"{half % (1 << 32):08x}" for half in halves)
 
 
-def ahead(make: Callable[[int], Share], steps: Iterable[int]) -> Iterator[Share]:
+def prefetch(make: Callable[[int], LocalBatch], steps: Iterable[int]) -> Iterator[LocalBatch]:
     with ThreadPoolExecutor(1, "batches") as pool:
-        waiting: deque[Future[Share]] = deque()
+        waiting: deque[Future[LocalBatch]] = deque()
         for step in steps:
             waiting.append(pool.submit(make, step))
             if len(waiting) > _AHEAD:

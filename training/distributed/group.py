@@ -9,23 +9,23 @@ import torch
 import torch.distributed as dist
 
 from data_prep.io import scratch
-from training.job import Place
+from training.job import WorkerContext
 
 # The driver finds a worker that hangs. PyTorch would blame those that wait for it.
 _NEVER = timedelta(days=7)
 
 
 @contextmanager
-def joined(place: Place) -> Iterator[torch.device]:
+def joined(context: WorkerContext) -> Iterator[torch.device]:
     """Join the other workers, and yield this one's device."""
-    device = torch.device("cpu") if place.gpu is None else torch.device("cuda", place.gpu)
-    # DeepSpeed reads its place from the environment.
+    device = torch.device("cpu") if context.gpu is None else torch.device("cuda", context.gpu)
+    # DeepSpeed reads its rank from the environment.
     os.environ.update(
         DS_ACCELERATOR=device.type,
-        RANK=str(place.rank),
-        WORLD_SIZE=str(place.workers),
-        LOCAL_RANK=str(place.gpu or 0),
-        LOCAL_SIZE=str(place.local_workers),
+        RANK=str(context.rank),
+        WORLD_SIZE=str(context.world_size),
+        LOCAL_RANK=str(context.gpu or 0),
+        LOCAL_SIZE=str(context.local_world_size),
     )
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -33,9 +33,9 @@ def joined(place: Place) -> Iterator[torch.device]:
     with scratch.folder() as folder:
         dist.init_process_group(
             backend,
-            store=_store(place, folder),
-            rank=place.rank,
-            world_size=place.workers,
+            store=_store(context, folder),
+            rank=context.rank,
+            world_size=context.world_size,
             timeout=_NEVER,
         )
         yield device
@@ -43,12 +43,12 @@ def joined(place: Place) -> Iterator[torch.device]:
         dist.destroy_process_group()
 
 
-def _store(place: Place, folder: str) -> dist.Store:
-    if place.local_workers == place.workers:
+def _store(context: WorkerContext, folder: str) -> dist.Store:
+    if context.local_world_size == context.world_size:
         # A TCP store would listen on every interface, and ask DNS for each client's name.
-        return dist.FileStore(place.broadcast(os.path.join(folder, "store")), place.workers)
-    if place.rank:
-        return dist.TCPStore(*place.broadcast(None))
-    store = dist.TCPStore(place.host, 0, is_master=True, wait_for_workers=False)
-    place.broadcast((place.host, store.port))
+        return dist.FileStore(context.broadcast(os.path.join(folder, "store")), context.world_size)
+    if context.rank:
+        return dist.TCPStore(*context.broadcast(None))
+    store = dist.TCPStore(context.host, 0, is_master=True, wait_for_workers=False)
+    context.broadcast((context.host, store.port))
     return store

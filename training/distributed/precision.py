@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from data_prep.errors import InputError
-from training.job import Job
+from training.job import TrainJob
 from training.kernels import machine
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -23,7 +23,7 @@ def choose_precision(wanted: str, device: torch.device) -> str:
 
 
 def choose_compile(
-    job: Job, precision: str, device: torch.device, note: Callable[[str], None]
+    job: TrainJob, precision: str, device: torch.device, note: Callable[[str], None]
 ) -> bool:
     wanted = job.train.compile
     if wanted is False:

@@ -9,7 +9,7 @@ import torch
 
 from data_prep.errors import InputError
 from data_prep.io import scratch
-from data_prep.job import Job
+from data_prep.job import PrepJob
 from data_prep.objectives.base import Objective, Vocabulary
 from data_prep.objectives.masked import FullSentences
 from data_prep.objectives.permutation import Permutation
@@ -52,7 +52,7 @@ def score(name: str, data: DataSettings, display: Display) -> dict[str, Any]:
                 for text in texts
             )
         else:
-            job = Job(sources, data, objective, 0, tokenizer, vocabulary, f"{work}/shards")
+            job = PrepJob(sources, data, objective, 0, tokenizer, vocabulary, f"{work}/shards")
             scores = _as_in_training(model, job)
         total, targets = 0.0, 0
         with display.bar("Scoring") as update:
@@ -73,7 +73,7 @@ def _token_objective(objective: Objective) -> Objective:
     return objective
 
 
-def _as_in_training(model: Transformer, job: Job) -> Iterator[Score]:
+def _as_in_training(model: Transformer, job: PrepJob) -> Iterator[Score]:
     rows = Rows(job.folder, job.run_here(), job.objective, 0)
     task = pretraining_task(model.arch, job.objective, job.vocabulary, job.data.seq_len)
     size, device = max(1, _BATCH_TOKENS // job.data.seq_len), model.weights["tokens"].device

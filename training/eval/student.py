@@ -13,7 +13,7 @@ from training.checkpoint import imported
 from training.checkpoint.checkpoints import Checkpoint
 from training.data.order import Rows
 from training.inference import load
-from training.job import Job
+from training.job import TrainJob
 from training.models.transformer import Transformer
 from training.tasks.base import Inputs, Task, picked, tensors
 from training.tasks.choosing import own_task
@@ -23,7 +23,7 @@ _BATCH_TOKENS = 2048
 
 
 @torch.no_grad()
-def compare(job: Job, saved: Checkpoint) -> dict[str, Any]:
+def compare(job: TrainJob, saved: Checkpoint) -> dict[str, Any]:
     """The two take turns on each batch, so that a busy machine slows them alike."""
     assert job.teacher
     manifest = Manifest.load(job.shards)

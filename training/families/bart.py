@@ -8,7 +8,7 @@ from data_prep.objectives.base import Objective, Vocabulary
 from data_prep.objectives.mass import MaskedSpan
 from training.architecture import Architecture
 from training.families.base import Family, TaskClass, common
-from training.families.weight_mapping import Link, module
+from training.families.weight_mapping import WeightMapping, module
 from training.settings import ModelSettings
 
 
@@ -54,11 +54,11 @@ class Bart(Family):
             position_offset=2,
         )
 
-    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
-        yield Link("tokens", ("model.shared.weight",))
-        yield Link("source_tokens", ("model.source.embed_tokens.weight",))
+    def pretraining_links(self, arch: Architecture) -> Iterator[WeightMapping]:
+        yield WeightMapping("tokens", ("model.shared.weight",))
+        yield WeightMapping("source_tokens", ("model.source.embed_tokens.weight",))
         for stack, layers in arch.stacks.items():
-            yield Link(f"{stack}_positions", (f"model.{stack}.embed_positions.weight",))
+            yield WeightMapping(f"{stack}_positions", (f"model.{stack}.embed_positions.weight",))
             yield from module(f"{stack}_norm", f"model.{stack}.layernorm_embedding")
             for layer in range(layers):
                 ours, theirs = f"{stack}.{layer}", f"model.{stack}.layers.{layer}"

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from data_prep.objectives.base import Objective, Vocabulary
 from data_prep.tasks.head import Head, Style
 from training.architecture import Architecture
-from training.families.weight_mapping import Link, module
+from training.families.weight_mapping import WeightMapping, module
 from training.settings import ModelSettings
 
 Config = dict[str, Any]
@@ -66,9 +66,9 @@ class Family(ABC):
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture: ...
 
     @abstractmethod
-    def pretraining_links(self, arch: Architecture) -> Iterator[Link]: ...
+    def pretraining_links(self, arch: Architecture) -> Iterator[WeightMapping]: ...
 
-    def links(self, arch: Architecture) -> Iterator[Link]:
+    def links(self, arch: Architecture) -> Iterator[WeightMapping]:
         shapes, links = arch.shapes(), self.pretraining_links(arch)
         if arch.head and arch.outputs:
             names = self.task_classes[arch.head.task]

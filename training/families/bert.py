@@ -10,7 +10,7 @@ from data_prep.objectives.pairs import NextSentence, SentenceOrder
 from data_prep.tasks.head import Style
 from training.architecture import Architecture
 from training.families.base import Config, Family, TaskClass, common, encoder_classes
-from training.families.weight_mapping import Link, module
+from training.families.weight_mapping import WeightMapping, module
 from training.settings import ModelSettings
 
 _KEYS = {
@@ -48,12 +48,12 @@ class Bert(Family):
     def from_config(self, config: Config) -> Architecture:
         return replace(super().from_config(config), positions=config["max_position_embeddings"])
 
-    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
+    def pretraining_links(self, arch: Architecture) -> Iterator[WeightMapping]:
         yield from _embeddings("bert")
         yield from _layers("bert", arch)
         yield from module("head", "cls.predictions.transform.dense")
         yield from module("head_norm", "cls.predictions.transform.LayerNorm")
-        yield Link("output_bias", ("cls.predictions.bias",))
+        yield WeightMapping("output_bias", ("cls.predictions.bias",))
         yield from module("pooler", "bert.pooler.dense")
         yield from module("pair", "cls.seq_relationship")
 
@@ -77,12 +77,12 @@ class Roberta(Bert):
         arch, offset = super().from_config(config), config["pad_token_id"] + 1
         return replace(arch, positions=arch.positions - offset, position_offset=offset)
 
-    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
+    def pretraining_links(self, arch: Architecture) -> Iterator[WeightMapping]:
         yield from _embeddings("roberta")
         yield from _layers("roberta", arch)
         yield from module("head", "lm_head.dense")
         yield from module("head_norm", "lm_head.layer_norm")
-        yield Link("output_bias", ("lm_head.bias",))
+        yield WeightMapping("output_bias", ("lm_head.bias",))
 
 
 class Albert(Bert):
@@ -110,7 +110,7 @@ class Albert(Bert):
         arch = super().from_config(config)
         return replace(arch, share="all" if config["num_hidden_groups"] == 1 else "none")
 
-    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
+    def pretraining_links(self, arch: Architecture) -> Iterator[WeightMapping]:
         yield from _embeddings("albert")
         yield from module("embedding_up", "albert.encoder.embedding_hidden_mapping_in")
         parts = {
@@ -128,7 +128,7 @@ class Albert(Bert):
                 yield from module(ours, *(f"{group}.{part}" for part in theirs))
         yield from module("head", "predictions.dense")
         yield from module("head_norm", "predictions.LayerNorm")
-        yield Link("output_bias", ("predictions.bias",))
+        yield WeightMapping("output_bias", ("predictions.bias",))
         yield from module("pooler", "albert.pooler")
         yield from module("pair", "sop_classifier.classifier")
 
@@ -155,7 +155,7 @@ class Distilbert(Bert):
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
         return replace(super().architecture(model, vocabulary), segment_types=0, pair_head=False)
 
-    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
+    def pretraining_links(self, arch: Architecture) -> Iterator[WeightMapping]:
         yield from _embeddings("distilbert")
         for layer in range(arch.encoder_layers):
             ours, theirs = f"encoder.{layer}", f"distilbert.transformer.layer.{layer}"
@@ -167,7 +167,7 @@ class Distilbert(Bert):
             yield from module(f"{ours}.ffn_norm", f"{theirs}.output_layer_norm")
         yield from module("head", "vocab_transform")
         yield from module("head_norm", "vocab_layer_norm")
-        yield Link("output_bias", ("vocab_projector.bias",))
+        yield WeightMapping("output_bias", ("vocab_projector.bias",))
 
 
 def _groups(arch: Architecture) -> int:
@@ -175,14 +175,14 @@ def _groups(arch: Architecture) -> int:
     return 1 if arch.share == "all" else arch.encoder_layers
 
 
-def _embeddings(body: str) -> Iterator[Link]:
-    yield Link("tokens", (f"{body}.embeddings.word_embeddings.weight",))
-    yield Link("encoder_positions", (f"{body}.embeddings.position_embeddings.weight",))
-    yield Link("segments", (f"{body}.embeddings.token_type_embeddings.weight",))
+def _embeddings(body: str) -> Iterator[WeightMapping]:
+    yield WeightMapping("tokens", (f"{body}.embeddings.word_embeddings.weight",))
+    yield WeightMapping("encoder_positions", (f"{body}.embeddings.position_embeddings.weight",))
+    yield WeightMapping("segments", (f"{body}.embeddings.token_type_embeddings.weight",))
     yield from module("encoder_norm", f"{body}.embeddings.LayerNorm")
 
 
-def _layers(body: str, arch: Architecture) -> Iterator[Link]:
+def _layers(body: str, arch: Architecture) -> Iterator[WeightMapping]:
     for layer in range(arch.encoder_layers):
         ours, theirs = f"encoder.{layer}", f"{body}.encoder.layer.{layer}"
         qkv = (f"{theirs}.attention.self.{name}" for name in ("query", "key", "value"))

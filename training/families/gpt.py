@@ -7,7 +7,7 @@ from data_prep.objectives.base import Vocabulary
 from data_prep.objectives.causal import NextToken
 from training.architecture import Architecture
 from training.families.base import Config, Family, TaskClass, common, token_classes
-from training.families.weight_mapping import Link, module
+from training.families.weight_mapping import WeightMapping, module
 from training.settings import ModelSettings
 
 _KEYS = {
@@ -43,7 +43,7 @@ class Gpt2(Family):
             window=model.window,
         )
 
-    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
+    def pretraining_links(self, arch: Architecture) -> Iterator[WeightMapping]:
         yield from _outer("wte", "wpe", arch)
         for layer in range(arch.decoder_layers):
             ours, theirs = f"decoder.{layer}", f"transformer.h.{layer}"
@@ -67,7 +67,7 @@ class Gpt1(Gpt2):
         wide = model.ffn in (None, 4 * model.hidden)
         return None if wide else "GPT-1's model.ffn must be four times model.hidden, or null"
 
-    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
+    def pretraining_links(self, arch: Architecture) -> Iterator[WeightMapping]:
         yield from _outer("tokens_embed", "positions_embed", arch)
         yield from (
             link for link in super().pretraining_links(arch) if link.ours.startswith("decoder.")
@@ -100,25 +100,27 @@ class Gpt3(Gpt2):
         kinds = [("global", "local")[layer % 2] for layer in range(arch.decoder_layers)]
         return super().config(arch) | {"attention_layers": kinds, "attention_types": [[kinds, 1]]}
 
-    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
+    def pretraining_links(self, arch: Architecture) -> Iterator[WeightMapping]:
         yield from _outer("wte", "wpe", arch)
         for layer in range(arch.decoder_layers):
             ours, theirs = f"decoder.{layer}", f"transformer.h.{layer}"
             names = tuple(f"{theirs}.attn.attention.{x}_proj.weight" for x in "qkv")
             # That class does not scale its attention, so the scale goes into Q.
-            yield Link(f"{ours}.self_qkv_weight", names, scale=(arch.hidden // arch.heads) ** -0.5)
+            yield WeightMapping(
+                f"{ours}.self_qkv_weight", names, scale=(arch.hidden // arch.heads) ** -0.5
+            )
             yield from module(f"{ours}.self_out", f"{theirs}.attn.attention.out_proj")
             yield from _rest(ours, theirs, transposed=False)
 
 
-def _outer(tokens: str, positions: str, arch: Architecture) -> Iterator[Link]:
-    yield Link("tokens", (f"transformer.{tokens}.weight",))
-    yield Link("decoder_positions", (f"transformer.{positions}.weight",))
+def _outer(tokens: str, positions: str, arch: Architecture) -> Iterator[WeightMapping]:
+    yield WeightMapping("tokens", (f"transformer.{tokens}.weight",))
+    yield WeightMapping("decoder_positions", (f"transformer.{positions}.weight",))
     if arch.stack_norm:
         yield from module("decoder_norm", "transformer.ln_f")
 
 
-def _rest(ours: str, theirs: str, transposed: bool) -> Iterator[Link]:
+def _rest(ours: str, theirs: str, transposed: bool) -> Iterator[WeightMapping]:
     yield from module(f"{ours}.self_norm", f"{theirs}.ln_1")
     yield from module(f"{ours}.ffn_norm", f"{theirs}.ln_2")
     yield from module(f"{ours}.ffn_in", f"{theirs}.mlp.c_fc", transposed=transposed)

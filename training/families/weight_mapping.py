@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Link(NamedTuple):
+class WeightMapping(NamedTuple):
     """One of our weights is theirs, stacked along the first axis."""
 
     ours: str
@@ -18,13 +18,13 @@ class Link(NamedTuple):
     """The first of theirs is ours times this."""
 
 
-def module(ours: str, *theirs: str, transposed: bool = False) -> Iterator[Link]:
+def module(ours: str, *theirs: str, transposed: bool = False) -> Iterator[WeightMapping]:
     """A linear layer's or a norm's weight and bias."""
-    yield Link(f"{ours}_weight", tuple(f"{name}.weight" for name in theirs), transposed)
-    yield Link(f"{ours}_bias", tuple(f"{name}.bias" for name in theirs))
+    yield WeightMapping(f"{ours}_weight", tuple(f"{name}.weight" for name in theirs), transposed)
+    yield WeightMapping(f"{ours}_bias", tuple(f"{name}.bias" for name in theirs))
 
 
-def to_theirs(link: Link, weight: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
+def to_theirs(link: WeightMapping, weight: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
     parts = np.split(weight(link.ours), len(link.theirs))
     if link.scale != 1:
         parts[0] = parts[0] * link.scale
@@ -32,7 +32,9 @@ def to_theirs(link: Link, weight: Callable[[str], np.ndarray]) -> dict[str, np.n
     return {n: p.reshape(link.shape or p.shape) for n, p in zip(link.theirs, parts, strict=True)}
 
 
-def to_ours(link: Link, weight: Callable[[str], np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+def to_ours(
+    link: WeightMapping, weight: Callable[[str], np.ndarray], shape: tuple[int, ...]
+) -> np.ndarray:
     each = (shape[0] // len(link.theirs), *shape[1:])
     parts = [
         weight(name).reshape(each[::-1]).T if link.transposed else weight(name).reshape(each)

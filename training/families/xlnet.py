@@ -7,7 +7,7 @@ from data_prep.objectives.base import Vocabulary
 from data_prep.objectives.permutation import Permutation
 from training.architecture import Architecture
 from training.families.base import Config, Family, TaskClass, common, encoder_classes
-from training.families.weight_mapping import Link, module
+from training.families.weight_mapping import WeightMapping, module
 from training.settings import ModelSettings
 
 UNLIMITED = 1 << 20
@@ -47,23 +47,27 @@ class Xlnet(Family):
     def from_config(self, config: Config) -> Architecture:
         return replace(super().from_config(config), positions=UNLIMITED)
 
-    def pretraining_links(self, arch: Architecture) -> Iterator[Link]:
+    def pretraining_links(self, arch: Architecture) -> Iterator[WeightMapping]:
         hidden, heads = arch.hidden, (arch.heads, arch.hidden // arch.heads)
-        yield Link("tokens", ("transformer.word_embedding.weight",))
-        yield Link("query", ("transformer.mask_emb",), shape=(1, 1, hidden))
-        yield Link("output_bias", ("lm_loss.bias",))
+        yield WeightMapping("tokens", ("transformer.word_embedding.weight",))
+        yield WeightMapping("query", ("transformer.mask_emb",), shape=(1, 1, hidden))
+        yield WeightMapping("output_bias", ("lm_loss.bias",))
         for layer in range(arch.encoder_layers):
             ours, theirs = f"encoder.{layer}", f"transformer.layer.{layer}"
             attention = f"{theirs}.rel_attn"
             for name in ("q", "kv", "r"):
                 names = tuple(f"{attention}.{letter}" for letter in name)
-                yield Link(f"{ours}.self_{name}_weight", names, True, (hidden, *heads))
-            yield Link(f"{ours}.self_out_weight", (f"{attention}.o",), shape=(hidden, *heads))
+                yield WeightMapping(f"{ours}.self_{name}_weight", names, True, (hidden, *heads))
+            yield WeightMapping(
+                f"{ours}.self_out_weight", (f"{attention}.o",), shape=(hidden, *heads)
+            )
             for name, letter in {"content": "w", "position": "r", "segment": "s"}.items():
-                yield Link(
+                yield WeightMapping(
                     f"{ours}.self_{name}_bias", (f"{attention}.r_{letter}_bias",), shape=heads
                 )
-            yield Link(f"{ours}.self_segments", (f"{attention}.seg_embed",), shape=(2, *heads))
+            yield WeightMapping(
+                f"{ours}.self_segments", (f"{attention}.seg_embed",), shape=(2, *heads)
+            )
             yield from module(f"{ours}.self_norm", f"{attention}.layer_norm")
             yield from module(f"{ours}.ffn_in", f"{theirs}.ff.layer_1")
             yield from module(f"{ours}.ffn_out", f"{theirs}.ff.layer_2")

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from training.models.transformer import Transformer
-from training.nn.block import Past
+from training.nn.block import KVCache
 
 
 class _Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):
@@ -27,7 +27,7 @@ class _Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):
         first = cache.get_seq_length()
         positions = torch.arange(first, first + input_ids.shape[1], device=input_ids.device)
         pasts = [
-            Past(partial(cache.update, layer_idx=layer), encoded)
+            KVCache(partial(cache.update, layer_idx=layer), encoded)
             for layer, encoded in enumerate(self._encoded)
         ]
         states = self.model.decode(input_ids, *self._source, positions, pasts=pasts)

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from training.architecture import Architecture, Shapes, Stack
 from training.kernels import vocabulary
 from training.kernels.dropout import dropout
-from training.nn.block import Context, Past, Weights, activate, block, normalize, project
+from training.nn.block import Context, KVCache, Weights, activate, block, normalize, project
 from training.nn.packing import Packing, pack, packing_of, unpack
 from training.nn.relative import relate
 
@@ -89,7 +89,7 @@ class Transformer(_Owner):
         encoded_mask: Tensor | None = None,
         positions: Tensor | None = None,
         mask: Tensor | None = None,
-        pasts: Sequence[Past] = (),
+        pasts: Sequence[KVCache] = (),
     ) -> Tensor:
         """Padding comes last, where no earlier token sees it, so `mask` only saves work."""
         arch, packing, other = self.arch, self._packing(mask), self._packing(encoded_mask)

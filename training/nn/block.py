@@ -16,7 +16,7 @@ from training.nn.relative import Relative, relative_attention
 Weights = dict[str, Tensor]
 
 
-class Past(NamedTuple):
+class KVCache(NamedTuple):
     """What a decoder layer keeps from one generated token to the next."""
 
     extend: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -40,7 +40,7 @@ class Context(NamedTuple):
     """That of the layer's input."""
     other_packing: Packing | None = None
     """That of `keys` or `encoded`."""
-    past: Past | None = None
+    past: KVCache | None = None
 
 
 def project(x: Tensor, weights: Weights, name: str) -> Tensor:

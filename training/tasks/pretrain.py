@@ -58,7 +58,7 @@ class _Pretraining:
         return MicroBatch(arrays, counts, sum(len(row["original"]) for row in rows))
 
 
-class NextTokens(_Pretraining):
+class CausalLM(_Pretraining):
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
         inputs, targets = self._pairs(rows)
         width = width_of(inputs, self.seq_len)
@@ -70,7 +70,7 @@ class NextTokens(_Pretraining):
         return model.decode(inputs["ids"], mask=inputs.get("mask"))
 
 
-class Rewriting(_Pretraining):
+class Seq2SeqLM(_Pretraining):
     """The decoder produces the target from the encoded input."""
 
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
@@ -95,7 +95,7 @@ class Rewriting(_Pretraining):
         return model.decode(inputs["decoder_ids"], encoded, mask, positions, own)
 
 
-class Unmasking(_Pretraining):
+class MaskedLM(_Pretraining):
     """The encoder predicts in place. The last layer works only where something is predicted."""
 
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
@@ -121,7 +121,7 @@ class Unmasking(_Pretraining):
         return model.encode(inputs["ids"], *map(inputs.get, ("mask", "segments", "wanted")))
 
 
-class UnmaskingEverywhere(Unmasking):
+class UnmaskingEverywhere(MaskedLM):
     """With states at the `others` too: the tokens that are no targets."""
 
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
@@ -172,6 +172,6 @@ def pretraining_task(
     everywhere: bool = False,
 ) -> Task:
     if not arch.decoder_layers:
-        unmasking = UnmaskingEverywhere if everywhere else Unmasking
+        unmasking = UnmaskingEverywhere if everywhere else MaskedLM
         return (Permuting if arch.relative else unmasking)(objective, vocabulary, seq_len)
-    return (Rewriting if arch.encoder_layers else NextTokens)(objective, vocabulary, seq_len)
+    return (Seq2SeqLM if arch.encoder_layers else CausalLM)(objective, vocabulary, seq_len)
