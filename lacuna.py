@@ -80,7 +80,7 @@ def _main() -> None:
     sys.path.insert(0, home)
     from pipeline.cli.app import main
 
-    main()
+    main(__version__)
 
 
 if __name__ == "__main__":

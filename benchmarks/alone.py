@@ -8,7 +8,7 @@ from typing import Any
 @dataclass
 class Alone:
     gpu: int | None = None
-    emit: Callable[[dict[str, Any]], None] = lambda _: None
+    emit: Callable[..., None] = lambda event, is_step=False: None
     broadcast: Callable[[Any], Any] = lambda value: value
     rank: int = 0
     world_size: int = 1

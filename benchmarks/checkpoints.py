@@ -20,9 +20,10 @@ from benchmarks.alone import Alone
 from data_prep.io import storage
 from data_prep.shards.manifest import Manifest
 from pipeline.diagnostics.synthetic import write_synthetic_shards
-from pipeline.recipe.schema import Recipe, load
+from pipeline.recipe.schema import Recipe
+from pipeline.resolve.defaults import load
+from pipeline.resolve.settings import Training
 from pipeline.run.folder import RunFolder
-from pipeline.stages.train import job_of
 from training.data.order import Rows
 from training.distributed.group import joined
 
@@ -55,7 +56,7 @@ def finding_a_batch(recipe: Recipe) -> dict[str, float]:
 
 def saving(recipe: Recipe, url: str) -> dict[str, float]:
     context, run = Alone(), RunFolder.at(recipe.out)
-    job = job_of(recipe, run, Manifest.load(run / "shards"))
+    job = Training.of(recipe).job(run, Manifest.load(run.shards))
     with joined(context) as device:
         from training.checkpoint import state
         from training.checkpoint.saver import Saver
@@ -98,7 +99,7 @@ def main() -> None:
     url = storage.join(arguments.url, f"benchmark-{os.getpid()}")
     with tempfile.TemporaryDirectory() as out:
         recipe = load(arguments.recipe, [f"out={out}", "train.batch_size=32"])
-        write_synthetic_shards(recipe, f"{recipe.out}/shards")
+        write_synthetic_shards(Training.of(recipe), f"{recipe.out}/shards")
         try:
             print(json.dumps(finding_a_batch(recipe) | saving(recipe, url)))
         finally:

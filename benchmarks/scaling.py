@@ -25,10 +25,12 @@ from pipeline.diagnostics import plan, scale
 from pipeline.diagnostics.synthetic import write_synthetic_shards
 from pipeline.launch import ray_workers
 from pipeline.launch.capacity import ALLOCATOR
-from pipeline.recipe.schema import Recipe, load
+from pipeline.recipe.schema import Recipe
+from pipeline.resolve.defaults import load
+from pipeline.resolve.run import preview
+from pipeline.resolve.settings import Training
 from pipeline.run import log
 from pipeline.run.folder import RunFolder
-from pipeline.stages.train import job_of
 from training import worker
 from training.job import TrainJob
 
@@ -60,8 +62,10 @@ def _recipe(out: str, name: str, *words: str) -> Recipe:
 
 def _job(recipe: Recipe, steps: int) -> TrainJob:
     run = RunFolder.at(recipe.out)
-    manifest = Manifest.load(run / "shards") if run.has_shards else None
-    job = job_of(recipe, run, manifest or write_synthetic_shards(recipe, run / "shards"))
+    manifest = Manifest.load(run.shards) if run.has_shards else None
+    job = Training.of(recipe).job(
+        run, manifest or write_synthetic_shards(Training.of(recipe), run.shards)
+    )
     return scale.trial_job(job, recipe.train.batch_size, steps)
 
 
@@ -143,7 +147,7 @@ def memory(out: str, ray: Any) -> Iterator[Figures]:
     for size, words in _SIZES.items():
         for zero in (1, 3):
             recipe = _recipe(f"{out}/{size}", *words, "cluster.workers=2", f"train.zero={zero}")
-            planned = plan.plan(recipe, "cpu")["chosen"]["memory_bytes"] >> 20
+            planned = plan.plan(*preview(recipe), "cpu")["chosen"]["memory_bytes"] >> 20
             measured = _trial(recipe, 1, ray)["peak_bytes"] >> 20
             ratio = round(planned / measured, 2)
             yield {"size": size, "zero": zero, "plan_mb": planned, "mb": measured, "ratio": ratio}

@@ -13,8 +13,8 @@ from benchmarks.alone import Alone
 from data_prep.objectives.base import Vocabulary
 from data_prep.shards.manifest import Manifest
 from pipeline.recipe.schema import Recipe
+from pipeline.resolve.settings import Training
 from pipeline.run.folder import RunFolder
-from pipeline.stages.train import job_of
 from training.architecture import Architecture
 from training.data.order import Rows
 from training.export.huggingface import config_of
@@ -48,12 +48,12 @@ def lacuna(recipe: Recipe, pipe: Connection) -> None:
 
     run, turns = RunFolder.at(recipe.out), _Turns(pipe)
 
-    def emit(event: dict[str, Any]) -> None:
-        if record := event.get("step"):
-            turns.next(record=record)
+    def emit(event: Any, is_step: bool = False) -> None:
+        if is_step:
+            turns.next(record=event.record)
 
     context = Alone(0 if torch.cuda.is_available() else None, emit)
-    work(job_of(recipe, run, Manifest.load(run / "shards")), context)
+    work(Training.of(recipe).job(run, Manifest.load(run.shards)), context)
 
 
 def _model(recipe: Recipe, arch: Architecture, vocabulary: Vocabulary) -> Any:
@@ -68,8 +68,10 @@ def _model(recipe: Recipe, arch: Architecture, vocabulary: Vocabulary) -> Any:
 def _model_and_batches(recipe: Recipe) -> tuple[Any, Rows, Callable[..., Any]]:
     from benchmarks.peer import peer_batch
 
-    manifest = Manifest.load(shards := RunFolder.at(recipe.out) / "shards")
-    model = _model(recipe, recipe.architecture(manifest.vocabulary), manifest.vocabulary)
+    manifest = Manifest.load(shards := RunFolder.at(recipe.out).shards)
+    model = _model(
+        recipe, Training.of(recipe).architecture(manifest.vocabulary), manifest.vocabulary
+    )
     collate = partial(peer_batch, model.config.model_type, recipe.objective, manifest.vocabulary)
     return model, Rows(shards, manifest, recipe.objective, recipe.seed), collate
 

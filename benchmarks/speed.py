@@ -21,7 +21,9 @@ import torch
 from benchmarks import sides
 from pipeline.diagnostics.synthetic import write_synthetic_shards
 from pipeline.launch.capacity import ALLOCATOR
-from pipeline.recipe.schema import Recipe, load
+from pipeline.recipe.schema import Recipe
+from pipeline.resolve.defaults import load
+from pipeline.resolve.settings import Training
 from training.checkpoint import imported
 from training.checkpoint.imported import Described
 from training.distributed.precision import choose_precision
@@ -72,7 +74,7 @@ def _start(side: Callable[[Recipe, Connection], None], recipe: Recipe, tuned: bo
 def _with_teacher(recipe: Recipe) -> Recipe:
     """A BERT of twice the layers, with random weights."""
     bert = recipe.changed("model", family="bert", layers=2 * recipe.model.layers)
-    arch = bert.architecture(recipe.expected_vocabulary)
+    arch = Training.of(bert).architecture(Training.of(recipe).expected_vocabulary)
     weights = {name: initial_weight(arch, name, shape, 1) for name, shape in arch.shapes().items()}
     imported.store(f"{recipe.out}/teacher", "random", Described("bert", arch), weights)
     return recipe.model_copy(update={"imported_teacher": arch})
@@ -84,7 +86,7 @@ def _step(side: Connection) -> _Report:
 
 
 def measure(recipe: Recipe, steps: int, peer_has: str) -> _Report:
-    write_synthetic_shards(recipe, f"{recipe.out}/shards")
+    write_synthetic_shards(Training.of(recipe), f"{recipe.out}/shards")
     side: Callable[..., None] = partial(sides.transformers, has=peer_has)
     if recipe.model.family == "distilbert":
         recipe, side = _with_teacher(recipe), sides.plain_distillation
@@ -105,7 +107,10 @@ def measure(recipe: Recipe, steps: int, peer_has: str) -> _Report:
         seconds = statistics.median(turn["seconds"] for turn in turns)
         report[name] = {"tokens_per_s": round(tokens / seconds), "peak_mb": turns[-1]["peak"] >> 20}
     waited = sum(r["data_wait_s"] for r in unbroken) / sum(r["step_s"] for r in unbroken)
-    arch, teacher = recipe.architecture(recipe.expected_vocabulary), recipe.teacher_in("")
+    arch, teacher = (
+        Training.of(recipe).architecture(Training.of(recipe).expected_vocabulary),
+        Training.of(recipe).teacher,
+    )
     flops = costs.flops_per_token(arch, recipe.objective, recipe.data.seq_len, teacher)
     speed = statistics.median(record["tokens_per_s"] for record in unbroken)
     return report | {

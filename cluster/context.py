@@ -48,8 +48,8 @@ class WorkerContext:
     def broadcast(self, value: Any) -> Any:
         return broadcast_from_rank_zero(value)
 
-    def emit(self, event: Event) -> None:
-        self._mailbox.put.remote(self._attempt, event)
+    def emit(self, event: Event, is_step: bool = False) -> None:
+        self._mailbox.put.remote(self._attempt, event, is_step)
 
     def report_progress(self) -> None:
         self._pulses += 1

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-Event = dict[str, Any]
+Event = Any
 
 
 @dataclass
@@ -51,10 +51,10 @@ class WorkerMonitor:
     def open(self, attempt: int) -> None:
         self._attempt, self._news, self._leave = attempt, WorkerStatus(), False
 
-    def put(self, attempt: int, event: Event) -> None:
+    def put(self, attempt: int, event: Event, is_step: bool = False) -> None:
         if attempt == self._attempt:
             self._news.events.append(event)
-            self._news.stepped |= "step" in event
+            self._news.stepped |= is_step
             self._news.moved = time.monotonic()  # it may come before the beat that would say so
 
     def beat(self, attempt: int, beat: Heartbeat) -> bool:

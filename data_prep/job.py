@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from data_prep.corpus import clean_tokens
 from data_prep.corpus.build import Corpus
 from data_prep.corpus.clean_tokens import Index
 from data_prep.errors import InputError, RunError
@@ -13,7 +14,7 @@ from data_prep.readers.sources import Source, expand
 from data_prep.settings import DataSettings
 from data_prep.shards.build import Sharding
 from data_prep.shards.manifest import Manifest
-from data_prep.steps import WORK, Step
+from data_prep.steps import Step
 from data_prep.tokenizer import folder as tokenizers
 
 
@@ -61,9 +62,9 @@ class PrepJob:
             self.folder,
         )
         if self.steps:  # making this plan is what finishes the tokens
-            storage.remove(self._sharding.board / "done/plan-select")
+            self._sharding.board.forget("done/plan-select")
         self.steps += self._sharding.begin(finish)
-        storage.remove(self._error)
+        self._sharding.board.forget("error")
         return self.steps
 
     def _corpus(self, run: str) -> Corpus:
@@ -117,9 +118,6 @@ class PrepJob:
         manifest = self._sharding.manifest()
         manifest.verify_sizes(self.folder)
         if not self.prepared:
-            storage.remove(storage.join(self._tokens, WORK))
-            storage.remove_partials(self._tokens)
-        storage.remove_partials(self.folder)  # of a worker that died and was replaced
+            clean_tokens.FOLDER.finish(self._tokens)
         manifest.save(self.folder)
-        storage.remove(storage.join(self.folder, WORK))
         return manifest

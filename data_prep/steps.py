@@ -4,6 +4,7 @@ Bulk data stays in storage. Each item leaves a marker with its result, so it may
 progress can be watched from outside, and a restarted job skips it.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,11 @@ from typing import Any
 from data_prep.io import ranges, storage
 
 WORK = ".work"
+
+
+def has_work_files(folder: str) -> bool:
+    """Whether a preparation was begun in a folder, and has not finished."""
+    return any(re.fullmatch("[0-9a-f]{16}", key) for key in storage.names(f"{folder}/{WORK}"))
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,9 @@ class WorkDir:
     def once(self, name: str, work: Callable[[], Any]) -> None:
         if not storage.exists(marker := self / f"done/{name}"):
             storage.write_json(marker, work())
+
+    def forget(self, name: str) -> None:
+        storage.remove(self / name)  # noqa: TID251 - this folder is named by a hash of our own
 
     def result(self, name: str) -> Any:
         return storage.read_json(self / f"done/{name}")

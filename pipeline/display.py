@@ -17,11 +17,11 @@ _LINE_EVERY_S = 10
 
 
 class Display:
-    def __init__(self) -> None:
+    def __init__(self, quiet: bool = False) -> None:
         # A copy of stderr, which stays the user's when the original is redirected.
         file = os.fdopen(os.dup(2), "w", errors="backslashreplace")
         self._console = Console(
-            file=file, markup=False, emoji=False, highlight=False, soft_wrap=True
+            file=file, markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet
         )
 
     def note(self, text: str) -> None:

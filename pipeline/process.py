@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NoReturn
 
 from data_prep.errors import InputError, RunError
@@ -20,6 +21,8 @@ from data_prep.io.secrets import hidden
 _STDOUT, _STDERR = os.dup(1), os.dup(2)
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _reasons: list[str] = []
+PROGRAM = str(Path(__file__).parent.parent / "lacuna.py")
+"""The script that starts a command, in a clone and in a wheel alike."""
 PARENT, STAGE = "LACUNA_PARENT", "LACUNA_STAGE"
 """Set for a command whose caller waits for its answer; and whose caller also shows its error."""
 
@@ -37,7 +40,7 @@ def run_command(command: Callable[[], None], as_json: bool) -> NoReturn:
     interrupt_on_signals()
     if parent := os.environ.pop(PARENT, None):
         threading.Thread(target=_follow, args=[int(parent)], daemon=True).start()
-    status, message = _outcome(command)
+    status, message = outcome(command)
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     with suppress(OSError):
@@ -90,7 +93,8 @@ def is_disk_error(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in full
 
 
-def _outcome(command: Callable[[], None]) -> tuple[int, str | None]:
+def outcome(command: Callable[[], None]) -> tuple[int, str | None]:
+    """Run a command, and return its exit status and its error message."""
     goes_on = "The same command goes on from what was finished."
     try:
         command()

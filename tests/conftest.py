@@ -48,3 +48,29 @@ def s3(s3_server):
     s3_server.url = f"s3://{BUCKET}/{uuid.uuid4().hex}"
     yield s3_server
     s3_server.relay.mend()
+
+
+@pytest.fixture(scope="session")
+def pool(tmp_path_factory):
+    from tests.training.pool import Pool
+
+    pools = {}
+
+    def get(workers, on_gpus=False):
+        key = workers, on_gpus
+        if key in pools and pools[key].broken:
+            pools.pop(key).close()
+        if key not in pools:
+            pools[key] = Pool(workers, str(tmp_path_factory.mktemp("group") / "store"), on_gpus)
+        return pools[key]
+
+    yield get
+    for each in pools.values():
+        each.close()
+
+
+@pytest.fixture
+def commands(tmp_path, pool, pieces):
+    from tests.training.commands import Commands
+
+    return Commands(tmp_path, pool, pieces)

@@ -6,8 +6,9 @@ from pathlib import Path
 from data_prep.job import PrepJob
 from data_prep.readers.sources import find_sources
 from data_prep.tokenizer import folder as tokenizers
-from pipeline.recipe import schema as recipes
+from pipeline.resolve import defaults
 from pipeline.run.folder import RunFolder
+from pipeline.run.provenance import Provenance
 
 ROOT = Path(__file__).parent.parent
 SMALL = {
@@ -34,7 +35,10 @@ def words(settings):
 def small_recipe(family, settings):
     own = {"gpt3": {"model.window": 5}, "albert": {"model.embedding": 10}}.get(family, {})
     name = "roberta" if family == "distilbert" else family
-    return recipes.load(f"{name}-tiny", words(SMALL | own | {"model.family": family} | settings))
+    usual = SMALL | own
+    if "model.init" in settings:  # which brings its own shape
+        usual = {key: value for key, value in usual.items() if not key.startswith("model.")}
+    return defaults.load(f"{name}-tiny", words(usual | {"model.family": family} | settings))
 
 
 def write_jsonl(path, texts):
@@ -47,7 +51,7 @@ def job_for(recipe, pieces):
     run = RunFolder.at(recipe.out)
     if pieces:
         tokenizers.save(tokenizers.from_pieces(pieces), recipe.objective, run / "tokenizer", "test")
-    Path(run / "recipe.yaml").write_text(recipe.to_yaml())
+    run.record(Provenance(recipe.to_yaml()))
     return PrepJob(
         find_sources(recipe.data, run.url, print),
         recipe.data,

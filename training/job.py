@@ -55,8 +55,8 @@ class WorkerContext(Protocol):
     def broadcast(self, value: Any, /) -> Any:
         """Give every worker what the first one passed."""
 
-    def emit(self, event: dict[str, Any], /) -> None:
-        """Tell the driver of a `note`, a finished `step`, or a `saved` part of a checkpoint."""
+    def emit(self, event: Any, /, is_step: bool = False) -> None:
+        """Send the driver an event. The first one that `is_step` ends the start-up time."""
 
     def report_progress(self) -> None:
         """Show that this worker is getting on."""

@@ -7,6 +7,7 @@ from data_prep.errors import RunError
 from training.checkpoint import state
 from training.checkpoint.saver import Saver
 from training.data.batches import prefetch
+from training.events import StepFinished
 from training.trainer import Trainer
 
 # fp16 halves its loss scale at each skipped step, and may need a run of them to find it.
@@ -42,7 +43,7 @@ def run(trainer: Trainer) -> None:
             if step % train.eval_every == 0 or step == train.steps:
                 record |= trainer.evaluate()
             if not context.rank:
-                context.emit({"step": record})
+                context.emit(StepFinished(record), is_step=True)
             if streak >= _MOST_SKIPS[trainer.precision]:
                 raise RunError(
                     f"the gradient was not finite in {streak} steps in a row, up to step {step}, "

@@ -16,6 +16,7 @@ from training.data.order import Rows
 from training.data.split import Split
 from training.distributed.engine import Engine
 from training.distributed.precision import DTYPES, choose_compile, choose_precision
+from training.events import Note
 from training.job import TrainJob, WorkerContext
 from training.kernels.linear import peak_flops
 from training.models.transformer import Transformer
@@ -61,7 +62,7 @@ class Trainer:
 
     def note(self, text: str) -> None:
         if not self.context.rank:
-            self.context.emit({"note": text})
+            self.context.emit(Note(text))
 
     def _most_rows(self) -> int:
         job, kind = self.job, self.device.type

@@ -75,8 +75,7 @@ class Corpus:
         if self._is_finished():
             return []
         if not storage.exists(self.board.folder):
-            storage.remove(storage.join(self.folder, clean_tokens.NAME))
-            storage.remove(self.folder)
+            clean_tokens.FOLDER.begin(self.folder)
         storage.remove_partials(self.folder)
         step = partial(Step, board=self.board)
         steps = [

@@ -13,10 +13,18 @@ import numpy as np
 
 from data_prep.corpus.stats import Row
 from data_prep.errors import InputError
-from data_prep.io import storage
+from data_prep.io import ownership, storage
+from data_prep.steps import has_work_files
 
 VERSION = 1
 NAME = "index.json"
+FOLDER = ownership.Folder(
+    rf"index\.json|\d{{6}}-\d{{5,}}\.(tokens|documents|copies)|{ownership.WORK_FILES}",
+    lambda url: (
+        ownership.is_json_with(f"{url}/{NAME}", "version", "key", "pieces") or has_work_files(url)
+    ),
+    NAME,
+)
 TOKEN = np.dtype("<u4")
 SENTENCE, WORD = np.uint32(1 << 31), np.uint32(1 << 30)
 DOCUMENT = np.dtype([("hash", "<u8"), ("number", "<u8"), ("tokens", "<u4"), ("file", "<u4")])

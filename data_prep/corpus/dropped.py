@@ -5,11 +5,12 @@ from collections import Counter
 from contextlib import ExitStack
 from typing import IO, Any
 
-from data_prep.io import storage
+from data_prep.io import ownership, storage
 from data_prep.readers import files
 from data_prep.readers.base import Record
 
 FOLDER, SAMPLE, BAD_RECORDS = "dropped", "sample.jsonl", "bad-records.jsonl"
+FILE = ownership.File(lambda url: storage.read(url, 0, 10) == b'{"file": "')
 _SAMPLES = 20
 """For each reason."""
 
@@ -52,7 +53,7 @@ def write(
         found = [sample for sample in samples if sample[1]["reason"] == reason]
         chosen += found[:: -(-len(found) // _SAMPLES)]
     for name in (SAMPLE, BAD_RECORDS):
-        storage.remove(storage.join(folder, name))
+        FILE.remove(storage.join(folder, name))
     if chosen:
         storage.write(storage.join(folder, SAMPLE), b"".join(line(*sample) for sample in chosen))
     if bad:

@@ -5,9 +5,9 @@ import hashlib
 import json
 import os
 import posixpath
-import shutil
+import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +21,8 @@ from data_prep.io.secrets import hidden
 
 T = TypeVar("T")
 
-_PARTIAL = ".partial-"
+PARTIAL = r"\.partial-[0-9a-f]{32}"
+"""The name of a file while it is being written."""
 _CHUNK = 1 << 24
 _BUCKETS = ("s3", "gs", "abfs")
 _LOCAL = LocalFileSystem()
@@ -103,6 +104,13 @@ def sizes(folder: str) -> dict[str, int]:
     }
 
 
+def walk(folder: str) -> list[str]:
+    """The relative paths of all files below a folder; none if it is absent."""
+    root = resolve(folder)[1].rstrip("/") + "/"
+    found = call(folder, lambda fs, path: fs.find(path))
+    return [path.removeprefix(root) for path in found if path.startswith(root)]
+
+
 def read(url: str, start: int | None = None, end: int | None = None) -> bytes:
     if start is not None and start == end:
         return b""  # a server would take this range for the whole file
@@ -156,7 +164,7 @@ def writing(url: str) -> Iterator[str]:
     local = isinstance(fs, LocalFileSystem)
     folder = Path(path).parent if local else Path(scratch.own())
     folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f"{_PARTIAL}{uuid.uuid4().hex}"
+    partial = folder / f".partial-{uuid.uuid4().hex}"
     try:
         partial.touch()
         mode = partial.stat().st_mode
@@ -189,8 +197,9 @@ def sync(path: str | Path) -> None:
 def remove_partials(folder: str) -> None:
     """What killed writers left in a folder in which nobody writes now."""
     if is_local(folder):
-        for path in Path(absolute(folder)).glob(f"{_PARTIAL}*"):
-            path.unlink(missing_ok=True)
+        for path in Path(absolute(folder)).glob(".partial-*"):
+            if re.fullmatch(PARTIAL, path.name):
+                path.unlink(missing_ok=True)
 
 
 def write(url: str, content: bytes | str) -> None:
@@ -226,16 +235,19 @@ def _create_here(path: str, content: bytes) -> None:
 
 
 def remove(url: str) -> None:
-    """Remove a file or a whole folder, if it is there."""
+    """Delete one file, if it is there. Outputs are deleted through `ownership`."""
+    with suppress(FileNotFoundError):
+        call(url, lambda fs, path: fs.rm_file(path))  # not `rm`, which reads its path as a glob
 
-    def work(fs: Any, path: str) -> None:
-        if isinstance(fs, LocalFileSystem) and os.path.isdir(path):
-            return shutil.rmtree(path)
-        for file in fs.find(path):  # not `rm`, which reads its path as a glob
-            with suppress(FileNotFoundError):
-                fs.rm_file(file)
 
-    call(url, work)
+def remove_empty_folders(root: str, paths: Iterable[str]) -> None:
+    """Delete each of these folders within `root`, and those above it, as far as they are empty."""
+    if not is_local(root):
+        return
+    for path in map(Path, paths):
+        for folder in (path, *path.parents)[: max(1, len(path.parts))]:
+            with suppress(OSError):
+                Path(absolute(root), folder).rmdir()
 
 
 def copy(source: str, target: str) -> None:
@@ -250,25 +262,6 @@ def copy(source: str, target: str) -> None:
         return call(source, lambda fs, path: fs.cp_file(path, there))
     with writing(target) as partial, open(partial, "wb") as file:
         file.writelines(chunks(source))
-
-
-def move(source: str, target: str) -> None:
-    """Move a folder within one storage, if it is there. A move that was cut off can be repeated."""
-    there = resolve(target)[1]
-
-    def work(fs: Any, path: str) -> None:
-        if isinstance(fs, LocalFileSystem):
-            if os.path.exists(path):
-                remove(there)
-                os.makedirs(os.path.dirname(there), exist_ok=True)
-                os.rename(path, there)
-            return
-        for file in fs.find(path):
-            _make_parent(fs, copy := there + file.removeprefix(path))
-            fs.cp_file(file, copy)
-
-    call(source, work)
-    remove(source)
 
 
 def write_json(url: str, value: Any) -> None:

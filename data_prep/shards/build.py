@@ -19,7 +19,7 @@ from data_prep.objectives import online
 from data_prep.objectives.base import CutAtSentences, Objective, Vocabulary
 from data_prep.settings import DataSettings
 from data_prep.shards import selection
-from data_prep.shards.manifest import Manifest
+from data_prep.shards.manifest import FOLDER, Manifest
 from data_prep.shards.packing import shard_count, shard_windows
 from data_prep.shards.stream import SPLITS, Extent, Stream, joined, sentence_lengths
 from data_prep.shards.tars import Shard, write_shard
@@ -62,7 +62,7 @@ class Sharding:
     def begin(self, finish_tokens: Callable[[], None] | None) -> list[Step]:
         """Keep what an interrupted run of this very work left, and clear away anything else."""
         if not storage.exists(self.board.folder):
-            storage.remove(self.folder)
+            FOLDER.begin(self.folder)
         storage.remove_partials(self.folder)
         plan = partial(self._plan_selecting, finish_tokens)
         return [

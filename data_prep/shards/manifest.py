@@ -5,12 +5,18 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from data_prep.errors import InputError
-from data_prep.io import storage
+from data_prep.io import ownership, storage
 from data_prep.objectives.base import Vocabulary
 from data_prep.shards.tars import Shard, damaged
+from data_prep.steps import has_work_files
 
 VERSION = 2
 NAME = "manifest.json"
+FOLDER = ownership.Folder(
+    rf"manifest\.json|(train|valid)-[\d-]+\.tar|valid-examples\.jsonl|{ownership.WORK_FILES}",
+    lambda url: ownership.is_json_with(f"{url}/{NAME}", "version", "splits") or has_work_files(url),
+    NAME,
+)
 _HASHED_BYTES = 1 << 30
 
 
@@ -41,7 +47,9 @@ class Manifest:
         return hashlib.sha256("".join(shard.sha256 for shard in self.shards).encode()).hexdigest()
 
     def save(self, folder: str) -> None:
+        """Write the manifest, which makes the shards count, and delete the work files."""
         storage.write_json(storage.join(folder, NAME), {"version": VERSION, **asdict(self)})
+        FOLDER.finish(folder)
 
     @classmethod
     def load(cls, folder: str) -> "Manifest":

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from data_prep import seeds
 from data_prep.io import storage
 from data_prep.objectives.base import Row, Vocabulary
-from data_prep.shards.manifest import Manifest
+from data_prep.shards.manifest import FOLDER, Manifest
 from data_prep.shards.tars import Shard, write_shard
 from data_prep.tasks.fields import Example
 
@@ -24,7 +24,7 @@ def write(
     seed: int,
 ) -> Manifest:
     """`rows` and `counts` are those of the splits `train` and `valid`."""
-    storage.remove(folder)
+    FOLDER.begin(folder)
     shards = {split: _shards(folder, split, rows[split], seed) for split in rows}
     tokens = {split: [len(row["original"]) for row in rows[split]] for split in rows}
     splits = {s: counts[s] | {"tokens": sum(tokens[s]), "rows": len(rows[s])} for s in rows}

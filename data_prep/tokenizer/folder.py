@@ -1,5 +1,6 @@
 """A run's `tokenizer/` folder: the files that `AutoTokenizer` loads, and our own description."""
 
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from sentencepiece import sentencepiece_model_pb2 as pb
 from tokenizers import AddedToken, Tokenizer, processors
 
 from data_prep.errors import InputError
-from data_prep.io import scratch, storage
+from data_prep.io import ownership, scratch, storage
 from data_prep.objectives.base import Objective, Vocabulary
 from data_prep.tokenizer import convert
 
@@ -21,6 +22,11 @@ CONFIG = "tokenizer_config.json"
 SOURCE = "source_tokenizer.json"
 """The tokenizer of a translation model's own source encoder."""
 
+FOLDER = ownership.Folder(
+    "|".join(map(re.escape, (DESCRIPTION, PIECES, PIPELINE, CONFIG, SOURCE))),
+    lambda url: ownership.is_json_with(storage.join(url, DESCRIPTION), "version", "vocabulary"),
+    DESCRIPTION,
+)
 USUAL = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>", "mask": "<mask>"}
 
 
@@ -163,8 +169,7 @@ def store(
     """`more` goes into the config."""
     pipeline, roles, known = done
     inputs = ["input_ids", *["token_type_ids"] * segments, "attention_mask"]
-    storage.remove(storage.join(folder, DESCRIPTION))
-    storage.remove(folder)
+    FOLDER.begin(folder)
     if draft.pieces:
         storage.write(storage.join(folder, PIECES), draft.pieces)
     storage.write(storage.join(folder, PIPELINE), pipeline.to_str())
@@ -187,6 +192,7 @@ def store(
             "vocabulary": asdict(known),
         },
     )
+    FOLDER.finish(folder)
 
 
 def _pieces_suffice(draft: Draft) -> bool:

@@ -30,15 +30,12 @@ def _check(name: str, detail: object, status: str = "ok") -> Check:
 
 
 def versions() -> dict[str, str | None]:
-    import lacuna
-
-    found: dict[str, str | None] = {
-        "python": platform.python_version(),
-        "lacuna": lacuna.__version__,
-    }
-    for name in _PACKAGES:
+    found: dict[str, str | None] = {"python": platform.python_version()}
+    for name in ("lacuna", *_PACKAGES):
         try:
-            found[name] = importlib.metadata.version(name)
+            found[name] = importlib.metadata.version(
+                "lacuna-pretrain" if name == "lacuna" else name
+            )
         except importlib.metadata.PackageNotFoundError:
             found[name] = None
     return found
@@ -86,7 +83,7 @@ def _storage(out: str) -> Check:
             storage.create(url, b"overwritten")
             exclusive, listed = storage.read(url, 1, 4) == b"rit", name in storage.names(folder)
         finally:
-            storage.remove(url)
+            storage.remove(url)  # noqa: TID251 - it has a random name, and was written above
     except (InputError, RunError, OSError, NotImplementedError) as error:
         return _check("storage", f"{out}: {error}", "failed")
     if not (exclusive and listed):

@@ -5,45 +5,36 @@ from dataclasses import replace
 from typing import Any
 
 from data_prep.errors import InputError
-from data_prep.objectives import online
-from data_prep.objectives.base import Vocabulary
-from data_prep.readers.formats import is_packed
 from data_prep.readers.sources import find_files
+from data_prep.shards import estimate
 from data_prep.shards.manifest import Manifest
-from data_prep.tokenizer import folder as tokenizers
 from pipeline.diagnostics import devices
 from pipeline.diagnostics.devices import Device
 from pipeline.display import columns
-from pipeline.recipe.schema import Recipe
-from pipeline.resolve.architecture import with_shape
+from pipeline.resolve.settings import Preparation, Training
 from pipeline.run.folder import RunFolder
 from training.architecture import Architecture
 from training.data.split import Split
 from training.perf import costs, memory
 
-_BYTES_A_TOKEN, _PACKING = 4.2, 2.7
-"""Of English text, and how much compression shrinks it."""
 _HEADROOM = 0.9
 
 
-def shaped(recipe: Recipe) -> tuple[Recipe, Vocabulary]:
-    """With the shape and the vocabulary that it will have."""
-    recipe = with_shape(recipe, RunFolder.at(recipe.out))
-    if not (path := recipe.tokenizer.path or recipe.data.prepared):
-        return recipe, recipe.expected_vocabulary
-    return recipe, tokenizers.fitted(tokenizers.from_path(path), recipe.objective)[2]
-
-
-def plan(recipe: Recipe, device_name: str | None = None, network: float = 100) -> dict[str, Any]:
-    recipe, vocabulary = shaped(recipe)
-    arch, train, cluster = recipe.architecture(vocabulary), recipe.train, recipe.cluster
+def plan(
+    preparation: Preparation,
+    training: Training,
+    run: RunFolder,
+    device_name: str | None = None,
+    network: float = 100,
+) -> dict[str, Any]:
+    arch, train, cluster = training.architecture(), training.train, training.cluster
     device = devices.find(device_name, cluster.workers, cluster.cores, cluster.device)
-    tokens = train.steps * train.batch_size * recipe.data.seq_len
-    teacher = recipe.teacher_in("")
-    flops = tokens * costs.flops_per_token(arch, recipe.objective, recipe.data.seq_len, teacher)
+    tokens = train.steps * train.batch_size * training.seq_len
+    teacher = training.teacher
+    flops = tokens * costs.flops_per_token(arch, training.objective, training.seq_len, teacher)
 
     def option(**changes: Any) -> dict[str, Any]:
-        changed = recipe.model_copy(update={"train": train.model_copy(update=changes)})
+        changed = replace(training, train=train.model_copy(update=changes))
         return _option(changed, arch, device, flops / train.steps, network)
 
     chosen = option()
@@ -62,9 +53,9 @@ def plan(recipe: Recipe, device_name: str | None = None, network: float = 100) -
     fitting = next(filter(None, ([o for o in rung if o["fits"]] for rung in ladder)), [])
     fastest = min((each["seconds"] for each in fitting), default=0)
     best = next((each for each in fitting if each["seconds"] <= 1.05 * fastest), None)
-    corpus = _corpus(recipe, vocabulary)
+    corpus = _corpus(preparation, run, arch.vocab_size)
     return {
-        "family": recipe.model.family,
+        "family": training.model.family,
         "parameters": replace(arch, projection=None).parameters,
         "vocabulary": arch.vocab_size,
         "tokens": tokens,
@@ -83,11 +74,11 @@ def plan(recipe: Recipe, device_name: str | None = None, network: float = 100) -
 
 
 def _option(
-    recipe: Recipe, arch: Architecture, device: Device, flops: float, network: float
+    training: Training, arch: Architecture, device: Device, flops: float, network: float
 ) -> dict[str, Any]:
-    train, workers, seq_len = recipe.train, recipe.cluster.workers, recipe.data.seq_len
+    train, workers, seq_len = training.train, training.cluster.workers, training.seq_len
     precision = device.precision if train.precision == "auto" else train.precision
-    teacher = memory.teacher_bytes(recipe.teacher_in(""), precision)
+    teacher = memory.teacher_bytes(training.teacher, precision)
     most = memory.most_rows(arch, train, seq_len, workers, device.kind, device.memory - teacher)
     split = Split.of(train.batch_size, workers, most)
     peak = memory.peak(
@@ -95,7 +86,7 @@ def _option(
         train,
         seq_len=seq_len,
         rows=split.size,
-        predicted=recipe.objective.predicted,
+        predicted=training.objective.predicted,
         workers=workers,
         device=device.kind,
         precision=precision,
@@ -119,13 +110,13 @@ def _option(
     }
 
 
-def _corpus(recipe: Recipe, vocabulary: Vocabulary) -> dict[str, Any] | None:
+def _corpus(preparation: Preparation, run: RunFolder, vocab_size: int) -> dict[str, Any] | None:
     """From the shards if they are made, and else from the size of the text, if that is at hand."""
-    data, objective, run = recipe.data, recipe.objective, RunFolder.at(recipe.out)
+    data, objective = preparation.data, preparation.objective
     tokens = 0
     with suppress(InputError):
         if run.has_shards and run.recipe().data.seq_len == data.seq_len:
-            manifest = Manifest.load(run / "shards")
+            manifest = Manifest.load(run.shards)
             size, rows = (
                 sum(shard.size for shard in manifest.shards),
                 manifest.splits["train"]["rows"],
@@ -137,21 +128,13 @@ def _corpus(recipe: Recipe, vocabulary: Vocabulary) -> dict[str, Any] | None:
                 "estimated": False,
             }
         if data.prepared:
-            tokens = Manifest.load(RunFolder.at(data.prepared) / "shards").tokens
+            tokens = Manifest.load(RunFolder.at(data.prepared).shards).tokens
         else:
-            files = find_files(data, run.url, lambda _: None)
-            text = sum(file.size * (_PACKING if is_packed(file.url) else 1) for file in files)
-            tokens = round(text / _BYTES_A_TOKEN)
+            tokens = estimate.tokens(find_files(data, run.url, lambda _: None))
     if not tokens:
         return None
-    rows = -(-tokens // objective.window(data.seq_len)[1])
-    widths = (
-        online.widths(objective, data.seq_len)
-        if objective.online
-        else objective.widths(data.seq_len)
-    )
-    row_bytes = sum(widths.values()) * (2 if vocabulary.size <= 1 << 16 else 4)
-    size = rows * row_bytes * (1 if objective.online else data.noised_copies)
+    rows = estimate.rows(tokens, objective, data.seq_len)
+    size = rows * estimate.row_bytes(objective, data, vocab_size)
     return {"tokens": tokens, "rows": rows, "shard_bytes": size, "estimated": True}
 
 

@@ -8,21 +8,23 @@ from typing import Any
 from cluster.settings import ClusterSettings
 from data_prep import host
 from data_prep.errors import InputError
-from data_prep.io import storage
-from pipeline.diagnostics import plan
+from data_prep.io import ownership, storage
+from data_prep.shards.manifest import FOLDER as SHARDS
+from data_prep.shards.manifest import Manifest
 from pipeline.diagnostics.synthetic import write_synthetic_shards
 from pipeline.display import Display, columns
 from pipeline.launch import capacity, preflight, ray_workers
-from pipeline.recipe.schema import Recipe
 from pipeline.report import charts
 from pipeline.report.charts import Chart, Line
+from pipeline.resolve.settings import Training
 from pipeline.run import log
 from pipeline.run.folder import RunFolder
-from pipeline.stages.train import job_of
 from training import worker
 from training.job import TrainJob
 
 WARM_UP = 2
+_FIGURES = ownership.File(lambda url: b'"efficiency"' in storage.read(url), has_receipt=True)
+_PLOT = ownership.File(lambda url: b"<!-- Tokens a second -->" in storage.read(url), True)
 Result = dict[str, Any]
 
 
@@ -33,32 +35,40 @@ def counts(text: str) -> list[int]:
     return sorted(set(map(int, words)))
 
 
-def scale(recipe: Recipe, workers: list[int], steps: int, display: Display) -> list[Result]:
+def scale(
+    training: Training, run: RunFolder, workers: list[int], steps: int, display: Display
+) -> list[Result]:
     """Weak scaling keeps each worker's batch, and strong scaling the global one."""
-    if recipe.teacher or recipe.task.name:
+    if training.teacher or training.task.name:
         raise InputError("scale times pretraining. Give it a recipe without a teacher or a task.")
-    each = -(-recipe.train.batch_size // recipe.cluster.workers)
-    recipe, vocabulary = plan.shaped(recipe)
-    most = recipe.cluster.model_copy(update={"workers": workers[-1], "min_workers": None})
-    tokenizer = recipe.tokenizer.model_copy(update={"vocab_size": vocabulary.size})
-    recipe = recipe.model_copy(update={"cluster": capacity.placement(most), "tokenizer": tokenizer})
-    capacity.check(recipe)
-    folder = RunFolder.at(storage.join(recipe.out, "scaling"))
-    if not most.address and recipe.cluster.device == "cpu" and workers[-1] > host.cores():
+    each = -(-training.train.batch_size // training.cluster.workers)
+    most = training.cluster.model_copy(update={"workers": workers[-1], "min_workers": None})
+    training = replace(training, cluster=capacity.placement(most))
+    capacity.check(training)
+    folder = RunFolder.at(run.show(run.scaling))
+    figures, plot = folder / "scaling.json", folder / "scaling.svg"
+    if storage.kind(run.url) == "file" or storage.kind(folder.url) == "file":
+        raise ownership.ForeignError(folder.url)
+    SHARDS.check(folder.shards)
+    if folder.has_shards and Manifest.load(folder.shards).tokens:  # synthetic ones count none
+        raise ownership.ForeignError(folder.shards)
+    _FIGURES.check(figures)
+    _PLOT.check(plot)
+    if not most.address and training.cluster.device == "cpu" and workers[-1] > host.cores():
         display.note(f"{workers[-1]} workers will share {host.cores()} cores, which limits them.")
 
     results: list[Result] = []
-    with log.silenced(), ray_workers.joined(recipe.cluster) as ray:
+    with log.silenced(), ray_workers.joined(training.cluster) as ray:
         if most.address:
-            preflight.check_nodes(recipe, folder)
+            preflight.check_nodes(training, folder)
         preflight.announce(display)
-        cluster = _with_fixed_cores(recipe.cluster)
+        cluster = _with_fixed_cores(training.cluster)
         try:
-            manifest = write_synthetic_shards(recipe, folder / "shards")
-            job = replace(job_of(recipe, folder, manifest), init=None)  # any weights take as long
+            manifest = write_synthetic_shards(training, folder.shards)
+            job = replace(training.job(folder, manifest), init=None)  # any weights take as long
             for count in workers:
                 display.note(f"Timing {count} worker{'s' * (count > 1)}.")
-                batches = {"weak": each * count, "strong": recipe.train.batch_size}
+                batches = {"weak": each * count, "strong": training.train.batch_size}
                 jobs = {str(size): trial_job(job, size, steps) for size in batches.values()}
                 settings = cluster.model_copy(update={"workers": count})
                 events = ray_workers.errand(
@@ -67,13 +77,13 @@ def scale(recipe: Recipe, workers: list[int], steps: int, display: Display) -> l
                 weak, strong = (summary(events, size) for size in batches.values())
                 results.append({"workers": count, **weak, "strong": strong})
         finally:
-            storage.remove(folder / "shards")
+            SHARDS.remove(folder.shards)
     for result in results:
         ratio = result["workers"] / workers[0]
         for own, first in ((result, results[0]), (result["strong"], results[0]["strong"])):
             own["efficiency"] = round(own["tokens_per_s"] / first["tokens_per_s"] / ratio, 4)
-    storage.write_json(folder / "scaling.json", results)
-    storage.write(folder / "scaling.svg", _plot(results))
+    _FIGURES.write_json(figures, results)
+    _PLOT.write(plot, _plot(results))
     display.note(f"The figures and their plot are in {folder.shown}.")
     return results
 

@@ -12,11 +12,10 @@ import yaml
 from data_prep.errors import InputError
 from data_prep.io import storage
 from pipeline.launch.job_bundle import RECIPE
+from pipeline.recipe import chain as chains
 from pipeline.recipe.files import Tree, nearest, read_tree
-from pipeline.recipe.schema import from_tree
+from pipeline.recipe.schema import PATH_KEYS, from_tree
 from pipeline.resolve.defaults import is_derived, student_tree, task_tree
-from pipeline.run.folder import PATHS
-from pipeline.stages import chain as chains
 
 _WITH_RECIPE = ("run", "prepare", "train", "distill", "finetune", "plan", "scale")
 _OTHERS = ("export", "inspect", "generate", "eval", "report", "doctor", "recipes")
@@ -76,7 +75,7 @@ def _tree(command: str, first: str, overrides: list[str]) -> Tree:
 
 
 def _make_portable(tree: Tree, sent: list[Path]) -> None:
-    for key in PATHS:
+    for key in PATH_KEYS:
         section, _, name = key.rpartition(".")
         keys = tree.get(section) or {} if section else tree
         if (value := keys.get(name)) and not str(value).startswith("@"):

@@ -12,7 +12,7 @@ from data_prep.io import storage
 from data_prep.objectives.custom import load_noiser
 from pipeline.display import Display
 from pipeline.launch import ray_workers
-from pipeline.recipe.schema import Recipe
+from pipeline.resolve.settings import Training
 from pipeline.run.folder import RunFolder
 
 SUBMITTED = "LACUNA_SUBMITTED"
@@ -60,16 +60,16 @@ def look(url: str, mark: str | None, noiser: str | None = None) -> None:
         load_noiser(noiser)
 
 
-def check(recipe: Recipe, run: RunFolder) -> None:
-    with ray_workers.joined(recipe.cluster):
-        check_nodes(recipe, run)
+def check(training: Training, run: RunFolder) -> None:
+    with ray_workers.joined(training.cluster):
+        check_nodes(training, run)
 
 
-def check_nodes(recipe: Recipe, run: RunFolder) -> None:
+def check_nodes(training: Training, run: RunFolder) -> None:
     from cluster import nodes
 
-    nodes.await_start(recipe.cluster)
-    noiser = getattr(recipe.objective, "noiser", None) if recipe.objective.online else None
+    nodes.await_start(training.cluster)
+    noiser = getattr(training.objective, "noiser", None) if training.objective.online else None
     with marked(run.url) as mark:
         answers = nodes.on_each(
             partial(look, run.url, mark, noiser), ray_workers.storage_environment()

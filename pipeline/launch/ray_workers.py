@@ -88,8 +88,9 @@ class _Errand:
         self.events.clear()
         return self._function
 
-    def receive(self, event: dict[str, Any]) -> None:
-        self.events.append(event)
+    def receive(self, event: Any) -> None:
+        if isinstance(event, dict):
+            self.events.append(event)
 
     def stopping(self) -> bool:
         return False

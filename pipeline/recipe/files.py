@@ -13,11 +13,16 @@ import yaml
 
 from data_prep.errors import InputError, RunError
 from data_prep.io import storage
+from data_prep.io.run_paths import RECIPE, RunPaths
 
 Tree = dict[str, Any]
 
 VERSION = 1
-STORED = "recipe.yaml"
+SHAPE_KEYS = (
+    *("layers", "decoder_layers", "hidden", "heads", "ffn", "max_positions"),
+    *("window", "embedding", "share"),
+)
+"""The keys of `model` that `model.init` decides."""
 _MAX_BYTES, _MAX_VALUES, _MAX_DEPTH = 1 << 24, 1_000_000, 32
 _HERE = Path(__file__).parent.parent
 # In a wheel the recipes lie inside this package; in a clone, beside it.
@@ -80,7 +85,7 @@ def read_tree(recipe: str, overrides: Sequence[str]) -> Tree:
     tree = _tree(recipe, overrides, "")
     if "edition" not in tree or not isinstance(tree["out"], str):
         return tree
-    stored = storage.join(tree["out"], STORED)
+    stored = storage.join(tree["out"], RECIPE)
     with suppress(OSError, InputError, RunError):  # who submits a job need not see its folder
         if storage.exists(stored) and storage.read(stored).startswith(b"version: "):
             tree["edition"] = parse(stored).get("edition", "1")
@@ -93,11 +98,30 @@ def _tree(recipe: str, overrides: Sequence[str], edition: str) -> Tree:
     tree = _read(url, (), edition)
     folder, name = posixpath.split(url)
     stages = tree["stages"] if isinstance(tree.get("stages"), dict) else ()
-    marks = ["tokenizer/lacuna.json", *(f"{stage}/{STORED}" for stage in stages)]
-    if name == STORED and any(storage.exists(storage.join(folder, mark)) for mark in marks):
+    run = RunPaths.at(folder or ".")
+    marks = [
+        run.provenance,
+        f"{run.tokenizer}/lacuna.json",
+        *(run / f"{s}/{RECIPE}" for s in stages),
+    ]
+    if name == RECIPE and any(map(storage.exists, marks)):
         tree["out"] = folder or "."  # a run's own recipe means that run, wherever it is now
     tree.setdefault("out", f"runs/{posixpath.splitext(name)[0]}")
-    return overridden(tree, overrides)
+    tree = overridden(tree, overrides)
+    own = merged(parse(url))
+    return without_inherited_shape(tree, overridden(own if _init_of(own) else {}, overrides))
+
+
+def _init_of(tree: Tree) -> Any:
+    return tree["model"].get("init") if isinstance(tree.get("model"), dict) else None
+
+
+def without_inherited_shape(tree: Tree, given: Tree) -> Tree:
+    """`model.init` replaces the shape in the recipes below it. Keys `given` beside it stay."""
+    if not _init_of(tree):
+        return tree
+    inherited = set(SHAPE_KEYS) - set(given.get("model") or ())
+    return tree | {"model": {k: v for k, v in tree["model"].items() if k not in inherited}}
 
 
 def overridden(tree: Tree, overrides: Sequence[str]) -> Tree:
@@ -120,8 +144,8 @@ def _locate(name: str, beside: str, edition: str) -> str:
     if name in shipped():
         earlier = SHIPPED / f"edition-{edition}" / f"{name}.yaml"
         return str(earlier if edition.isdecimal() and earlier.exists() else SHIPPED / earlier.name)
-    if storage.exists(storage.join(url, STORED)):
-        return storage.join(url, STORED)
+    if storage.exists(storage.join(url, RECIPE)):
+        return storage.join(url, RECIPE)
     hint = nearest(name.removesuffix(".yaml"), shipped()) or " `lacuna recipes` lists them."
     raise InputError(f"{url} is neither a file nor a shipped recipe.{hint}")
 
@@ -156,14 +180,18 @@ def merged(*trees: Tree) -> Tree:
     return whole
 
 
-def parse(url: str) -> Tree:
+def parse(url: str, text: str | None = None) -> Tree:
+    """The keys in a YAML file, or in the `text` that stands for it."""
     try:
-        if (storage.size(url) or 0) > _MAX_BYTES:
+        if not text and (storage.size(url) or 0) > _MAX_BYTES:
             raise InputError(f"{url} is too large to be a recipe. The corpus goes in data.input=…")
-        tree = yaml.load(storage.read(url), _Loader)
+        tree = yaml.load(text or storage.read(url), _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{url}, line {line}: {error.problem}") from None
+        hint = ""
+        if "alias" in f"{error.context} {error.problem}".split():
+            hint = '. A value that starts with * needs quotes, as in input: "*.txt"'
+        raise InputError(f"{url}, line {line}: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         raise InputError(f"{url}, byte {error.position}: this is not UTF-8 text") from None
     except (OSError, ValueError, RecursionError) as error:

@@ -1,9 +1,10 @@
 """A recipe: every package's settings, joined and checked."""
 
 import json
+import re
 import reprlib
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from decimal import Decimal
 from typing import Any
 
 import yaml
@@ -12,14 +13,13 @@ from pydantic import BaseModel, Field, SerializeAsAny, ValidationError
 from cluster.settings import ClusterSettings
 from data_prep.errors import InputError
 from data_prep.io.secrets import hidden
-from data_prep.objectives.base import Objective, Vocabulary
+from data_prep.objectives.base import Objective
 from data_prep.settings import DataSettings, Settings, TokenizerSettings
 from data_prep.tasks.settings import TaskSettings
-from pipeline.recipe.files import VERSION, Tree, nearest, overridden, read_tree
+from pipeline.recipe.files import VERSION, Tree, nearest, overridden
 from training.architecture import Architecture
 from training.families import FAMILIES
 from training.families.base import Family
-from training.job import Teacher
 from training.settings import DistillSettings, ModelSettings, ResumeSettings, TrainSettings
 
 SECTIONS: dict[str, type[BaseModel]] = {
@@ -32,6 +32,10 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "cluster": ClusterSettings,
     "resume": ResumeSettings,
 }
+PATH_KEYS = (
+    *("data.input", "data.prepared", "data.exclude", "data.train", "data.valid"),
+    *("tokenizer.path", "model.init", "teacher"),
+)
 NO_TEACHER = "teacher is not set. Add teacher=MODEL: a run's folder, a model's, or a hub name."
 
 
@@ -60,21 +64,6 @@ class Recipe(Settings):
     def family(self) -> Family:
         return FAMILIES[self.model.family]
 
-    @property
-    def expected_vocabulary(self) -> Vocabulary:
-        """That of a tokenizer which is yet to be trained."""
-        return Vocabulary(self.tokenizer.vocab_size + len(set(self.objective.tags)), (), 2, 0, 1)
-
-    def architecture(self, vocabulary: Vocabulary) -> Architecture:
-        if self.imported:
-            size = max(self.imported.vocab_size, vocabulary.size)
-            return replace(self.imported, vocab_size=size, dropout=self.model.dropout)
-        return self.family.architecture(self.model, vocabulary)
-
-    def teacher_in(self, folder: str) -> Teacher | None:
-        arch = self.imported_teacher
-        return Teacher(folder, arch, self.distill) if arch else None
-
     def changed(self, section: str, **keys: Any) -> "Recipe":
         return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
 
@@ -84,11 +73,6 @@ class Recipe(Settings):
     def to_yaml(self) -> str:
         tree = {"version": VERSION, **json.loads(hidden(self.model_dump_json(indent=0)))}
         return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
-
-
-def load(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
-    """One that says all itself. `deriving.load` also asks a teacher or a task's model."""
-    return from_tree(read_tree(recipe, overrides))
 
 
 def scoring_settings(
@@ -202,9 +186,19 @@ def _families_with(key: str) -> list[str]:
     return [name for name, f in FAMILIES.items() if key in f.objectives[0].model_fields]
 
 
+def _with_whole_numbers(kind: type[BaseModel], values: Tree) -> Tree:
+    """The values, with one such as `1e5` spelt out where its key takes a whole number."""
+    spelt = dict(values)
+    for key, field in kind.model_fields.items():
+        is_short = re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d{1,2}", str(values.get(key)))
+        if is_short and field.annotation in (int, int | None):
+            spelt[key] = f"{Decimal(values[key]):f}"
+    return spelt
+
+
 def _validate(kind: Any, values: Tree, prefix: str) -> Any:
     try:
-        return kind.model_validate(values)
+        return kind.model_validate(_with_whole_numbers(kind, values))
     except ValidationError as error:
         first = error.errors()[0]
         message = first["msg"].removeprefix("Value error, ").removeprefix("Input ")

@@ -7,7 +7,6 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from data_prep.corpus import dropped
 from data_prep.io import storage
 from data_prep.shards.manifest import Manifest
 from pipeline.run.folder import RunFolder
@@ -57,5 +56,5 @@ def notes(manifest: Manifest, run: RunFolder) -> Iterator[str]:
             yield f"For its weight, {entry['path']} is repeated {entry['times']:,.0f} times a pass."
     if reasons:
         counted = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in reasons.items())
-        where = f" See {storage.join(run.shown, dropped.FOLDER)}."
-        yield f"Dropped: {counted}.{where * storage.exists(run / dropped.FOLDER)}"
+        where = f" See {run.show(run.dropped)}."
+        yield f"Dropped: {counted}.{where * storage.exists(run.dropped)}"

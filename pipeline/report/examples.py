@@ -30,8 +30,8 @@ _STYLES = {"lost": "bold green", "new": "bold red", "special": "blue", "": ""}
 def examples(run: RunFolder, count: int) -> list[Example]:
     """The first that training sees."""
     recipe = run.recipe()
-    manifest, noise = Manifest.load(run / "shards"), None if recipe.task.name else recipe.objective
-    rows, found = Rows(run / "shards", manifest, noise, recipe.seed), []
+    manifest, noise = Manifest.load(run.shards), None if recipe.task.name else recipe.objective
+    rows, found = Rows(run.shards, manifest, noise, recipe.seed), []
     for row in map(rows.train, range(min(count, rows.per_pass))):
         given, target = noise.input_and_target(row) if noise else (row["original"], row["target"])
         arrays = {"original": row["original"], "input": given, "target": target}
@@ -41,8 +41,8 @@ def examples(run: RunFolder, count: int) -> list[Example]:
 
 def marked(run: RunFolder, found: list[Example]) -> list[dict[str, Spans]]:
     """Each example's sequences as text, with what the noise took away and put in."""
-    manifest, tokenizer = Manifest.load(run / "shards"), load_pipeline(run / "tokenizer")
-    special, source = set(manifest.vocabulary.special), run / f"tokenizer/{SOURCE}"
+    manifest, tokenizer = Manifest.load(run.shards), load_pipeline(run.tokenizer)
+    special, source = set(manifest.vocabulary.special), storage.join(run.tokenizer, SOURCE)
     reader = Tokenizer.from_buffer(storage.read(source)) if storage.exists(source) else tokenizer
 
     def spans(
@@ -87,7 +87,7 @@ def _named(head: Head, target: list[int]) -> str:
 
 
 def show(run: RunFolder, found: list[Example], console: Console) -> None:
-    manifest = Manifest.load(run / "shards")
+    manifest = Manifest.load(run.shards)
     for number, lines in enumerate(marked(run, found), 1):
         console.rule(f"Example {number}")
         for name, spans in lines.items():

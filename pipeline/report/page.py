@@ -9,21 +9,29 @@ from typing import Any
 import jinja2
 
 from data_prep.errors import InputError
-from data_prep.io import storage
+from data_prep.io import ownership, storage
 from data_prep.io.secrets import hidden
 from data_prep.shards.manifest import Manifest
 from pipeline.report import charts, corpus_stats, examples
 from pipeline.report.charts import Chart, Line
+from pipeline.resolve.settings import Training
 from pipeline.run import events, resume_overrides
 from pipeline.run.folder import RunFolder
-from pipeline.stages import evaluate
 from training.trackers.metrics import Record, read_metrics
 
 _EXAMPLES = 3
+FILE = ownership.File(
+    lambda url: " · Lacuna</title>".encode() in storage.read(url, 0, 1 << 16), True
+)
 
 
 def write(names: list[str], to: str | None) -> str:
-    to = to or storage.join(names[0], "report.html")
+    """Write the page, into the first run's folder by default, and return where it is."""
+    first = RunFolder.at(names[0])
+    to = to or first.show(first.report)
+    if storage.kind(to) == "directory":
+        raise InputError(f"--to {to} is a folder. Name a file.")
+    FILE.check(to)
     names = [each for name in names for each in _runs_in(name)]
     folders = [RunFolder.at(name) for name in names]
     short = [posixpath.basename(folder.url) for folder in folders]
@@ -41,28 +49,21 @@ def write(names: list[str], to: str | None) -> str:
     page = pages.from_string(template).render(
         runs=runs, charts=_charts(runs), differing=differing, measures=measures
     )
-    if storage.kind(to) == "directory":
-        raise InputError(f"--to {to} is a folder. Name a file.")
-    storage.write(to, page.encode(errors="backslashreplace"))
+    FILE.write(to, page.encode(errors="backslashreplace"))
     return to
 
 
 def _runs_in(name: str) -> list[str]:
     """Of a chain, the stages that have begun."""
     stages = (storage.join(name, stage) for stage in RunFolder.at(name).stages())
-    return [stage for stage in stages if RunFolder.at(stage).is_ours()] or [name]
+    return [stage for stage in stages if RunFolder.at(stage).is_run] or [name]
 
 
 def _gather(run: RunFolder, label: str) -> dict[str, Any]:
-    recipe, metrics = run.recipe(), read_metrics(run / "metrics.jsonl")
-    manifest = Manifest.load(run / "shards") if run.has_shards else None
+    recipe, metrics = run.recipe(), read_metrics(run.metrics)
+    manifest = Manifest.load(run.shards) if run.has_shards else None
     happened = [
-        (
-            e["time"],
-            e["step"],
-            e["event"],
-            e.get("text") or f"{e['workers']} worker(s), train.zero={e['zero']}",
-        )
+        (e.time, e.step, e.event, e.text or f"{e.workers} worker(s), train.zero={e.zero}")
         for e in events.read(run)
     ]
     for entry in resume_overrides.history(run):
@@ -76,11 +77,11 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
         )
 
     return {
-        **evaluate.stored(run),
+        **run.results(),
         "label": label,
         "recipe": {key: value for key, value in recipe.flat().items() if key != "out"},
         "metrics": metrics,
-        "parameters": manifest and recipe.architecture(manifest.vocabulary).parameters,
+        "parameters": manifest and Training.of(recipe).architecture(manifest.vocabulary).parameters,
         "last": metrics[-1] if metrics else {},
         "valid_loss": next((y for _, y in reversed(_points(metrics, "valid_loss"))), None),
         "tokens_per_s": median("tokens_per_s"),

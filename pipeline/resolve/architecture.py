@@ -1,5 +1,6 @@
 """A run that takes its shape and tokenizer from `model.init` or its teacher."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from data_prep.errors import InputError
@@ -14,7 +15,12 @@ from training.families import FAMILIES
 from training.models import student
 
 
-def with_shape(recipe: Recipe, run: RunFolder, describe: Describe | None = None) -> Recipe:
+def with_shape(
+    recipe: Recipe,
+    run: RunFolder,
+    describe: Describe | None = None,
+    note: Callable[[str], None] = lambda _: None,
+) -> Recipe:
     """The recipe with the shape and the tokenizer of those models. A task's head comes later."""
     init, describe = recipe.model.init, describe or describer(run, bool(recipe.task.name))
     if not (source := recipe.teacher or init):
@@ -25,15 +31,17 @@ def with_shape(recipe: Recipe, run: RunFolder, describe: Describe | None = None)
     teacher = describe(source, "teacher") if recipe.teacher else None
     if init:
         arch = _fitting(recipe, init, describe(init, "init"))
-        recipe = recipe.changed("model", **_shape(arch, recipe))
+        shape = _shape(arch, recipe)
+        if not run.has_shards:  # a run that has begun goes on under the command that began it
+            _check_given_shape(recipe, shape, arch)
+        recipe = recipe.changed("model", **shape)
     else:
         assert teacher
         arch = _student(recipe, teacher.arch)
-    recipe = recipe.changed(
-        "tokenizer",
-        path=source,
-        vocab_size=max((teacher.arch if teacher else arch).vocab_size, 300),
-    )
+    size = max((teacher.arch if teacher else arch).vocab_size, 300)
+    if "vocab_size" in recipe.tokenizer.model_fields_set and recipe.tokenizer.vocab_size != size:
+        note(f"tokenizer.vocab_size is not used: the tokenizer of {source} has {size:,} pieces.")
+    recipe = recipe.changed("tokenizer", path=source, vocab_size=size)
     if teacher:
         _check_teacher(recipe, teacher.arch, arch)
         projected = recipe.distill.taught and arch.hidden != teacher.arch.hidden
@@ -63,6 +71,17 @@ def _shape(arch: Architecture, recipe: Recipe) -> dict[str, object]:
         own["decoder_layers"] = None
     sizes = {"layers": layers, "hidden": arch.hidden, "heads": arch.heads, "ffn": arch.ffn}
     return sizes | {"max_positions": arch.positions} | own
+
+
+def _check_given_shape(recipe: Recipe, shape: dict[str, object], arch: Architecture) -> None:
+    """Refuse a key of the shape that was set beside `model.init`, and that it does not have."""
+    for key in sorted(shape.keys() & recipe.model.model_fields_set):
+        given, actual = getattr(recipe.model, key), shape[key] or getattr(arch, key)
+        if given not in (None, actual) and not (key == "max_positions" and arch.relative):
+            raise InputError(
+                f"model.{key}={given} cannot hold: model.init={recipe.model.init} has {actual}, "
+                "and a run keeps the shape of the model that it starts from. Leave that key out."
+            )
 
 
 def _student(recipe: Recipe, teacher: Architecture) -> Architecture:

@@ -24,7 +24,9 @@ def describer(run: RunFolder, with_head: bool) -> Describe:
     @cache
     def describe(source: str, part: str) -> Described:
         # Once it has learnt, the run's own copy holds; another model is then refused by its key.
-        own = imported.describe(run / part, None if run.has_trained else source)
+        own = imported.describe(
+            run.teacher if part == "teacher" else run.init, None if run.has_trained else source
+        )
         if own and (run.has_trained or run.has_shards):
             return own
         read = read_model if with_head or part == "teacher" else read_architecture

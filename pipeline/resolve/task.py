@@ -1,13 +1,14 @@
 """A fine-tuning run's data. All of it is read and checked before anything is written."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tokenizers import Tokenizer
 
 from data_prep import seeds
 from data_prep.errors import InputError
-from data_prep.io import storage
+from data_prep.io import scratch, storage
 from data_prep.objectives.base import Row
 from data_prep.shards.manifest import Manifest
 from data_prep.tasks import layout, storing
@@ -15,17 +16,16 @@ from data_prep.tasks.fields import Example
 from data_prep.tasks.head import Head
 from data_prep.tasks.labels import Labels, counted, head_for
 from data_prep.tasks.reading import read_examples
-from data_prep.tasks.rows import Encoder
-from data_prep.tasks.settings import WRITING, TaskSettings
+from data_prep.tasks.settings import WRITING
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.folder import Draft, Fitted
 from data_prep.tokenizer.train import train_up_to
 from pipeline.display import Display
 from pipeline.recipe.schema import Recipe
 from pipeline.run.folder import RunFolder
-from training.architecture import Architecture
 from training.checkpoint import imported
-from training.export.importing import read_config, read_file
+from training.export.importing import read_config
+from training.inference.encoding import encoder_for, source_tokenizer
 
 
 @dataclass
@@ -36,29 +36,20 @@ class TaskData:
     rows: dict[str, list[Row]]
     counts: dict[str, dict[str, int]]
     valid: list[Example]
+    seed: int
+    segments: bool
+    """Whether the model takes segment ids."""
+    tokenizer_config: dict[str, str]
 
-
-def encoder_for(
-    arch: Architecture,
-    tokenizer: Fitted,
-    source: Tokenizer | None,
-    task: TaskSettings,
-    seq_len: int,
-) -> Encoder:
-    return Encoder(
-        task,
-        seq_len,
-        layout.Layout(tokenizer.pipeline),
-        tokenizer.vocabulary,
-        one_stack=not arch.encoder_layers,
-        reads_at_end=arch.relative or not arch.encoder_layers,
-        source=source and layout.Layout(source),
-        starts_target=bool(arch.encoder_layers and not tokenizer.vocabulary.tags),
-    )
-
-
-def source_tokenizer(name: str) -> Tokenizer:
-    return Tokenizer.from_file(read_file(name, tokenizers.SOURCE))
+    def write(self, tokenizer: str, shards: str) -> Manifest:
+        """Fill a run's tokenizer folder and its shards folder."""
+        tokenizers.store(
+            self.draft, self.tokenizer, self.segments, tokenizer, "task", **self.tokenizer_config
+        )
+        if self.source:
+            storage.write(storage.join(tokenizer, tokenizers.SOURCE), self.source.to_str())
+        vocabulary = self.tokenizer.vocabulary
+        return storing.write(shards, self.rows, self.counts, self.valid, vocabulary, self.seed)
 
 
 def read(recipe: Recipe, display: Display) -> tuple[Head, Labels, dict[str, list[Example]]]:
@@ -103,9 +94,9 @@ def _divided(
 def fit(recipe: Recipe, run: RunFolder, display: Display) -> tuple[Recipe, TaskData | None]:
     """The recipe with its head and its steps; and the data, unless the run has it as shards."""
     assert recipe.imported
-    stored, data = imported.describe(run / "init"), None
+    stored, data = imported.describe(run.init), None
     if run.has_shards and stored and (head := stored.arch.head):
-        rows = Manifest.load(run / "shards").splits["train"]["rows"]
+        rows = Manifest.load(run.shards).splits["train"]["rows"]
         source = stored.arch.source_layers, stored.arch.source_vocab_size
         if head.task not in (*recipe.family.task_classes, *recipe.family.writes):
             return recipe, None  # another recipe's run, which is refused by its keys
@@ -125,6 +116,15 @@ def fit(recipe: Recipe, run: RunFolder, display: Display) -> tuple[Recipe, TaskD
         warmup = run.recipe().train.warmup_steps if run.has_trained else recipe.train.steps // 10
         recipe = recipe.changed("train", warmup_steps=warmup)
     return recipe, data
+
+
+def differs_from_shards(recipe: Recipe, run: RunFolder) -> bool:
+    """Whether its files give other rows than the run has stored, as far as that can be told."""
+    with suppress(InputError), scratch.folder() as folder:
+        _, labels, splits = read(recipe, Display(quiet=True))
+        again = _encode(recipe, labels, splits).write(f"{folder}/tokenizer", f"{folder}/shards")
+        return again.digest != Manifest.load(run.shards).digest
+    return False
 
 
 def _source_layers(recipe: Recipe) -> int:
@@ -158,22 +158,12 @@ def _encode(recipe: Recipe, labels: Labels, splits: dict[str, list[Example]]) ->
     for split, examples in splits.items():
         rows[split] = [part.row for part in encoder.parts(examples, labels)]
         counts[split] = {"documents": len(examples), "cut": len(encoder.cut)}
-    return TaskData(draft, tokenizer, source, rows, counts, splits["valid"])
-
-
-def write(recipe: Recipe, run: RunFolder, data: TaskData) -> Manifest:
-    arch, roles, folder = recipe.imported, data.tokenizer.roles, run / "tokenizer"
-    assert arch
-    more = {"padding_side": "left"} if arch.relative else {}  # its classes read the last place
+    config = {"padding_side": "left"} if arch.relative else {}  # its classes read the last place
     if recipe.family.layout in ("segments", "doubled"):
-        more = {"cls_token": roles["bos"], "sep_token": roles["eos"]}
+        config = {"cls_token": tokenizer.roles["bos"], "sep_token": tokenizer.roles["eos"]}
     segments = arch.segment_types > 1 or arch.relative
-    tokenizers.store(data.draft, data.tokenizer, segments, folder, "task", **more)
-    if data.source:
-        storage.write(storage.join(folder, tokenizers.SOURCE), data.source.to_str())
-    vocabulary = data.tokenizer.vocabulary
-    return storing.write(
-        run / "shards", data.rows, data.counts, data.valid, vocabulary, recipe.seed
+    return TaskData(
+        draft, tokenizer, source, rows, counts, splits["valid"], recipe.seed, segments, config
     )
 
 

@@ -1,21 +1,37 @@
 """`events.jsonl`: each start of a run's workers, and what ended them early."""
 
 import json
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from typing import Any
 
-from data_prep.io import storage
-from pipeline.run.folder import RunFolder
+from data_prep.io import ownership
+from data_prep.io.run_paths import RunPaths
 from training.trackers.metrics import read_metrics
 
-NAME = "events.jsonl"
+FILE = ownership.File(lambda url: ownership.is_json_lines_with(url, "time", "event", "step"))
 
 
-def read(run: RunFolder) -> list[dict[str, Any]]:
-    return read_metrics(run / NAME)
+@dataclass(frozen=True)
+class RunEvent:
+    time: str
+    event: str
+    """One of `start`, `failure`, `preemption`, `resize`, `wait` and `stop`."""
+    step: int
+    text: str | None = None
+    """The message that the user saw. A start has `workers` and `zero` instead."""
+    workers: int | None = None
+    zero: int | None = None
 
 
-def record(run: RunFolder, kind: str, step: int, **more: Any) -> None:
-    now = datetime.now(UTC).isoformat(timespec="seconds")
-    events = [*read(run), {"time": now, "event": kind, "step": step, **more}]
-    storage.write(run / NAME, "".join(json.dumps(event) + "\n" for event in events))
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def read(run: RunPaths) -> list[RunEvent]:
+    return [RunEvent(**line) for line in read_metrics(run.events)]
+
+
+def record(run: RunPaths, event: RunEvent) -> None:
+    line = {name: value for name, value in asdict(event).items() if value is not None}
+    lines = [*read_metrics(run.events), line]
+    FILE.write(run.events, "".join(json.dumps(each) + "\n" for each in lines))

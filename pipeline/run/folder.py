@@ -1,150 +1,155 @@
-"""A run's folder: its parts, and which recipes may go on with it."""
+"""A run's folder: whether it is one, how far it has come, and its stored recipe."""
 
 import re
-from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
+import yaml
+
+from data_prep.corpus import clean_tokens
 from data_prep.errors import InputError
-from data_prep.io import storage
+from data_prep.io import ownership, storage
+from data_prep.io.run_paths import RECIPE, RunPaths
 from data_prep.shards import manifest
-from pipeline.recipe.files import STORED, parse
+from data_prep.tokenizer import folder as tokenizers
+from pipeline.recipe.files import parse
 from pipeline.recipe.schema import Recipe, from_tree
+from pipeline.run import provenance
+from pipeline.run.provenance import Provenance
 from training.checkpoint import checkpoints, imported
 from training.checkpoint.checkpoints import Checkpoint
-from training.export.huggingface import CONFIG
+from training.export import huggingface
+from training.trackers.metrics import read_metrics
 
-_PARTS = (
-    *("tokenizer", "tokens", "dropped", "shards", "init", "teacher", "checkpoints", "model"),
-    *("metrics.jsonl", "events.jsonl", "steering.json"),
-    *("scores.json", "predictions.jsonl", "comparison.json"),
-)
-# These change how the work is done, and not what is learnt.
-_FREE = (
-    "out",
-    "cluster.",
-    "data.processes",
-    "data.max_record_chars",
-    "train.micro_batch_size",
-    "train.zero",
-    "train.offload",
-    "train.compile",
-    "train.activation_checkpointing",
-    "train.deterministic",
-    "train.checkpoint_every",
-    "train.checkpoint_minutes",
-    "train.keep_checkpoints",
-    "train.milestones",
-    "train.eval_every",
-    "train.stop_at",
-)
-_IN_SHARDS = ("seed", "data.", "tokenizer.", "objective.", "model.family", "task.")
-PATHS = (
-    *("data.input", "data.prepared", "data.exclude", "data.train", "data.valid"),
-    *("tokenizer.path", "model.init", "teacher"),
-)
+SCORES = ownership.File(lambda url: ownership.is_json_with(url, "examples", "cut"))
+COMPARISON = ownership.File(lambda url: ownership.is_json_with(url, "teacher", "speedup"))
+_RUN_FILE = ownership.File(lambda url: True)
+"""The recipe and the log of a folder that is known to be a run."""
 
 
-@dataclass(frozen=True)
-class RunFolder:
-    shown: str
-    """As the user wrote it."""
-    url: str
-
-    @classmethod
-    def at(cls, out: str) -> "RunFolder":
-        return cls(out, storage.absolute(out))
-
-    def __truediv__(self, name: str) -> str:
-        return storage.join(self.url, name)
+class RunFolder(RunPaths):
+    @property
+    def is_run(self) -> bool:
+        """Whether Lacuna made this folder, for one run or for a chain of them."""
+        if Provenance.find(self):
+            return True
+        # Earlier releases left no provenance. A recipe alone proves nothing: users write those.
+        if storage.kind(self.recipe_file) != "file":
+            return False
+        text = storage.read(self.recipe_file)
+        if not text.startswith(b"version: ") or re.search(rb"(?m)^extends:", text):
+            return False
+        stages = parse(self.recipe_file).get("stages")
+        if isinstance(stages, dict):
+            return any(self.stage(name).is_run for name in stages if name.strip("./"))
+        made = [
+            (tokenizers.FOLDER, self.tokenizer),
+            (manifest.FOLDER, self.shards),
+            (clean_tokens.FOLDER, self.tokens),
+            (huggingface.FOLDER, self.model),
+        ]
+        has_begun = storage.exists(self.log) or any(kind.recognises(url) for kind, url in made)
+        return has_begun and _is_complete_recipe(text)
 
     @property
     def has_shards(self) -> bool:
-        return storage.exists(self / f"shards/{manifest.NAME}")
+        return storage.exists(storage.join(self.shards, manifest.NAME))
 
     @property
     def has_model(self) -> bool:
-        return storage.exists(self / f"model/{CONFIG}")
+        return huggingface.FOLDER.recognises(self.model)
 
     @property
     def has_trained(self) -> bool:
-        root = self / "checkpoints"
-        steps = reversed(checkpoints.steps_in(root))
-        return self.has_model or any(checkpoints.is_complete(root, step) for step in steps)
+        steps = reversed(checkpoints.steps_in(self.checkpoints))
+        return self.has_model or any(checkpoints.is_complete(self.checkpoints, s) for s in steps)
+
+    def is_finished(self, steps: int) -> bool:
+        """Whether `model/` holds the last of so many steps. An export may hold another."""
+        if not self.has_model:
+            return False
+        reached = [record["step"] for record in read_metrics(self.metrics)[-1:]]
+        card = storage.join(self.model, huggingface.CARD)
+        if storage.exists(card) and (
+            row := re.search(rb"\| Steps \| ([\d,]+) ", storage.read(card))
+        ):
+            reached.append(int(row[1].replace(b",", b"")))
+        return min(reached, default=steps) >= steps
 
     def checkpoint(self, step: int) -> Checkpoint:
-        if step not in (kept := checkpoints.steps_in(self / "checkpoints")):
+        kept = checkpoints.steps_in(self.checkpoints)
+        if step not in kept:
             listed = ", ".join(map(str, kept)) or "none"
             raise InputError(f"{self.shown} has no checkpoint of step {step}. It has: {listed}.")
-        return Checkpoint.open(self / "checkpoints", step)
+        return Checkpoint.open(self.checkpoints, step)
+
+    def results(self) -> dict[str, Any]:
+        """The stored `scores` and `comparison` of its model, as far as it has them."""
+        files = {"scores": (SCORES, self.scores), "comparison": (COMPARISON, self.comparison)}
+        return {
+            name: storage.read_json(url)
+            for name, (kind, url) in files.items()
+            if self.has_model and kind.recognises(url)
+        }
+
+    def new_superseded(self, first: int = 1) -> str:
+        """A folder that does not exist yet, for what a command is about to replace."""
+        folders = (storage.join(self.superseded, str(number)) for number in count(first))
+        return next(folder for folder in folders if not storage.exists(folder))
+
+    def stage(self, name: str) -> "RunFolder":
+        return RunFolder.at(storage.join(self.shown, name))
 
     def stages(self) -> list[str]:
         """The names of its runs, if it is a chain's folder."""
-        return list(parse(self / STORED).get("stages", ())) if self.is_ours() else []
+        return list(self._stored_tree().get("stages", ())) if self.is_run else []
 
     def recipe(self) -> Recipe:
-        if not storage.exists(self / STORED):
-            raise InputError(f"{self.shown} is not a run's folder: it has no {STORED}")
+        """The recipe with which it was made, with the shapes of its copies of other models."""
+        if not (storage.exists(self.recipe_file) or self.is_run):
+            raise InputError(f"{self.shown} is not a run's folder: it has no {RECIPE}")
         if stages := self.stages():
             raise InputError(f"{self.shown} holds several runs. Name one: {', '.join(stages)}.")
-        recipe = from_tree(parse(self / STORED))
-        start = imported.describe(self / "init") if recipe.model.init or recipe.teacher else None
-        teacher = imported.describe(self / "teacher") if recipe.teacher else None
+        tree = self._stored_tree()
+        if "extends" in tree:
+            raise InputError(f"{self.shown} is not a run's folder: its {RECIPE} is your own")
+        recipe = from_tree(tree)
+        start = imported.describe(self.init) if recipe.model.init or recipe.teacher else None
+        teacher = imported.describe(self.teacher) if recipe.teacher else None
         copies = {"imported": start and start.arch, "imported_teacher": teacher and teacher.arch}
         return recipe.model_copy(update=copies)
 
-    def reconcile(self, recipe: Recipe) -> Recipe:
-        """The recipe to go on with, unless it differs in a key that finished work rests on."""
-        if self.url.startswith("memory://"):
-            raise InputError(f"out={self.shown}: the workers cannot see this process's memory")
-        if storage.kind(self.url) == "file":
-            raise InputError(f"out={self.shown} is a file. Name a folder.")
-        if not self.is_ours():
-            if found := [name for name in (STORED, *_PARTS) if storage.exists(self / name)]:
-                raise InputError(
-                    f"out={self.shown} is not a run's folder, yet holds its own {found[0]}, which "
-                    "a run would overwrite. Choose another."
-                )
-            return recipe
-        stored = self.recipe()
-        if recipe.data.input is None:
-            data = recipe.data.model_copy(update={"input": stored.data.input})
-            recipe = recipe.model_copy(update={"data": data})
-        locked = ("",) if self.has_trained else _IN_SHARDS if self.has_shards else ()
-        old, new = stored.flat(), recipe.flat()
-        changed = [
-            f"{key} ({_shown(old.get(key))} there, {_shown(new.get(key))} here)"
-            for key in old | new
-            if key.startswith(locked) and not key.startswith(_FREE)
-            if not _same(key, old.get(key), new.get(key))
-            if not (key == "train.steps" and new[key] > old[key])
-        ]
-        if changed:
-            hint = " To change the rate on purpose, set resume.lr."
-            raise InputError(
-                f"{self.shown} holds a run of another recipe: {'; '.join(changed)}. "
-                f"Choose another out=, or go on with {storage.join(self.shown, STORED)} as RECIPE."
-                + hint
-                * (old["train.lr"] != new["train.lr"] and locked == ("",))
-            )
-        return recipe
+    def _stored_tree(self) -> dict[str, Any]:
+        made = Provenance.find(self)
+        return parse(self.recipe_file, made.recipe if made else None)
 
-    def is_ours(self) -> bool:
-        url = self / STORED
-        return storage.exists(url) and storage.read(url).startswith(b"version: ")
+    def record(self, new: Provenance) -> None:
+        """Make this folder a run, or bring its recipe up to date. Edits by hand are set aside."""
+        old = Provenance.find(self)
+        if old != new:
+            new.save(self)
+        text = storage.read(self.recipe_file) if storage.exists(self.recipe_file) else None
+        if text == new.recipe.encode():
+            return
+        if text and (text != old.recipe.encode() if old else not _is_canonical(text)):
+            storage.write(storage.join(self.new_superseded(), RECIPE), text)
+        _RUN_FILE.write(self.recipe_file, new.recipe)
+
+    def abandon(self) -> None:
+        """Undo `record` for a new run that was refused before it made anything."""
+        own = {self.recipe_file: _RUN_FILE, self.log: _RUN_FILE, self.provenance: provenance.FILE}
+        if not any(storage.exists(url) for url in self.parts if url not in (*own, self.lease)):
+            for url, kind in own.items():
+                kind.remove(url)
 
 
-def _same(key: str, old: Any, new: Any) -> bool:
-    def places(value: Any) -> list[Any]:
-        entries = [value] if isinstance(value, str) else value
-        pairs = ((e, None) if isinstance(e, str) else (e["path"], e["weight"]) for e in entries)
-        return [(storage.public(path), weight) for path, weight in pairs]
-
-    if key == "data.encoding" and (old, new) == ("utf-8", "auto"):
-        return True  # the default of runs whose shards have version 1
-    if key == "objective.noiser" and old and new:  # its file may lie elsewhere on another machine
-        return len({re.split(r"[/.]", name.replace(".py:", ":"))[-1] for name in (old, new)}) == 1
-    return old == new or bool(key in PATHS and old and new and places(old) == places(new))
+def _is_complete_recipe(text: bytes) -> bool:
+    """Whether it spells out keys that every release stores, and that nobody types by hand."""
+    return all(key in text for key in (b"sample_chars:", b"final_lr_share:", b"eval_examples:"))
 
 
-def _shown(value: Any) -> str:
-    return "null" if value is None else str(value)
+def _is_canonical(text: bytes) -> bool:
+    """Whether it has the exact form in which Lacuna writes YAML, without a user's comments."""
+    return (
+        yaml.safe_dump(yaml.safe_load(text), sort_keys=False, allow_unicode=True).encode() == text
+    )

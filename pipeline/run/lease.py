@@ -6,6 +6,7 @@ has not changed for its term is over, whatever the clocks of two machines say.
 
 import json
 import os
+import re
 import threading
 import time
 import uuid
@@ -15,11 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.errors import InputError, RunError
-from data_prep.io import storage
+from data_prep.io import ownership, storage
 
 TERM_S = 30.0
 _RENEWALS = 10
 _SKEW_S = 600
+_FILE = ownership.File(lambda url: ownership.is_json_with(url, "id", "expires"))
 
 
 class Lease:
@@ -44,10 +46,10 @@ class Lease:
             if self._is_mine():
                 break
             if _read(self.url).get("id") == self._holder["id"]:
-                storage.remove(self.url)
+                _FILE.remove(self.url)
         self._renewed = time.time()
         for number in held:
-            storage.remove(self._file(number))
+            _FILE.remove(self._file(number))
 
     def keep(self, lost: Callable[[RunError], None]) -> None:
         """Renew it in the background."""
@@ -75,7 +77,7 @@ class Lease:
             return
         with suppress(OSError, RunError):
             if not self._lost and self._is_mine():
-                storage.remove(self.url)
+                _FILE.remove(self.url)
                 if storage.is_local(self._folder):
                     os.rmdir(self._folder)
 
@@ -97,8 +99,8 @@ class Lease:
         return storage.join(self._folder, f"{number:06d}.json")
 
     def _numbers(self) -> list[int]:
-        stems = (name.removesuffix(".json") for name in storage.names(self._folder))
-        return sorted(int(stem) for stem in stems if stem.isdecimal())
+        matches = (re.fullmatch(r"(\d{6})\.json", name) for name in storage.names(self._folder))
+        return sorted(int(match[1]) for match in matches if match)
 
     def _is_mine(self) -> bool:
         newest = self._file(max(self._numbers(), default=0))
@@ -106,6 +108,8 @@ class Lease:
 
     def _outwait(self, url: str, note: Callable[[str], None]) -> bool:
         """Whether this lease is over; False if it was given up. Refuses one that is renewed."""
+        with suppress(FileNotFoundError):
+            _FILE.check(url)
         first, began = _read(url), time.monotonic()
         if _has_died(first) or time.time() > first.get("expires", float("inf")) + _SKEW_S:
             return True

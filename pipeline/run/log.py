@@ -11,14 +11,12 @@ from data_prep.io import retries, scratch, storage
 from data_prep.io.secrets import hidden
 from pipeline.run.folder import RunFolder
 
-NAME = "lacuna.log"
-
 
 @contextmanager
 def kept_in(run: RunFolder) -> Iterator[None]:
     """From here on, stdout and stderr go there, for this process and those that it starts."""
-    url, local = run / NAME, storage.is_local(run.url)
-    path = url if local else storage.join(scratch.own(), NAME)
+    url, local = run.log, storage.is_local(run.url)
+    path = url if local else storage.join(scratch.own(), "log")
     if not local and storage.exists(url):
         storage.copy(url, path)
     sys.stdout.flush()
@@ -32,7 +30,7 @@ def kept_in(run: RunFolder) -> Iterator[None]:
         retries.hurry()
         with suppress(OSError):
             print(hidden(traceback.format_exc()), file=sys.stderr, flush=True)
-        error.add_note(f"The log is {storage.join(run.shown, NAME)}.")
+        error.add_note(f"The log is {run.show(run.log)}.")
         raise
     finally:
         if not local:

@@ -2,51 +2,49 @@
 
 from typing import Any
 
-from data_prep.io import storage
 from data_prep.shards.manifest import Manifest
+from data_prep.tasks.settings import TaskSettings
 from data_prep.tasks.storing import validation_examples
 from pipeline.display import Display, columns
-from pipeline.recipe.schema import Recipe
-from pipeline.run.folder import RunFolder
-from pipeline.stages import train
+from pipeline.resolve.settings import Training
+from pipeline.run import outputs
+from pipeline.run.folder import COMPARISON, SCORES, RunFolder
 from training.eval import tasks
 
-SCORES, PREDICTIONS, COMPARISON = "scores.json", "predictions.jsonl", "comparison.json"
+
+def forget(training: Training, run: RunFolder) -> None:
+    """Delete the results of the model that the run is about to replace."""
+    files = outputs.results(run, bool(training.task.name), bool(training.teacher))
+    for url in sorted(files):  # the predictions first, since old ones are known by the scores
+        files[url].remove(url)
 
 
-def forget(run: RunFolder) -> None:
-    for name in (SCORES, PREDICTIONS, COMPARISON):
-        storage.remove(run / name)
+def evaluate(training: Training, run: RunFolder, display: Display) -> dict[str, Any]:
+    """Measure what the run has not stored yet, and show and return all of its results."""
+    stored = run.results()
+    if run.has_shards and training.task.name and "scores" not in stored:
+        _score(training, run, display)
+    if run.has_shards and training.teacher and "comparison" not in stored:
+        from training.eval.student import compare  # it loads torch
+
+        job = training.job(run, Manifest.load(run.shards))
+        COMPARISON.write_json(run.comparison, compare(job, run.checkpoint(training.train.steps)))
+
+    results = run.results()
+    if "comparison" in results:
+        display.note(side_by_side(results["comparison"]))
+    if "scores" in results:
+        display.note(f"Scores: {tasks.describe(results['scores'], ', ')}.")
+    return results
 
 
-def stored(run: RunFolder) -> dict[str, Any]:
-    files = {"scores": run / SCORES, "comparison": run / COMPARISON} if run.has_model else {}
-    return {name: storage.read_json(url) for name, url in files.items() if storage.exists(url)}
-
-
-def conclude(recipe: Recipe, run: RunFolder, display: Display) -> dict[str, Any]:
-    missing = {"scores", "comparison"} - set(stored(run)) if run.has_shards else set()
-    if (
-        recipe.task.name
-        and "scores" in missing
-        and (examples := validation_examples(run / "shards"))
-    ):
-        task = type(recipe.task).model_validate({"name": recipe.task.name})
-        scores = tasks.score(
-            run / "model", examples, task, None, recipe.data.language, run / PREDICTIONS, display
-        )
-        storage.write_json(run / SCORES, scores)
-    if recipe.teacher and "comparison" in missing:
-        from training.eval.student import compare
-
-        job = train.job_of(recipe, run, Manifest.load(run / "shards"))
-        storage.write_json(run / COMPARISON, compare(job, run.checkpoint(recipe.train.steps)))
-    found = stored(run)
-    if "comparison" in found:
-        display.note(side_by_side(found["comparison"]))
-    if "scores" in found:
-        display.note(f"Scores: {tasks.describe(found['scores'], ', ')}.")
-    return found
+def _score(training: Training, run: RunFolder, display: Display) -> None:
+    examples = validation_examples(run.shards)
+    if examples:
+        task = TaskSettings.model_validate({"name": training.task.name})
+        language = training.language
+        scores = tasks.score(run.model, examples, task, None, language, run.predictions, display)
+        SCORES.write_json(run.scores, scores)
 
 
 def side_by_side(figures: dict[str, Any]) -> str:

@@ -5,47 +5,76 @@ from dataclasses import replace
 from typing import Any
 
 from data_prep.errors import InputError
-from data_prep.io import storage
+from data_prep.io import ownership, storage
+from data_prep.io.run_paths import RunPaths
 from data_prep.objectives.base import Vocabulary
 from data_prep.tasks.settings import WRITING
 from data_prep.tokenizer import folder as tokenizers
-from pipeline.recipe.schema import Recipe
+from pipeline.resolve.settings import Training
 from pipeline.run.folder import RunFolder
 from training.architecture import Architecture
 from training.checkpoint import checkpoints, imported
 from training.checkpoint.checkpoints import Checkpoint
-from training.export import huggingface as hub
+from training.export import FORMATS, huggingface
+from training.export.model import TrainedModel
 from training.trackers.metrics import read_metrics
 
-_UNFINISHED = ".lacuna-unfinished"
+
+def export_final(training: Training, run: RunFolder, note: Callable[[str], None]) -> None:
+    """Write the last step's model into the run. A model that was exported there is kept."""
+    if run.has_model:
+        aside = RunPaths.at(run.new_superseded())
+        huggingface.FOLDER.move(run.model, aside.model)
+        note(f"The model of an earlier step is now in {run.show(aside.model)}.")
+    _write(training, run, run.checkpoint(training.train.steps), run.model)
 
 
-def export(recipe: Recipe, run: RunFolder, saved: Checkpoint, folder: str) -> None:
-    vocabulary = tokenizers.vocabulary(run / "tokenizer")
-    arch = replace(recipe.architecture(vocabulary), projection=None)
-    hub.write_weights(recipe.family, arch, saved.weight, folder)
-    hub.write_tokenizer(run / "tokenizer", arch, folder)
-    storage.write(storage.join(folder, "README.md"), _card(recipe, run, saved, arch))
-    # The folder counts as finished once it has this file.
-    config = hub.config_of(recipe.family, arch, vocabulary)
-    config["lacuna_family"] = _kind(recipe)
-    if arch.head:
-        kept = recipe.task.model_dump(include={"stride", "answer_len", "target_len", "languages"})
-        config[hub.TASK]["settings"] = kept | {"seq_len": recipe.data.seq_len}
-    if recipe.task.name in WRITING:
-        storage.write_json(storage.join(folder, hub.GENERATION), _search(recipe, arch, vocabulary))
-    storage.write_json(storage.join(folder, hub.CONFIG), config)
+def export_step(run: RunFolder, step: int | None, to: str, note: Callable[[str], None]) -> int:
+    """Export a chosen checkpoint, or the newest valid one, and return its step."""
+    training = Training.of(run.recipe())
+    was_interrupted = storage.exists(storage.join(to, ownership.UNFINISHED))
+    if storage.kind(to) == "file" or (storage.names(to) and not was_interrupted):
+        raise InputError(f"--to {to} is there already and not empty. Choose a new folder.")
+    target = storage.absolute(to) + "/"
+    if any(target.startswith(f"{part}/") for part in run.parts) and target != f"{run.model}/":
+        raise InputError(f"--to {to} is a place that the run itself uses. Choose a new folder.")
+    if step is None:
+        saved = checkpoints.latest_valid(run.checkpoints, note)
+    else:
+        saved = run.checkpoint(step)
+        saved.verify()
+    if not saved:
+        raise InputError(f"{run.shown} has no checkpoint yet. Train it first.")
+    _write(training, run, saved, to)
+    return saved.step
 
 
-def _search(recipe: Recipe, arch: Architecture, vocabulary: Vocabulary) -> dict[str, Any]:
-    task, rewrites = recipe.task, bool(arch.encoder_layers)
+def _write(training: Training, run: RunFolder, saved: Checkpoint, folder: str) -> None:
+    vocabulary = tokenizers.vocabulary(run.tokenizer)
+    arch = replace(training.architecture(vocabulary), projection=None)
+    lengths = training.task.model_dump(include={"stride", "answer_len", "target_len", "languages"})
+    model = TrainedModel(
+        family=training.family,
+        arch=arch,
+        weight=saved.weight,
+        tokenizer=run.tokenizer,
+        card=_card(training, run, saved, arch),
+        lacuna_family=_kind(training),
+        task_settings=lengths | {"seq_len": training.seq_len} if arch.head else None,
+        generation=_search(training, arch, vocabulary) if training.task.name in WRITING else None,
+    )
+    FORMATS["transformers"](model, folder)
+
+
+def _search(training: Training, arch: Architecture, vocabulary: Vocabulary) -> dict[str, Any]:
+    task, rewrites = training.task, bool(arch.encoder_layers)
     no_repeat = (
         3 * (rewrites and task.name == "summarize") if task.no_repeat is None else task.no_repeat
     )
     search = {
         "num_beams": task.beams or (4 if rewrites else 1),
         "no_repeat_ngram_size": no_repeat,
-        "max_new_tokens": task.longest_target(recipe.data.seq_len, one_stack=not rewrites),
+        "max_new_tokens": task.longest_target(training.seq_len, one_stack=not rewrites),
         "eos_token_id": vocabulary.eos,
         "pad_token_id": vocabulary.pad,
     }
@@ -55,44 +84,26 @@ def _search(recipe: Recipe, arch: Architecture, vocabulary: Vocabulary) -> dict[
     return search
 
 
-def _kind(recipe: Recipe) -> str:
+def _kind(training: Training) -> str:
     """BART and MASS share a class, and how to use one depends on its objective."""
     return {"denoising": "bart", "masked_span": "mass"}.get(
-        recipe.objective.name, recipe.model.family
+        training.objective.name, training.model.family
     )
 
 
-def export_step(run: RunFolder, step: int | None, to: str, note: Callable[[str], None]) -> int:
-    """Export a chosen checkpoint, or the newest sound one, and return its step."""
-    recipe, unfinished = run.recipe(), storage.join(to, _UNFINISHED)
-    taken = storage.kind(to) == "file" or (storage.names(to) and not storage.exists(unfinished))
-    if taken:
-        raise InputError(f"--to {to} is there already and not empty. Choose a new folder.")
-    root = run / "checkpoints"
-    saved = checkpoints.latest_valid(root, note) if step is None else run.checkpoint(step)
-    if not saved:
-        raise InputError(f"{run.shown} has no checkpoint yet. Train it first.")
-    storage.create(unfinished, b"")
-    for name in storage.names(to):
-        if name.startswith((".partial-", ".tmp")) or name.endswith(".safetensors"):
-            storage.remove(storage.join(to, name))
-    export(recipe, run, saved, to)
-    storage.remove(unfinished)
-    return saved.step
-
-
-def _card(recipe: Recipe, run: RunFolder, saved: Checkpoint, arch: Architecture) -> str:
+def _card(training: Training, run: RunFolder, saved: Checkpoint, arch: Architecture) -> str:
     """It names no path of the user's, since a card is made to be published."""
-    records = read_metrics(run / "metrics.jsonl")
+    records = read_metrics(run.metrics)
     losses = {record["step"]: record.get("valid_loss") for record in records}
     loss = losses.get(saved.step)
-    model, stock = recipe.model, recipe.family.exporter(arch).class_of(arch)
-    start = "another model's" if recipe.imported and imported.names(run / "init") else "random"
-    how = f"Fine-tuned for `{recipe.task.name}`" if arch.head else "Pretrained"
-    how += " under a teacher" * bool(recipe.teacher)
+    model, stock = training.model, training.family.exporter(arch).class_of(arch)
+    start = "another model's" if training.imported and imported.names(run.init) else "random"
+    how = f"Fine-tuned for `{training.task.name}`" if arch.head else "Pretrained"
+    if training.teacher:
+        how += " under a teacher"
     use = "No `transformers` class holds all of it. `lacuna eval` and `lacuna generate` load it."
     if stock:
-        auto = stock if arch.head else recipe.family.auto_class
+        auto = stock if arch.head else training.family.auto_class
         use = f"""```python
 from transformers import {auto}, AutoTokenizer
 
@@ -110,8 +121,8 @@ tags: [{model.family}, lacuna]
 
 | | |
 |---|---|
-| Steps | {saved.step:,} of {recipe.train.steps:,} |
-| Batch | {recipe.train.batch_size} sequences of {recipe.data.seq_len} tokens |
+| Steps | {saved.step:,} of {training.train.steps:,} |
+| Batch | {training.train.batch_size} sequences of {training.seq_len} tokens |
 | Tokens seen | {saved.tokens_seen:,} |
 | Held-out loss | {"not measured" if loss is None else f"{loss:.4f}"} |
 

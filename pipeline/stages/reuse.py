@@ -7,22 +7,22 @@ from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.objectives.base import Vocabulary
 from data_prep.settings import CLEANING, READING, DataSettings
-from data_prep.shards.manifest import Manifest
+from data_prep.shards.manifest import FOLDER, Manifest
 from data_prep.tokenizer import folder as tokenizers
 from pipeline.display import Display
-from pipeline.recipe.schema import Recipe
+from pipeline.resolve.settings import Preparation
 from pipeline.run.folder import RunFolder
 
 _DONE_THERE = (*READING, *CLEANING, "max_documents")
 
 
-def _other(recipe: Recipe) -> RunFolder:
-    return RunFolder.at(str(recipe.data.prepared))
+def _other(preparation: Preparation) -> RunFolder:
+    return RunFolder.at(str(preparation.data.prepared))
 
 
-def _origin(recipe: Recipe) -> RunFolder:
+def _origin(preparation: Preparation) -> RunFolder:
     """The run that read the text: `data.prepared` may name one that has reused it too."""
-    run, seen = _other(recipe), set()
+    run, seen = _other(preparation), set()
     while (earlier := run.recipe().data.prepared) and run.url not in seen:
         seen.add(run.url)
         if not storage.exists(earlier):
@@ -31,15 +31,15 @@ def _origin(recipe: Recipe) -> RunFolder:
     return run
 
 
-def check(recipe: Recipe, run: RunFolder) -> None:
-    other = _other(recipe)
+def check(preparation: Preparation, run: RunFolder) -> None:
+    other = _other(preparation)
     if other.url == run.url:
         raise InputError("data.prepared names this very run. Name another, or set it to null.")
-    if not (other.has_shards or Index.find(other / "tokens")):
+    if not (other.has_shards or Index.find(other.tokens)):
         raise InputError(f"data.prepared={other.shown} is not a run whose data is prepared")
     ours, theirs, default = (
-        recipe.data,
-        _origin(recipe).recipe().data,
+        preparation.data,
+        _origin(preparation).recipe().data,
         DataSettings.model_validate({}),
     )
     for key in _DONE_THERE:
@@ -48,7 +48,7 @@ def check(recipe: Recipe, run: RunFolder) -> None:
                 f"data.{key}={getattr(ours, key)} cannot hold: {other.shown} has read and cleaned "
                 f"its text with {getattr(theirs, key)}. Drop that key, or data.prepared."
             )
-    tags = recipe.objective.tags
+    tags = preparation.objective.tags
     if tags and theirs.paths and len(tags) != len(theirs.paths):
         raise InputError(f"objective.languages must name one for each of {', '.join(theirs.paths)}")
 
@@ -58,53 +58,53 @@ def _splitting(draft: tokenizers.Draft) -> list[object]:
     return [described[part] for part in ("normalizer", "pre_tokenizer", "model")]
 
 
-def take_tokenizer(recipe: Recipe, run: RunFolder) -> Vocabulary:
-    other = _other(recipe)
-    draft = tokenizers.from_run(other / "tokenizer")
-    if path := recipe.tokenizer.path:
+def take_tokenizer(preparation: Preparation, run: RunFolder) -> Vocabulary:
+    other = _other(preparation)
+    draft = tokenizers.from_run(other.tokenizer)
+    if path := preparation.tokenizer.path:
         theirs, draft = draft, tokenizers.from_path(path)
         if _splitting(draft) != _splitting(theirs):
             raise InputError(
                 f"data.prepared={other.shown} was tokenized with another tokenizer than {path}'s. "
                 "Use data.input instead."
             )
-    tokenizers.save(draft, recipe.objective, run / "tokenizer", "prepared")
-    return tokenizers.vocabulary(run / "tokenizer")
+    tokenizers.save(draft, preparation.objective, run.tokenizer, "prepared")
+    return tokenizers.vocabulary(run.tokenizer)
 
 
 def take_shards(
-    recipe: Recipe, run: RunFolder, vocabulary: Vocabulary, display: Display
+    preparation: Preparation, run: RunFolder, vocabulary: Vocabulary, display: Display
 ) -> Manifest | None:
     """A copy of the other run's, if they are what this one would make."""
 
-    def shape(of: Recipe) -> tuple[object, ...]:
+    def shape(of: Preparation) -> tuple[object, ...]:
         copies = 1 if of.objective.online else of.data.noised_copies
         return of.objective, of.seed, of.data.seq_len, of.data.holdout, of.data.language, copies
 
-    other = _other(recipe)
-    if not other.has_shards or shape(recipe) != shape(other.recipe()):
+    other = _other(preparation)
+    if not other.has_shards or shape(preparation) != shape(Preparation.of(other.recipe())):
         return None
-    manifest = Manifest.load(other / "shards")
+    manifest = Manifest.load(other.shards)
     paths = [entry["path"] for entry in manifest.inputs]
     weights = [entry["weight"] for entry in manifest.inputs if "weight" in entry] or None
-    names_them = list(map(storage.public, recipe.data.paths)) == paths
-    if manifest.vocabulary != vocabulary or (names_them and recipe.data.weights != weights):
+    names_them = list(map(storage.public, preparation.data.paths)) == paths
+    if manifest.vocabulary != vocabulary or (names_them and preparation.data.weights != weights):
         return None
     display.note(f"Taking the shards of {other.shown}.")
-    manifest.verify_sizes(other / "shards")
-    storage.remove(run / "shards")
+    manifest.verify_sizes(other.shards)
+    FOLDER.begin(run.shards)
     for shard in manifest.shards:
-        storage.copy(other / f"shards/{shard.name}", run / f"shards/{shard.name}")
-    manifest.save(run / "shards")
+        storage.copy(storage.join(other.shards, shard.name), storage.join(run.shards, shard.name))
+    manifest.save(run.shards)
     return manifest
 
 
-def clean_tokens(recipe: Recipe, display: Display) -> str:
-    origin = _origin(recipe)
-    if not Index.find(origin / "tokens"):
+def clean_tokens(preparation: Preparation, display: Display) -> str:
+    origin = _origin(preparation)
+    if not Index.find(origin.tokens):
         raise InputError(
-            f"the shards of data.prepared={recipe.data.prepared} are for another objective, "
+            f"the shards of data.prepared={preparation.data.prepared} are for another objective, "
             f"length, holdout or seed, and {origin.shown} has no tokens folder. Use data.input."
         )
     display.note(f"Taking the tokenizer and the clean tokens of {origin.shown}.")
-    return origin / "tokens"
+    return origin.tokens

@@ -1,4 +1,4 @@
-"""Decides which stages of a run are left, and does them under its lease."""
+"""The commands `prepare`, `train` and `run`: each does unfinished stages under a lease."""
 
 import errno
 import shlex
@@ -8,30 +8,31 @@ from typing import Any
 
 from data_prep.errors import InputError
 from data_prep.io import storage
-from data_prep.objectives.custom import load_noiser
-from data_prep.readers.sources import Source, expand, find_sources
 from data_prep.shards.manifest import Manifest
 from pipeline import process
 from pipeline.display import Display
 from pipeline.launch import capacity, preflight
-from pipeline.recipe.files import STORED
-from pipeline.recipe.schema import Recipe
-from pipeline.resolve import architecture
-from pipeline.resolve import task as tasking
+from pipeline.resolve import task
+from pipeline.resolve.run import ResolvedRun
 from pipeline.run import log, resume_overrides
 from pipeline.run.folder import RunFolder
 from pipeline.run.lease import Lease
+from pipeline.run.provenance import Provenance
 from pipeline.stages import evaluate, export, initialize, reuse
-from pipeline.stages import train as learning
+from pipeline.stages.train import train_steps
 from training.trackers.metrics import read_metrics
 
 
-def prepare(recipe: Recipe, options: Sequence[str], display: Display) -> dict[str, Any]:
-    with _opened(recipe, display) as (recipe, folder, sources, _):
-        manifest = _shards(recipe, folder, sources, options, display)
-    stored = shlex.quote(storage.join(folder.shown, STORED))
-    display.note(f"The shards are in {storage.join(folder.shown, 'shards')}. Train on them:")
-    display.note(f"  lacuna train {stored}")
+def prepare(resolved: ResolvedRun, beam_options: Sequence[str], display: Display) -> dict[str, Any]:
+    if beam_options:
+        from data_prep.beam.runner import parse_options
+
+        parse_options(beam_options, 1)  # a mistake in them must be found before any work
+    with _opened(resolved, display):
+        manifest = _shards(resolved, beam_options, display)
+    folder = resolved.folder
+    display.note(f"The shards are in {folder.show(folder.shards)}. Train on them:")
+    display.note(f"  lacuna train {shlex.quote(folder.show(folder.recipe_file))}")
     return {
         "out": folder.url,
         "documents": manifest.documents,
@@ -40,61 +41,64 @@ def prepare(recipe: Recipe, options: Sequence[str], display: Display) -> dict[st
     }
 
 
-def train(recipe: Recipe, display: Display) -> dict[str, Any]:
-    if not RunFolder.at(recipe.out).has_shards:
-        raise InputError(f"out={recipe.out} has no shards. Use `lacuna prepare` or `lacuna run`.")
-    with _opened(recipe, display, trains=True) as (recipe, folder, _, lease):
-        return _model(recipe, folder, lease, display)
+def train(resolved: ResolvedRun, display: Display) -> dict[str, Any]:
+    _check_can_train(resolved)
+    with _opened(resolved, display) as lease:
+        return _model(resolved, lease, display)
 
 
-def run(recipe: Recipe, display: Display) -> dict[str, Any]:
-    with _opened(recipe, display, trains=True) as (recipe, folder, sources, lease):
-        if not folder.has_model:
-            _shards(recipe, folder, sources, (), display)
-        return _model(recipe, folder, lease, display)
+def run(resolved: ResolvedRun, display: Display) -> dict[str, Any]:
+    _check_can_train(resolved)
+    with _opened(resolved, display) as lease:
+        if not resolved.is_finished:
+            _shards(resolved, (), display)
+        return _model(resolved, lease, display)
+
+
+def _check_can_train(resolved: ResolvedRun) -> None:
+    """Refuse what the training stage would refuse, while nothing has been changed."""
+    if resolved.is_finished:
+        return
+    folder, training = resolved.folder, resolved.training
+    manifest = Manifest.load(folder.shards) if folder.has_shards else None
+    capacity.check(training, manifest.vocabulary if manifest else None)
+    if manifest and resolved.override:
+        manifest.verify(folder.shards)
+    if training.cluster.address:
+        preflight.check(training, folder)
 
 
 @contextmanager
-def _opened(
-    recipe: Recipe, display: Display, trains: bool = False
-) -> Iterator[tuple[Recipe, RunFolder, list[Source], Lease]]:
-    """Nothing is written before the checks that need no long work have passed."""
-    folder = RunFolder.at(recipe.out)
-    recipe, examples = architecture.with_shape(recipe, folder), None
-    if recipe.task.name:
-        recipe, examples = tasking.fit(recipe, folder, display)
-    recipe = folder.reconcile(recipe)
-    if trains and not folder.has_model:
-        capacity.check(recipe)
-    if noiser := getattr(recipe.objective, "noiser", None):
-        load_noiser(noiser)
-    finished = examples or folder.has_shards or (folder.has_model and not recipe.data.input)
-    sources = []
-    if not finished and recipe.data.prepared:
-        reuse.check(recipe, folder)
-    elif not finished:
-        sources = find_sources(recipe.data, folder.url, display.note)
-        for pattern in recipe.data.exclude:
-            expand(pattern, "data.exclude", None, folder.url, display.note)
-    if trains and recipe.cluster.address and not folder.has_model:
-        preflight.check(recipe, folder)
+def _opened(resolved: ResolvedRun, display: Display) -> Iterator[Lease]:
+    """Take the lease, record the recipe, and store the run's copies of other models."""
+    folder, preparation = resolved.folder, resolved.preparation
+    if not (folder.has_shards or resolved.is_finished):
+        if preparation.data.prepared:
+            reuse.check(preparation, folder)
+        capacity.check_disk(preparation, resolved.sources, folder)
+    is_new = not folder.is_run
     with _leased(folder, display) as lease:
-        folder.reconcile(recipe)  # another process may have worked here meanwhile
+        if Provenance.find(folder) != resolved.found:
+            raise InputError(f"another process has just changed {folder.shown}. Try again.")
         storage.remove_partials(folder.url)
-        resume_overrides.steer(recipe, folder, display.note)
-        storage.write(folder / STORED, recipe.to_yaml())
+        resume_overrides.apply(resolved.override, resolved.training.train, folder, display.note)
+        folder.record(resolved.provenance)
         preflight.announce(display)
-        with log.kept_in(folder):
-            initialize.store_weights(recipe, folder, display)
-            if examples and not folder.has_shards:
-                tasking.write(recipe, folder, examples)
-            del examples
-            yield recipe, folder, sources, lease
+        try:
+            with log.kept_in(folder):
+                initialize.store_models(resolved.training, folder, display)
+                if resolved.task_data and not resolved.is_finished:
+                    resolved.task_data.write(folder.tokenizer, folder.shards)
+                yield lease
+        except InputError:
+            if is_new:
+                folder.abandon()
+            raise
 
 
 @contextmanager
 def _leased(run: RunFolder, display: Display) -> Iterator[Lease]:
-    lease = Lease(run / ".lease", run.shown)
+    lease, existed = Lease(run.lease, run.shown), storage.exists(run.url)
     try:
         lease.acquire(display.note)
     except (OSError, NotImplementedError) as error:
@@ -107,51 +111,66 @@ def _leased(run: RunFolder, display: Display) -> Iterator[Lease]:
         yield lease
     finally:
         lease.release()
+        if not existed:
+            storage.remove_empty_folders(run.url, [""])
 
 
-def _shards(
-    recipe: Recipe, run: RunFolder, sources: list[Source], options: Sequence[str], display: Display
-) -> Manifest:
-    if recipe.task.name:
-        display.note(
-            tasking.describe(manifest := Manifest.load(run / "shards"), recipe.data.seq_len)
-        )
-        return manifest
-    from pipeline.stages import prepare as preparing
-
-    if run.has_shards:
-        manifest = Manifest.load(run / "shards")
-        preparing.note_changed_corpus(recipe, run, manifest, display)
+def _shards(resolved: ResolvedRun, beam_options: Sequence[str], display: Display) -> Manifest:
+    folder = resolved.folder
+    if folder.has_shards:
+        manifest = Manifest.load(folder.shards)
     else:
-        manifest = preparing.prepare(recipe, run, sources, options, display)
-    display.note(f"The corpus has {manifest.documents:,} documents, {manifest.tokens:,} tokens.")
+        from pipeline.stages.prepare import make_shards  # it loads Beam's side of the packages
+
+        manifest = make_shards(
+            resolved.preparation, folder, resolved.sources, beam_options, display
+        )
+    if resolved.training.task.name:
+        display.note(task.describe(manifest, resolved.training.seq_len))
+    else:
+        display.note(
+            f"The corpus has {manifest.documents:,} documents, {manifest.tokens:,} tokens."
+        )
     return manifest
 
 
-def _model(recipe: Recipe, run: RunFolder, lease: Lease, display: Display) -> dict[str, Any]:
-    if run.has_model:
-        step = recipe.train.steps
+def _model(resolved: ResolvedRun, lease: Lease, display: Display) -> dict[str, Any]:
+    """Train, export and evaluate as far as is left, and return the command's result."""
+    folder, training = resolved.folder, resolved.training
+    steps = training.train.steps
+    if resolved.is_finished:
+        step = steps
         display.note("This run is finished already.")
-    elif (step := learning.train(recipe, run, lease, display)) == recipe.train.steps:
-        storage.remove(run / "model")  # what an interrupted export left
-        evaluate.forget(run)
-        export.export(recipe, run, run.checkpoint(step), run / "model")
+    else:
+        step = train_steps(training, folder, lease, display)
+        if step == steps:
+            evaluate.forget(training, folder)
+            export.export_final(training, folder, display.note)
 
-    records = [record for record in read_metrics(run / "metrics.jsonl") if record["step"] <= step]
-    loss = records[-1]["loss"] if records else None
-    held_out = next((r["valid_loss"] for r in reversed(records) if "valid_loss" in r), None)
-    figures = {"loss": loss, "held-out loss": held_out}
+    result = {"out": folder.url, "model": None, "step": step} | _losses(folder, step)
+    figures = {"loss": result["loss"], "held-out loss": result["valid_loss"]}
     shown = "".join(f", {name} {value:.3f}" for name, value in figures.items() if value is not None)
-    display.note(f"Step {step} of {recipe.train.steps}{shown}.")
-    result = {"out": run.url, "model": None, "step": step, "loss": loss, "valid_loss": held_out}
-    if not run.has_model:
+    display.note(f"Step {step} of {steps}{shown}.")
+    if step < steps:
         display.note("Stopped at train.stop_at. The same command with train.stop_at=null goes on.")
         return result
-    result |= {"model": run / "model"} | evaluate.conclude(recipe, run, display)
-    display.note(f"The model is in {storage.join(run.shown, 'model')}. Try it:")
-    if task := recipe.task.name:
-        display.note(f"  lacuna eval {task} {shlex.quote(run.shown)} FILE --predictions new.jsonl")
+
+    result |= {"model": folder.model} | evaluate.evaluate(training, folder, display)
+    display.note(f"The model is in {folder.show(folder.model)}. Try it:")
+    name = shlex.quote(folder.shown)
+    if training.task.name:
+        display.note(f"  lacuna eval {training.task.name} {name} FILE --predictions new.jsonl")
     else:
-        text = "It is a <mask> of" if "mask" in recipe.objective.needs else "It is a"
-        display.note(f"  lacuna generate {shlex.quote(run.shown)} {shlex.quote(text)}")
+        text = "It is a <mask> of" if "mask" in training.objective.needs else "It is a"
+        display.note(f"  lacuna generate {name} {shlex.quote(text)}")
     return result
+
+
+def _losses(folder: RunFolder, step: int) -> dict[str, Any]:
+    """The last training loss and the last held-out loss up to a step."""
+    records = [record for record in read_metrics(folder.metrics) if record["step"] <= step]
+    held_out = [record["valid_loss"] for record in records if "valid_loss" in record]
+    return {
+        "loss": records[-1]["loss"] if records else None,
+        "valid_loss": held_out[-1] if held_out else None,
+    }

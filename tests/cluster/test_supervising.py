@@ -37,7 +37,7 @@ def test_a_first_step_is_progress_before_any_beat_says_so():
     mailbox = WorkerMonitor()
     with mock.patch("time.monotonic", return_value=1e12):
         mailbox.open(0)
-        mailbox.put(0, {"step": 1})
+        mailbox.put(0, "step", is_step=True)
         news = mailbox.take(leave=False)
     assert news.stepped and news.moved == news.now
 

@@ -16,6 +16,7 @@ from data_prep.shards.tars import read_block
 from data_prep.tokenizer.encoder import load_encoder
 from data_prep.tokenizer.folder import load_pipeline
 from pipeline.display import Display
+from pipeline.resolve.settings import Preparation
 from pipeline.run.folder import RunFolder
 from pipeline.stages import prepare as preparing
 from tests.support import job_for, prepare, small_recipe, tree_bytes, write_jsonl
@@ -182,7 +183,7 @@ def test_another_run_s_tokens_or_shards_serve_without_the_text(made, tmp_path, t
         mock.patch("data_prep.beam.runner.run", side_effect=lambda job, *_: job.run_here()) as beam,
         mock.patch.object(Cleaner, "__call__", side_effect=AssertionError),
     ):
-        assert preparing.prepare(recipe, run, [], (), Display()) == direct
+        assert preparing.make_shards(Preparation.of(recipe), run, [], (), Display()) == direct
     assert beam.called == (family != "gpt2")
     direct.verify(run / "shards")
     pipelines = (tmp_path / out / "tokenizer/tokenizer.json" for out in ("run", "direct"))

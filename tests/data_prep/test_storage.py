@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from data_prep.errors import RunError
-from data_prep.io import retries, scratch, storage
+from data_prep.io import ownership, retries, scratch, storage
 from tests.support import ROOT
 
 
@@ -24,7 +24,8 @@ def test_files_and_folders(folder):
     assert [storage.kind(f"{folder}/{n}") for n in ("a [1]", "a [1]/x", "a")] == [
         *("directory", "file", None)
     ]
-    storage.move(f"{folder}/a [1]", f"{folder}/to/b")
+    assert sorted(storage.walk(f"{folder}/a [1]")) == ["deep/y", "x"]
+    ownership.Folder(".+", lambda _: True).move(f"{folder}/a [1]", f"{folder}/to/b")
     assert storage.read(f"{folder}/to/b/deep/y", 6, 10) == b"deep"
     assert not storage.exists(f"{folder}/a [1]/x") and storage.exists(f"{folder}/a [1]b/z")
 

@@ -6,12 +6,12 @@ import pytest
 from pytest import approx
 
 from data_prep.io import storage
-from pipeline.run import events
 from pipeline.run.folder import RunFolder
 from tests.rigs.nodes import running_cluster
 from tests.rigs.s3 import BUCKET, SECRET
 from tests.rigs.shell import Shell
 from training.checkpoint import checkpoints
+from training.trackers.metrics import read_metrics
 
 NOISER = """from beside import KEPT
 
@@ -80,7 +80,7 @@ def test_a_submitted_job_outlasts_its_nodes_and_learns_as_on_one(cluster):
 
     def await_workers(count):
         def have_stepped():
-            last = [{"event": None}, *events.read(run)][-1]
+            last = [{"event": None}, *read_metrics(run.events)][-1]
             saved = checkpoints.steps_in(run / "checkpoints")[:1]
             return last["event"] == "start" and last["workers"] == count and saved > [last["step"]]
 
@@ -97,7 +97,7 @@ def test_a_submitted_job_outlasts_its_nodes_and_learns_as_on_one(cluster):
     await_workers(1)
     assert lacuna.json("stop", job)["status"] == "STOPPED"
 
-    happened, metrics = events.read(run), lacuna.metrics(run.url)
+    happened, metrics = read_metrics(run.events), lacuna.metrics(run.url)
     ends = [event["event"] for event in happened if event["event"] not in ("start", "wait")]
     assert ends == ["failure", "resize", "preemption", "stop"]
     for event, following_it in pairwise(happened):

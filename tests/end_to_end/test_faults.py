@@ -8,10 +8,10 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from pipeline.run import events
 from pipeline.run.folder import RunFolder
 from tests.rigs.drill import Fault, Round
 from training.checkpoint import checkpoints
+from training.trackers.metrics import read_metrics
 
 
 def test_a_short_drill_on_s3(s3, lacuna, tmp_path, corpus):
@@ -24,7 +24,7 @@ def test_a_short_drill_on_s3(s3, lacuna, tmp_path, corpus):
     trial = Round(lacuna, corpus, s3.url, rng, s3.relay)
     assert trial.run(faults) == expected
     assert set(trial.done) >= set(faults[1:4])
-    assert "failure" in [event["event"] for event in events.read(RunFolder.at(s3.url))]
+    assert "failure" in [event["event"] for event in read_metrics(RunFolder.at(s3.url).events)]
 
     assert lacuna.json("inspect", s3.url) == lacuna.json("inspect", "undisturbed")
     lacuna("export", s3.url, "--step", "238", "--to", f"{s3.url}-early")
@@ -39,7 +39,9 @@ def test_notice_hangs_and_the_limit_on_failures(lacuna, tmp_path):
 
     def stepping(starts):
         def past_the_start():
-            begun = [event["step"] for event in events.read(run) if event["event"] == "start"]
+            begun = [
+                event["step"] for event in read_metrics(run.events) if event["event"] == "start"
+            ]
             return len(begun) == starts and len(lacuna.metrics("run")) > begun[-1] + 5
 
         lacuna.wait_for(past_the_start, driver)
@@ -56,7 +58,7 @@ def test_notice_hangs_and_the_limit_on_failures(lacuna, tmp_path):
             process.send_signal(signal.SIGTERM)
     said = driver.communicate(timeout=60)[1]
 
-    _, notice, second, hang, third, stop = events.read(run)
+    _, notice, second, hang, third, stop = read_metrics(run.events)
     assert "got SIGTERM; preemption 1" in notice["text"] and notice["text"] in said
     assert second["step"] == notice["step"] == third["step"] > 5  # the notice lost no step
     assert "has hung for 4 s: its process does not respond; failure 1" in hang["text"]

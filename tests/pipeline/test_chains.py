@@ -4,12 +4,13 @@ import yaml
 from data_prep.errors import InputError
 from pipeline.display import Display
 from pipeline.launch import portable
+from pipeline.recipe.chain import read
 from pipeline.recipe.schema import from_tree
 from pipeline.stages import chain
 
 
 def resolved(name, *overrides):
-    return chain.read(str(name), overrides)
+    return read(str(name), overrides)
 
 
 def test_each_key_reaches_the_stages_that_it_means_something_for(tmp_path):

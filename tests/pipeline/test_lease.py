@@ -52,7 +52,8 @@ def test_one_that_is_not_renewed_runs_out_and_its_holder_learns_so(folder):
 
 
 def test_a_process_that_died_here_is_not_waited_for(tmp_path):
-    script = "import sys; from pipeline.lease import Lease; Lease(sys.argv[1], '').acquire(print)"
+    script = "import sys; from pipeline.run.lease import Lease;"
+    script += "Lease(sys.argv[1], '').acquire(print)"
     subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT, check=True)
     Lease(str(tmp_path), "the run", term=1).acquire(pytest.fail)
 

@@ -11,7 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from data_prep.errors import InputError
 from pipeline.diagnostics.plan import describe, plan
-from pipeline.recipe.schema import load
+from pipeline.resolve.defaults import load
+from pipeline.resolve.run import preview
+from pipeline.resolve.settings import Training
 from tests.support import ROOT, prepare, small_recipe
 from training.export.huggingface import config_of
 from training.perf import costs
@@ -20,7 +22,7 @@ from training.perf import costs
 @pytest.mark.parametrize("family", ["gpt2", "bart", "albert"])
 def test_flops_are_what_pytorch_counts_in_transformers(family):
     recipe = small_recipe(family, {"objective.mask": 1} if family == "albert" else {})
-    arch = recipe.architecture(vocabulary := recipe.expected_vocabulary)
+    arch = Training.of(recipe).architecture(vocabulary := Training.of(recipe).expected_vocabulary)
     stored = config_of(recipe.family, arch, vocabulary)
     config = transformers.AutoConfig.for_model(**stored, attn_implementation="eager")
     model, ids = getattr(transformers, stored["architectures"][0])(config), torch.full((1, 32), 9)
@@ -31,7 +33,7 @@ def test_flops_are_what_pytorch_counts_in_transformers(family):
 
 
 def test_gpt3_s_arithmetic_is_the_paper_s():
-    figures = plan(load("gpt3-175b"), "h100")
+    figures = plan(*preview(load("gpt3-175b")), "h100")
     assert figures["flops"] / figures["tokens"] * 300e9 == approx(3.14e23, rel=0.04)
     assert figures["recommended"] is None and "cannot fit" in describe(figures)
 
@@ -43,22 +45,22 @@ def test_zero_3_sends_half_as_much_again_as_plain_data_parallelism():
 def test_the_recommendation_is_the_least_that_fits_and_holds_as_a_recipe():
     def recommended(name, workers, device):
         words = [f"cluster.workers={workers}", "train.zero=0"]
-        figures = plan(load(name, words), device)
+        figures = plan(*preview(load(name, words)), device)
         advice = re.search("Recommended: (.*)", describe(figures))[1].split()
-        assert plan(load(name, words + advice), device)["warnings"] == []
+        assert plan(*preview(load(name, words + advice)), device)["warnings"] == []
         best = figures["recommended"]
         return best["zero"] > 1, best["offload"], bool(figures["warnings"])
 
     assert recommended("gpt2-small", 8, "h100") == (False, False, False)
     assert recommended("gpt2-xl", 1, "rtx4090") == (True, True, True)
     with pytest.raises(InputError, match="h100"):
-        plan(load("gpt2-small"), "h1000")
+        plan(*preview(load("gpt2-small")), "h1000")
 
 
 def test_the_shards_and_the_passes_once_they_are_made(tmp_path, corpus, pieces):
     recipe = small_recipe("gpt2", {"data.input": corpus, "out": tmp_path})
-    before, manifest = plan(recipe)["corpus"], prepare(recipe, pieces)
-    after = plan(recipe)["corpus"]
+    before, manifest = plan(*preview(recipe))["corpus"], prepare(recipe, pieces)
+    after = plan(*preview(recipe))["corpus"]
     assert before["estimated"] and before["tokens"] == approx(corpus.stat().st_size / 4.2, abs=1)
     assert after["shard_bytes"] == sum(
         file.stat().st_size for file in tmp_path.glob("shards/*.tar")

@@ -3,7 +3,7 @@ import pytest
 from data_prep.errors import InputError
 from pipeline.recipe import reference
 from pipeline.recipe.files import shipped
-from pipeline.recipe.schema import load
+from pipeline.resolve.defaults import load
 from tests.support import ROOT
 
 NEED_MORE = {"distill-tiny", "chain-tiny", "bart-noisers"}

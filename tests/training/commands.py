@@ -3,17 +3,21 @@
 import itertools
 import json
 import random
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
-from data_prep import beam
 from data_prep.tokenizer import folder as tokenizers
+from pipeline import process
 from pipeline.display import Display
 from pipeline.launch import ray_workers
 from pipeline.recipe.schema import scoring_settings
 from pipeline.resolve import defaults
+from pipeline.resolve.run import resolve
+from pipeline.resolve.settings import Training
 from pipeline.run import log
+from pipeline.stages import prepare
 from pipeline.stages import run as stages
 from tests.support import small_recipe, words
 from tests.training.pool import run_loop
@@ -39,7 +43,9 @@ class Commands:
         recipe = small_recipe(family, {"model.dropout": 0} | settings)
         draft = tokenizers.from_pieces(self._pieces)
         tokenizers.save(draft, recipe.objective, str(folder / "own"), "test")
-        arch = recipe.architecture(vocabulary := tokenizers.vocabulary(str(folder / "own")))
+        arch = Training.of(recipe).architecture(
+            vocabulary := tokenizers.vocabulary(str(folder / "own"))
+        )
         weights = (rough_weights if rough else first_weights)(arch)
         huggingface.write_weights(recipe.family, arch, weights.__getitem__, str(folder))
         huggingface.write_tokenizer(str(folder / "own"), arch, str(folder))
@@ -64,19 +70,42 @@ class Commands:
         return self.run(defaults.derive(tree(first, given)))
 
     def run(self, recipe):
+        with self._without_ray_and_beam():
+            return stages.run(resolve(recipe, display := Display()), display)
+
+    def __call__(self, *arguments, status=0):
+        """A command line, in this process. Gives its `stdout`, its `stderr` and its `status`."""
+        from pipeline.cli.app import make_app
+
+        out, err = [], []
+        with (
+            self._without_ray_and_beam(),
+            mock.patch.object(process, "answer", out.append),
+            mock.patch.object(Display, "note", lambda _, text: err.append(text)),
+        ):
+            found, message = process.outcome(lambda: make_app("0")(list(map(str, arguments))))
+        stderr = "\n".join([*err, *filter(None, [message])])
+        assert status in (found, None), stderr
+        return SimpleNamespace(stdout="\n".join(out), stderr=stderr, status=found)
+
+    def json(self, *arguments):
+        return json.loads(self(*arguments, "--json").stdout)
+
+    @contextmanager
+    def _without_ray_and_beam(self):
         def supervise(course, cluster, _):
             pool = self._pool(cluster.workers, self.on_gpus)
             pool.call(run_loop, *course.begin(cluster.workers).args)
             for event in itertools.chain(*pool.events):
                 course.receive(event)
 
-        here = mock.Mock(run=lambda job, *_: job.run_here())
+        runner = SimpleNamespace(run=lambda job, *_: job.run_here())
         with (
             mock.patch.object(ray_workers, "supervise", supervise),
             mock.patch.object(log, "kept_in", nullcontext),
-            mock.patch.object(beam, "runner", here, create=True),  # nor is Beam imported
+            mock.patch.object(prepare, "beam_runner", return_value=runner),
         ):
-            return stages.run(recipe, Display())
+            yield
 
     def eval(self, task, model, file, settings=None):
         """The scores and the predictions."""

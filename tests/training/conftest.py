@@ -5,37 +5,14 @@ import pytest
 
 from data_prep.shards.manifest import Manifest
 from pipeline.recipe.schema import Recipe
+from pipeline.resolve.settings import Training
 from pipeline.run.folder import RunFolder
-from pipeline.stages.train import job_of
 from tests.support import prepare, small_recipe
-from tests.training.commands import Commands
-from tests.training.pool import Pool, run_loop
+from tests.training.pool import run_loop
 from training.checkpoint import checkpoints
 from training.checkpoint.coordinator import CheckpointCoordinator
 from training.job import TrainJob
 from training.trackers.metrics import read_metrics
-
-
-@pytest.fixture(scope="package")
-def pool(tmp_path_factory):
-    pools = {}
-
-    def get(workers, on_gpus=False):
-        key = workers, on_gpus
-        if key in pools and pools[key].broken:
-            pools.pop(key).close()
-        if key not in pools:
-            pools[key] = Pool(workers, str(tmp_path_factory.mktemp("group") / "store"), on_gpus)
-        return pools[key]
-
-    yield get
-    for each in pools.values():
-        each.close()
-
-
-@pytest.fixture
-def commands(tmp_path, pool, pieces):
-    return Commands(tmp_path, pool, pieces)
 
 
 @dataclass
@@ -84,6 +61,6 @@ def new_run(tmp_path, corpus, pieces):
             | {f"train.{key}": value for key, value in train.items()},
         )
         manifest = prepare(recipe, pieces)
-        return Run(recipe, manifest, job_of(recipe, RunFolder.at(recipe.out), manifest))
+        return Run(recipe, manifest, Training.of(recipe).job(RunFolder.at(recipe.out), manifest))
 
     return make

@@ -6,6 +6,7 @@ import traceback
 from dataclasses import dataclass, field
 
 from training.distributed.group import joined
+from training.events import Note
 
 
 @dataclass
@@ -21,7 +22,7 @@ class WorkerContext:
     def broadcast(self, _):
         return self.store
 
-    def emit(self, event):
+    def emit(self, event, is_step=False):
         self.events.append(event)
 
     def report_progress(self):
@@ -48,12 +49,12 @@ def _serve(context, pipe):
 
 class Pool:
     def __init__(self, workers, store, on_gpus=False):
-        context = multiprocessing.get_context("spawn")
+        spawn = multiprocessing.get_context("spawn")
         self._pipes, self._processes, self.broken = [], [], False
         for rank in range(workers):
-            ours, theirs = context.Pipe()
+            ours, theirs = spawn.Pipe()
             context = WorkerContext(rank, workers, workers, rank if on_gpus else None, store)
-            process = context.Process(target=_serve, args=(context, theirs))
+            process = spawn.Process(target=_serve, args=(context, theirs))
             process.start()
             theirs.close()
             self._pipes.append(ours)
@@ -86,4 +87,4 @@ def run_loop(context, device, job):
     from training.trainer import Trainer
 
     loop.run(Trainer(job, context, device))
-    return [event["note"] for event in context.events if "note" in event]
+    return [event.text for event in context.events if isinstance(event, Note)]

@@ -7,7 +7,8 @@ from pytest import approx
 from torch.testing import assert_close
 
 from pipeline.diagnostics.plan import plan
-from pipeline.recipe.schema import load
+from pipeline.resolve.defaults import load
+from pipeline.resolve.run import preview
 from tests.training.reference import our_model, rough_weights, their_loss, their_model
 from training.data.order import Rows
 from training.export import huggingface
@@ -149,7 +150,7 @@ PUBLISHED = {
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_sizes(name):
-    assert plan(load(name))["parameters"] == PUBLISHED[name]
+    assert plan(*preview(load(name)))["parameters"] == PUBLISHED[name]
 
 
 def test_xlnets_second_target_sees_the_first_and_berts_does_not(new_run):

@@ -143,9 +143,9 @@ def run_with_a_held_upload(context, device, job):
         assert ended.wait(60)
         return crc(*arguments)
 
-    def watching(event):
+    def watching(event, is_step=False):
         emit(event)
-        if event.get("step", {}).get("step") == job.train.steps:
+        if is_step and event.record["step"] == job.train.steps:
             ended.set()
 
     with mock.patch.object(checkpoints, "_crc", held), mock.patch.object(context, "emit", watching):

@@ -7,11 +7,13 @@ import pytest
 from pytest import approx
 
 from data_prep.errors import InputError
-from pipeline.recipe import schema
+from pipeline.display import Display
+from pipeline.resolve import defaults
+from pipeline.resolve.run import resolve
+from pipeline.resolve.settings import Training
 from pipeline.run import resume_overrides
 from pipeline.run.folder import RunFolder
 from pipeline.stages import export
-from pipeline.stages.train import job_of
 from tests.support import tree_bytes
 from training.checkpoint import checkpoints
 from training.optim.schedule import Change, Schedule
@@ -21,10 +23,11 @@ from training.settings import TrainSettings
 def steered(run, *overrides):
     """The run after what a command does before it trains."""
     folder = RunFolder.at(run.recipe.out)
-    asked = folder.reconcile(schema.load(folder.url, overrides))
-    resume_overrides.steer(asked, folder, print)
-    Path(folder / "recipe.yaml").write_text(asked.to_yaml())
-    return replace(run, recipe=asked, job=job_of(asked, folder, run.manifest))
+    resolved = resolve(defaults.load(folder.url, overrides), Display())
+    resume_overrides.apply(resolved.override, resolved.training.train, folder, print)
+    folder.record(resolved.provenance)
+    asked = folder.recipe()
+    return replace(run, recipe=asked, job=Training.of(asked).job(folder, run.manifest))
 
 
 @pytest.fixture
@@ -32,7 +35,7 @@ def run(new_run, pool):
     settings = {"steps": 12, "checkpoint_every": 4, "decay": "linear", "warmup_steps": 2}
     run = new_run("gpt2", lr=0.01, final_lr_share=0, **settings).train(pool(1))
     folder = RunFolder.at(run.recipe.out)
-    export.export(run.recipe, folder, folder.checkpoint(12), folder / "model")
+    export.export_step(folder, 12, folder.model, print)
     return run
 
 

@@ -18,9 +18,10 @@ from data_prep.tokenizer import folder as tokenizers
 from pipeline.display import Display
 from pipeline.report import examples
 from pipeline.resolve import architecture
+from pipeline.resolve.settings import Preparation, Training
 from pipeline.run.folder import RunFolder
+from pipeline.run.provenance import Provenance
 from pipeline.stages import export, initialize, prepare
-from pipeline.stages.train import job_of
 from tests.support import small_recipe, write_jsonl
 from tests.training.conftest import Run
 from tests.training.reference import rough_weights, their_loss, their_model
@@ -35,7 +36,7 @@ from training.inference.generate import generate
 def exported(run):
     folder = RunFolder.at(run.recipe.out)
     saved = checkpoints.latest_valid(run.job.checkpoints, print)
-    export.export(folder.recipe(), folder, saved, folder / "model")
+    export.export_step(folder, saved.step, folder.model, print)
     return folder
 
 
@@ -46,14 +47,14 @@ def started_from(source, family, tmp_path, corpus, **settings):
     usual |= {"train.steps": 1, "train.lr": 0, "train.batch_size": 4, "train.eval_examples": 1}
     run, display = RunFolder.at(str(tmp_path / "next")), Display()
     recipe = architecture.with_shape(small_recipe(family, usual | settings), run)
-    initialize.store_weights(recipe, run, display)
-    (tmp_path / "next/recipe.yaml").write_text(recipe.to_yaml())
+    initialize.store_models(Training.of(recipe), run, display)
+    run.record(Provenance(recipe.to_yaml()))
     sources = find_sources(recipe.data, run.url, print)
-    vocabulary = prepare.tokenizer(recipe, run, sources, display)
+    vocabulary = prepare.tokenizer(Preparation.of(recipe), run, sources, display)
     parts = recipe.data, recipe.objective, 5, run / "tokenizer", vocabulary, run / "shards"
     PrepJob(sources, *parts).run_here()
     manifest = Manifest.load(run / "shards")
-    return Run(recipe, manifest, job_of(recipe, run, manifest))
+    return Run(recipe, manifest, Training.of(recipe).job(run, manifest))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

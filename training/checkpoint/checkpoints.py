@@ -11,7 +11,7 @@ import re
 import zlib
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -19,10 +19,21 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from data_prep.errors import InputError
-from data_prep.io import storage
+from data_prep.io import ownership, storage
 
 VERSION = 1
 INDEX = "checkpoint.json"
+FILES = r"checkpoint\.json|worker-\d{5,}\.safetensors"
+
+
+def _looks_like_a_checkpoint(folder: str) -> bool:
+    """Whether any of its files starts as an index or a worker's file does."""
+    names = filter(re.compile(FILES).fullmatch, storage.names(folder))
+    heads = (storage.read(storage.join(folder, name), 0, 256) for name in names)
+    return any(re.match(rb'\{"version": \d+, "step"|(?s:.{8})\{"[\w.]+/', head) for head in heads)
+
+
+_FOLDER = ownership.Folder(FILES, _looks_like_a_checkpoint, INDEX)
 
 
 class DamagedError(InputError):
@@ -225,8 +236,15 @@ def latest_valid(
 
 
 def remove(root: str, step: int) -> None:
-    storage.remove(storage.join(folder_of(root, step), INDEX))
-    storage.remove(folder_of(root, step))
+    """Delete a checkpoint, unless it is too damaged to be known as one."""
+    if _FOLDER.is_ours(folder := folder_of(root, step)):
+        _FOLDER.remove(folder)
+
+
+def set_aside(root: str, step: int, new_root: str) -> None:
+    """Move a checkpoint's files, however damaged they are."""
+    anything = replace(_FOLDER, recognises=lambda _: True)
+    anything.move(folder_of(root, step), folder_of(new_root, step))
 
 
 def prune(root: str, newest: int, keep: int, milestones: Collection[int]) -> None:

@@ -3,10 +3,9 @@
 So workers that outlive their driver, or die in the middle of a save, change nothing.
 """
 
-from typing import Any
-
 from training.checkpoint import checkpoints
 from training.checkpoint.checkpoints import Checkpoint, Stored
+from training.events import CheckpointPartSaved, Event, StepFinished
 from training.job import TrainJob
 from training.trackers.metrics import Metrics
 
@@ -19,25 +18,29 @@ class CheckpointCoordinator:
         self._parts: dict[int, dict[int, dict[str, Stored]]] = {}
         self.reached = self.saved = job.resume
 
-    def receive(self, event: dict[str, Any]) -> None:
-        if record := event.get("step"):
-            self._metrics.add(record)
-            self.reached = record["step"]
-        elif part := event.get("saved"):
-            parts = self._parts.setdefault(part["state"]["step"], {})
-            parts[part["rank"]] = part["pieces"]
-            if len(parts) == part["workers"]:
-                self._commit(part["state"])
+    def receive(self, event: Event) -> None:
+        match event:
+            case StepFinished(record=record):
+                self._metrics.add(record)
+                self.reached = record["step"]
+            case CheckpointPartSaved(step=step):
+                parts = self._parts.setdefault(step, {})
+                parts[event.rank] = event.pieces
+                if len(parts) == event.world_size:
+                    self._commit(event)
 
-    def _commit(self, state: dict[str, Any]) -> None:
-        job, step = self._job, state["step"]
+    def _commit(self, last: CheckpointPartSaved) -> None:
+        job, step = self._job, last.step
         parts = self._parts.pop(step)
         saved = Checkpoint(
             folder=checkpoints.folder_of(job.checkpoints, step),
             shards=self._shards,
             shapes={name: list(shape) for name, shape in job.arch.shapes().items()},
             pieces=checkpoints.merge(parts[rank] for rank in sorted(parts)),
-            **state,
+            step=step,
+            tokens_seen=last.tokens_seen,
+            skipped=last.skipped,
+            counters=last.counters,
         )
         saved.verify_sizes()
         self._metrics.flush()  # a resumed run will not take these steps again

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_prep.io import storage
+from data_prep.io import ownership, storage
 from data_prep.io.secrets import hidden
 from training.architecture import Architecture
 from training.checkpoint import checkpoints
@@ -13,6 +13,11 @@ from training.checkpoint.checkpoints import Checkpoint
 
 VERSION = 2
 _NAME = "architecture.json"
+FOLDER = ownership.Folder(
+    rf"architecture\.json|step-0{{8}}/({checkpoints.FILES})",
+    lambda url: ownership.is_json_with(storage.join(url, _NAME), "version", "architecture"),
+    _NAME,
+)
 
 
 class Described(NamedTuple):
@@ -22,8 +27,7 @@ class Described(NamedTuple):
 
 
 def store(folder: str, source: str, model: Described, weights: dict[str, np.ndarray]) -> None:
-    storage.remove(storage.join(folder, _NAME))
-    storage.remove(folder)
+    FOLDER.begin(folder)
     where = checkpoints.folder_of(folder, 0)
     flat = {f"{name}/weight": (0, weight.ravel()) for name, weight in weights.items()}
     pieces = checkpoints.merge([checkpoints.stage_pieces(where, 0, flat)()])
@@ -33,6 +37,7 @@ def store(folder: str, source: str, model: Described, weights: dict[str, np.ndar
     storage.write_json(
         storage.join(folder, _NAME), description | {"architecture": asdict(model.arch)}
     )
+    FOLDER.finish(folder)
 
 
 def describe(folder: str, source: str | None = None) -> Described | None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from data_prep.io import storage
 from training.checkpoint import checkpoints
 from training.checkpoint.state import Progress
 from training.distributed.engine import Engine
+from training.events import CheckpointPartSaved
 from training.job import TrainJob, WorkerContext
 
 
@@ -44,8 +45,13 @@ class Saver:
         self._last = time.monotonic()
         folder = checkpoints.folder_of(self._job.checkpoints, progress.step)
         finish = checkpoints.stage_pieces(folder, self._context.rank, self._pieces())
-        state = asdict(progress) | {"counters": self._engine.counters}
-        part = {"rank": self._context.rank, "workers": self._context.world_size, "state": state}
+        part = CheckpointPartSaved(
+            rank=self._context.rank,
+            world_size=self._context.world_size,
+            counters=self._engine.counters,
+            pieces={},
+            **asdict(progress),
+        )
         self._pending = self._thread.submit(self._send, finish, part)
 
     def _pieces(self) -> dict[str, tuple[int, np.ndarray]]:
@@ -59,7 +65,7 @@ class Saver:
                     pieces[f"{name}/{kind}"] = (start + low, tensor[low:high].cpu().numpy())
         return pieces
 
-    def _send(self, finish: Callable[[], Any], part: dict[str, Any]) -> None:
+    def _send(self, finish: Callable[[], Any], part: CheckpointPartSaved) -> None:
         if self._job.lease and not storage.exists(self._job.lease):
             raise RunError("another process has taken this run over")
-        self._context.emit({"saved": part | {"pieces": finish()}})
+        self._context.emit(replace(part, pieces=finish()))

@@ -17,10 +17,10 @@ from data_prep.readers.sources import find_sources
 from data_prep.settings import DataSettings
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.encoder import load_encoder
-from pipeline.display import Display
 from training.data.order import Rows
-from training.inference.load import load
+from training.inference.load import Pretraining, load
 from training.models.transformer import Transformer
+from training.progress import Reporter
 from training.tasks.base import tensors
 from training.tasks.pretrain import pretraining_task
 
@@ -29,10 +29,12 @@ Score = tuple[float, int]
 """A summed loss, and its targets."""
 
 
-def score(name: str, data: DataSettings, display: Display) -> dict[str, Any]:
+def score(
+    name: str, data: DataSettings, reporter: Reporter, pretraining: Pretraining | None = None
+) -> dict[str, Any]:
     with scratch.folder() as work:
-        sources = find_sources(data, work, display.note)
-        loaded = load(name)
+        sources = find_sources(data, work, reporter.note)
+        loaded = load(name, pretraining)
         model, objective = loaded.model, _token_objective(loaded.objective)
         seq_len = data.seq_len if "seq_len" in data.model_fields_set else loaded.seq_len
         if seq_len > model.arch.positions:
@@ -55,7 +57,7 @@ def score(name: str, data: DataSettings, display: Display) -> dict[str, Any]:
             job = PrepJob(sources, data, objective, 0, tokenizer, vocabulary, f"{work}/shards")
             scores = _as_in_training(model, job)
         total, targets = 0.0, 0
-        with display.bar("Scoring") as update:
+        with reporter.bar("Scoring") as update:
             for loss, count in scores:
                 total, targets = total + loss, targets + count
                 update(targets, None, f"{targets:,} targets")

@@ -1,47 +1,42 @@
 """`eval` on a task: predictions for a file's examples, and their scores."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from data_prep.errors import InputError
-from data_prep.io import storage
 from data_prep.settings import DataSettings
 from data_prep.tasks.fields import Example
 from data_prep.tasks.labels import Labels
 from data_prep.tasks.reading import read_examples
 from data_prep.tasks.settings import TaskSettings
-from pipeline.display import Display
+from training.eval import predictions as predictions_file
 from training.export.importing import read_model
+from training.progress import Reporter
 
 
 def evaluate(
-    name: str, data: DataSettings, task: TaskSettings, predictions: str | None, display: Display
+    name: str, data: DataSettings, task: TaskSettings, predictions: str | None, reporter: Reporter
 ) -> dict[str, Any]:
     file = str(data.input)
-    if predictions and (
-        storage.kind(predictions) == "directory"
-        or storage.absolute(predictions) == storage.absolute(file)
-    ):
-        raise InputError(f"--predictions {predictions} is a folder or the input. Name a new file.")
+    if predictions:
+        predictions_file.FILE.check(predictions)
     if (head := read_model(name)[1].head) and head.task == task.name == "classify":
         task = task.model_copy(update={"kind": head.kind})
-    examples = _read(file, data, task, display, labelled=not predictions)
+    examples = _read(file, data, task, reporter, labelled=not predictions)
     if predictions and any(example.label is not None for example in examples):
-        examples = _read(file, data, task, display, labelled=True)
+        examples = _read(file, data, task, reporter, labelled=True)
     if head and head.labels and head.task == task.name and examples[0].label is not None:
         labels = Labels(head, by_index=True)
         for example in examples:
             labels.of(example)
     seq_len = data.seq_len if "seq_len" in data.model_fields_set else None
-    return score(name, examples, task, seq_len, data.language, predictions, display)
+    return score(name, examples, task, seq_len, data.language, predictions, reporter)
 
 
 def _read(
-    file: str, data: DataSettings, task: TaskSettings, display: Display, labelled: bool
+    file: str, data: DataSettings, task: TaskSettings, reporter: Reporter, labelled: bool
 ) -> list[Example]:
-    return read_examples(file, "FILE", data, task, display.note, labelled)[: data.max_documents]
+    return read_examples(file, "FILE", data, task, reporter.note, labelled)[: data.max_documents]
 
 
 def score(
@@ -51,23 +46,19 @@ def score(
     seq_len: int | None,
     language: str,
     predictions: str | None,
-    display: Display,
+    reporter: Reporter,
 ) -> dict[str, Any]:
     from training.eval.metrics import measure
     from training.inference.predict import Predictor
 
     predictor = Predictor.load(name, task, seq_len)
-    with display.bar("Scoring") as update:
+    with reporter.bar("Scoring") as update:
         found = predictor.predict(
             examples, lambda done, total: update(done, total, f"{done:,}/{total:,} sequences")
         )
     if predictions:
         ids = ({} if example.id is None else {"id": example.id} for example in examples)
-        lines = (
-            json.dumps(a | b, ensure_ascii=False, default=str)
-            for a, b in zip(ids, found, strict=True)
-        )
-        storage.write(predictions, "".join(f"{line}\n" for line in lines))
+        predictions_file.write(predictions, [a | b for a, b in zip(ids, found, strict=True)])
     counts = {"examples": len(examples), "cut": len(predictor.encoder.cut)}
     if examples[0].label is None:
         return counts

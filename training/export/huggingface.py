@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from data_prep.io import storage
+from data_prep.io import ownership, storage
 from data_prep.objectives.base import Vocabulary
 from data_prep.tokenizer import folder as tokenizer_files
 from training.architecture import Architecture
 from training.checkpoint.checkpoints import write_tensors
+from training.export.model import TrainedModel
 from training.families.base import Family
 from training.families.weight_mapping import to_theirs
 
-CONFIG, GENERATION = "config.json", "generation_config.json"
+CONFIG, GENERATION, CARD = "config.json", "generation_config.json", "README.md"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 TASK, TASK_VERSION = "lacuna_task", 1
 """The key of the config that says what a model was fine-tuned for."""
@@ -26,6 +27,29 @@ PROBLEMS = {
 }
 FILE_BYTES = 4 << 30
 """Larger models are written as several files, so that no more than this is held at once."""
+
+
+FOLDER = ownership.Folder(
+    r"(generation_|tokenizer_)?config\.json|README\.md|(source_)?tokenizer\.(json|model)"
+    r"|model(-\d{5})?\.safetensors(\.index\.json)?",
+    lambda url: ownership.is_json_with(storage.join(url, CONFIG), "lacuna_family"),
+    CONFIG,
+)
+
+
+def write(model: TrainedModel, folder: str) -> None:
+    FOLDER.begin(folder)
+    write_weights(model.family, model.arch, model.weight, folder)
+    write_tokenizer(model.tokenizer, model.arch, folder)
+    storage.write(storage.join(folder, CARD), model.card)
+    if model.generation:
+        storage.write_json(storage.join(folder, GENERATION), model.generation)
+    config = config_of(model.family, model.arch, tokenizer_files.vocabulary(model.tokenizer))
+    config["lacuna_family"] = model.lacuna_family
+    if model.task_settings:
+        config[TASK]["settings"] = model.task_settings
+    storage.write_json(storage.join(folder, CONFIG), config)
+    FOLDER.finish(folder)
 
 
 def config_of(family: Family, arch: Architecture, vocabulary: Vocabulary) -> dict[str, Any]:

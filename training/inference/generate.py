@@ -10,12 +10,17 @@ from data_prep.tasks.fields import Example
 from data_prep.tasks.settings import TaskSettings
 from training.export.importing import load_quietly, read_model
 from training.inference.fill_mask import fill
-from training.inference.load import load
+from training.inference.load import Pretraining, load
 from training.inference.predict import Predictor
 
 
 def generate(
-    name: str, text: str, max_new_tokens: int | None, temperature: float, seed: int
+    name: str,
+    text: str,
+    max_new_tokens: int | None,
+    temperature: float,
+    seed: int,
+    pretraining: Pretraining | None = None,
 ) -> str:
     family, arch = read_model(name)
     torch.manual_seed(seed)
@@ -29,7 +34,7 @@ def generate(
                 (logits / temperature).softmax(0).multinomial(1) if temperature else logits.argmax()
             )
 
-        return fill(load(name), text, max_new_tokens, pick)
+        return fill(load(name, pretraining), text, max_new_tokens, pick)
     tokenizer, model = load_quietly(name, _load)
     ids = tokenizer(text)["input_ids"] or [model.config.bos_token_id]
     positions = model.config.max_position_embeddings

@@ -1,20 +1,24 @@
 """A MODEL as our own transformer in this process, with its tokenizer and objective."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from data_prep.io import storage
 from data_prep.objectives.base import Objective
 from data_prep.tokenizer import folder as tokenizers
-from pipeline.recipe.files import STORED
-from pipeline.run.folder import RunFolder
 from training.architecture import Architecture
 from training.export.importing import read_architecture, read_whole
 from training.families import FAMILIES
 from training.models.transformer import Transformer, with_weights
+
+
+class Pretraining(NamedTuple):
+    """How a model was pretrained, where its run is at hand to tell."""
+
+    objective: Objective
+    seq_len: int
 
 
 @dataclass
@@ -34,12 +38,11 @@ def model_of(name: str, family: str, arch: Architecture) -> Transformer:
     return on_device(arch, read_whole(name, FAMILIES[family], arch))
 
 
-def load(name: str) -> Loaded:
+def load(name: str, pretraining: Pretraining | None = None) -> Loaded:
     family, arch = read_architecture(name)
     model = model_of(name, family, arch)
-    if storage.exists(storage.join(name, STORED)):
-        recipe = RunFolder.at(name).recipe()
-        return Loaded(model, tokenizers.from_path(name), recipe.objective, recipe.data.seq_len)
+    if pretraining:
+        return Loaded(model, tokenizers.from_path(name), *pretraining)
     kind: Any = FAMILIES[family].objectives[0]
     seq_len = 512 if arch.relative else min(arch.positions, 1024)
     return Loaded(model, tokenizers.from_path(name), kind(), seq_len)

@@ -17,11 +17,11 @@ from data_prep.tasks.rows import Encoder, Part
 from data_prep.tasks.settings import SEQ_LEN, WRITING, TaskSettings
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.folder import Fitted
-from pipeline.resolve import task as tasking
 from training.export.huggingface import TASK
 from training.export.importing import load_quietly, read_config, read_model
 from training.export.locate import located
 from training.inference import load as loading
+from training.inference.encoding import encoder_for, source_tokenizer
 from training.models.transformer import Transformer
 from training.tasks.base import masks, padded, picked, tensors
 from training.tasks.finetune import Labelling, finetuning_task
@@ -59,8 +59,8 @@ class Predictor:
         stored.pop("seq_len", None)
         settings = TaskSettings.model_validate(stored | task.model_dump(exclude_unset=True))
         tokenizer = layout.unchanged(tokenizers.from_path(located(name)))
-        source = tasking.source_tokenizer(name) if arch.source_layers else None
-        encoder = tasking.encoder_for(arch, tokenizer, source, settings, seq_len)
+        source = source_tokenizer(name) if arch.source_layers else None
+        encoder = encoder_for(arch, tokenizer, source, settings, seq_len)
         search = _search(name, task, encoder.target_len) if writes else None
         return cls(loading.model_of(name, family, arch), head, tokenizer, encoder, search)
 

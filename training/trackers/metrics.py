@@ -7,11 +7,12 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from data_prep.io import scratch, storage
+from data_prep.io import ownership, scratch, storage
 from training.trackers import tensorboard
 
 Record = dict[str, Any]
 
+FILE = ownership.File(lambda url: ownership.is_json_lines_with(url, "step", "batch", "step_s"))
 _UPLOAD_EVERY_S = 5
 
 
@@ -51,6 +52,7 @@ class _Growing:
 class Metrics:
     def __init__(self, url: str, last_step: int) -> None:
         """Go on after `last_step`, forgetting what a stopped run wrote beyond it."""
+        FILE.check(url)
         lines = storage.read(url).splitlines(keepends=True) if storage.exists(url) else []
         while lines and _step(lines[-1]) > last_step:
             lines.pop()

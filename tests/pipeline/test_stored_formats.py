@@ -12,7 +12,6 @@ import transformers
 from pytest import approx
 
 from data_prep.shards.manifest import Manifest
-from pipeline.recipe import schema
 from pipeline.report import examples
 from pipeline.resolve import defaults
 from pipeline.run.folder import RunFolder
@@ -50,7 +49,7 @@ def stored(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_its_corpus_still_gives_its_shards(name, tmp_path):
     words = [f"out={tmp_path}", f"data.input={FORMATS / 'v1/corpus.txt'}", "model.init=null"]
-    loaded = schema.load(str(FORMATS / name), words)
+    loaded = defaults.load(str(FORMATS / name), words)
     shutil.copytree(FORMATS / name / "tokenizer", tmp_path / "tokenizer")
     again = prepare(loaded, pieces=None)
     assert again.digest == Manifest.load(str(FORMATS / name / "shards")).digest

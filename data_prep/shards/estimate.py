@@ -1,0 +1,30 @@
+"""How large a corpus's shards will be, before it is read."""
+
+from collections.abc import Iterable
+
+from data_prep.objectives import online
+from data_prep.objectives.base import Objective
+from data_prep.readers.formats import is_packed
+from data_prep.readers.sources import Source
+from data_prep.settings import DataSettings
+
+_BYTES_A_TOKEN = 4.2
+"""In English text."""
+_COMPRESSION = 2.7
+
+
+def tokens(files: Iterable[Source]) -> int:
+    text = sum(file.size * (_COMPRESSION if is_packed(file.url) else 1) for file in files)
+    return round(text / _BYTES_A_TOKEN)
+
+
+def rows(tokens: int, objective: Objective, seq_len: int) -> int:
+    return -(-tokens // objective.window(seq_len)[1])
+
+
+def row_bytes(objective: Objective, data: DataSettings, vocab_size: int) -> int:
+    """What one row takes, over all of its stored copies."""
+    width = 2 if vocab_size <= 1 << 16 else 4
+    if objective.online:
+        return width * sum(online.widths(objective, data.seq_len).values())
+    return width * sum(objective.widths(data.seq_len).values()) * data.noised_copies

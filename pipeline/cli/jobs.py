@@ -1,0 +1,59 @@
+"""The commands that submit and manage jobs on a Ray cluster."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from pipeline import process
+from pipeline.cli.options import (
+    Address,
+    JobId,
+    Json,
+)
+
+
+def submit(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="As run RECIPE.")],
+    address: Address = None,
+    module: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="A module or package to send along.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a command as a job on a Ray cluster, and print its id."""
+    from pipeline import display
+    from pipeline.launch import ray_jobs
+
+    job = ray_jobs.submit(command, address, module or [], display.Display())
+    process.answer(json.dumps({"job": job}) if as_json else job)
+
+
+def status(job: JobId, address: Address = None, as_json: Json = False) -> None:
+    """Say how a submitted job is doing."""
+    from pipeline.launch import ray_jobs
+
+    found = ray_jobs.status(job, address)
+    process.answer(
+        json.dumps(found) if as_json else f"{found['status']}\n{found['last_line']}".strip()
+    )
+
+
+def logs(
+    job: JobId,
+    address: Address = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job ends.")] = False,
+) -> None:
+    """Print what a submitted job has said."""
+    from pipeline.launch import ray_jobs
+
+    for line in ray_jobs.logs(job, address, follow):
+        process.answer(line)
+
+
+def stop(job: JobId, address: Address = None, as_json: Json = False) -> None:
+    """Have a submitted job save a checkpoint and end."""
+    from pipeline.launch import ray_jobs
+
+    ray_jobs.stop(job, address)
+    status(job, address, as_json)

@@ -1,0 +1,101 @@
+"""The commands that make a run, and export from it."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pipeline.cli.options import TASKS, Json, Overrides, RecipeName, Run, answer_json
+
+if TYPE_CHECKING:
+    from pipeline.recipe.schema import Recipe
+
+
+def run(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Do every unfinished stage, from text to model.
+
+    The stages are the tokenizer, shards, training and export. The same line again resumes.
+    """
+    from pipeline.recipe import chain
+
+    stages = chain.read(recipe, overrides or ())
+    if stages:
+        from pipeline.display import Display
+        from pipeline.stages.chain import run as run_chain
+
+        answer_json(run_chain(stages, Display()), as_json)
+    else:
+        from pipeline.resolve import defaults
+
+        _run(defaults.load(recipe, overrides or ()), as_json)
+
+
+def _run(recipe: "Recipe", as_json: bool) -> None:
+    from pipeline.display import Display
+    from pipeline.resolve.run import resolve
+    from pipeline.stages import run as stages
+
+    display = Display()
+    answer_json(stages.run(resolve(recipe, display), display), as_json)
+
+
+def distill(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
+    """As run, for a student of teacher=MODEL."""
+    from pipeline.resolve import defaults
+
+    _run(defaults.derive(defaults.student_tree(recipe, overrides or ())), as_json)
+
+
+def finetune(
+    task: Annotated[str, typer.Argument(metavar="TASK", help=f"{TASKS}.")],
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Fine-tune model.init=MODEL on data.train=FILE, score it on data.valid=FILE, and export."""
+    from pipeline.resolve import defaults
+
+    _run(defaults.derive(defaults.task_tree(task, overrides or ())), as_json)
+
+
+def prepare(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Make the tokenizer and the shards. Options after -- go to Beam."""
+    from pipeline.display import Display
+    from pipeline.resolve import defaults
+    from pipeline.resolve.run import resolve
+    from pipeline.stages import run as stages
+
+    words, display = overrides or [], Display()
+    first_option = next((n for n, word in enumerate(words) if word.startswith("-")), len(words))
+    resolved = resolve(defaults.load(recipe, words[:first_option]), display)
+    answer_json(stages.prepare(resolved, words[first_option:], display), as_json)
+
+
+def train(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Train on prepared shards, and export."""
+    from data_prep.errors import InputError
+    from pipeline.display import Display
+    from pipeline.resolve import defaults
+    from pipeline.resolve.run import resolve
+    from pipeline.run.folder import RunFolder
+    from pipeline.stages import run as stages
+
+    loaded, display = defaults.load(recipe, overrides or ()), Display()
+    if not RunFolder.at(loaded.out).has_shards:
+        raise InputError(f"out={loaded.out} has no shards. Use `lacuna prepare` or `lacuna run`.")
+    answer_json(stages.train(resolve(loaded, display, reads_data=False), display), as_json)
+
+
+def export(
+    run: Run,
+    to: Annotated[str, typer.Option(metavar="DIR", help="A new folder.")],
+    step: Annotated[int | None, typer.Option(help="The newest by default.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a checkpoint as a transformers folder."""
+    from pipeline import display
+    from pipeline.run import folder as run_folder
+    from pipeline.stages import export as exporting
+
+    note = display.Display().note
+    step = exporting.export_step(run_folder.RunFolder.at(run), step, to, note)
+    note(f"The model of step {step} is in {to}.")
+    answer_json({"model": to, "step": step}, as_json)

@@ -1,0 +1,67 @@
+"""A recipe of several `stages`, as one recipe for each."""
+
+import re
+from collections.abc import Sequence
+
+from data_prep.errors import InputError
+from pipeline.recipe.files import (
+    Tree,
+    merged,
+    nearest,
+    overridden,
+    put,
+    read_tree,
+    without_inherited_shape,
+)
+from pipeline.recipe.schema import with_sections
+
+_NAME = re.compile(r"[\w][\w-]*")
+_OF_TASKS = ("task.", "data.train", "data.valid", "data.pair_", "data.label_", "data.options_")
+_OF_NEW_MODELS = ("model.", "tokenizer.", "objective.")
+
+
+def read(recipe: str, overrides: Sequence[str]) -> Tree | None:
+    """`out`, and each stage with all that holds for it; None for a recipe without stages."""
+    tree = read_tree(recipe, [word for word in overrides if word.startswith("edition=")])
+    if "stages" not in tree:
+        return None
+    given = overridden({}, overrides)
+    common, stages, own = dict(tree), tree["stages"], given.pop("stages", {})
+    del common["stages"]
+    out = given.pop("out", common.pop("out"))
+    if not (isinstance(stages, dict) and stages and isinstance(own, dict) and isinstance(out, str)):
+        raise InputError("stages should name each stage with its keys, and out one folder")
+    if unknown := sorted(own.keys() - stages.keys()):
+        raise InputError(f"there is no stage {unknown[0]!r}.{nearest(unknown[0], stages)}")
+    if "resume" in given or "resume" in common:
+        raise InputError("resume is for one stage, as in stages.NAME.resume.lr=1e-4")
+    whole = {}
+    for name, stage in stages.items():
+        last = own.get(name, {})
+        if not (_NAME.fullmatch(name) and isinstance(stage, dict) and isinstance(last, dict)):
+            raise InputError(f"the stage {name!r} needs a plain name, and a recipe's keys")
+        stage, base = {k: v for k, v in stage.items() if k != "base"}, stage.get("base", {})
+        alone = with_sections(merged(base, stage, last))
+        whole[name] = merged(base, _fitting(common, alone), stage, _fitting(given, alone), last)
+        whole[name] = without_inherited_shape(whole[name], merged(stage, last))
+        whole[name].pop("out", None)
+    return {"out": out, "stages": whole}
+
+
+def _fitting(common: Tree, stage: Tree) -> Tree:
+    """Those of the keys for all stages that mean something for this one."""
+    is_task = stage["task"].get("name")
+    is_new = not (stage.get("teacher") or stage["model"].get("init"))
+    kept: Tree = {}
+    for section, keys in common.items():
+        for name, value in keys.items() if isinstance(keys, dict) else [(None, keys)]:
+            key = f"{section}.{name}" if name else section
+            if key in ("data.input", "data.text_field"):
+                fits = not (is_task or stage["data"].get("prepared"))
+            elif key.startswith(_OF_NEW_MODELS) and key != "model.dropout":
+                fits = is_new
+            else:
+                fits = is_task or not key.startswith(_OF_TASKS)
+            if fits:
+                put(kept, key, value)
+    return kept

@@ -1,0 +1,111 @@
+"""Which recipes may go on with a run that has begun."""
+
+import re
+from typing import Any
+
+from data_prep.errors import InputError
+from data_prep.io import storage
+from pipeline.recipe.schema import PATH_KEYS, Recipe
+from pipeline.run.folder import RunFolder
+from training.checkpoint import checkpoints
+
+_FREE = (
+    "out",
+    "cluster.",
+    "data.processes",
+    "data.max_record_chars",
+    "train.micro_batch_size",
+    "train.zero",
+    "train.offload",
+    "train.compile",
+    "train.activation_checkpointing",
+    "train.deterministic",
+    "train.checkpoint_every",
+    "train.checkpoint_minutes",
+    "train.keep_checkpoints",
+    "train.milestones",
+    "train.eval_every",
+    "train.stop_at",
+)
+"""These keys change how the work is done, and not what is learnt."""
+_IN_SHARDS = ("seed", "data.", "tokenizer.", "objective.", "model.family", "task.")
+
+
+def reconcile(recipe: Recipe, run: RunFolder) -> Recipe:
+    """The recipe to go on with. Raises if it differs in a key that finished work rests on."""
+    if not run.is_run:
+        return recipe
+    stored = run.recipe()
+    if recipe.data.input is None:
+        recipe = recipe.changed("data", input=stored.data.input)
+    saved = set(stored.train.milestones) & set(checkpoints.steps_in(run.checkpoints))
+    if saved - set(recipe.train.milestones):  # once saved, a milestone stays one
+        recipe = recipe.changed("train", milestones=sorted({*saved, *recipe.train.milestones}))
+
+    locked = ("",) if run.has_trained else _IN_SHARDS if run.has_shards else ()
+    old, new = stored.flat(), recipe.flat()
+    changed = [
+        key
+        for key in old | new
+        if key.startswith(locked) and _matters(key, old.get(key), new.get(key), stored, run)
+    ]
+    if not changed:
+        return recipe
+    listed = (
+        f"{key} ({_shown(old.get(key))} there, {_shown(new.get(key))} here)" for key in changed
+    )
+    message = (
+        f"{run.shown} holds a run of another recipe: {'; '.join(listed)}. {how_to_start_anew(run)} "
+        f"To go on as before, use {run.show(run.recipe_file)} as RECIPE."
+    )
+    if "train.lr" in changed:
+        message += " To change the rate on purpose, set resume.lr."
+    raise InputError(message)
+
+
+def how_to_start_anew(run: RunFolder) -> str:
+    """Advice for a user who wants other data or settings, and would not lose the training."""
+    if run.has_model:
+        return f"Choose another out=, with model.init={run.shown} to start from this run's weights."
+    if run.has_trained:
+        return (
+            f"Choose another out=, with model.init={run.shown} to start from this run's weights, "
+            f"after `lacuna export {run.shown} --to {run.show(run.model)}`."
+        )
+    return f"Choose another out=, or delete {run.show(run.shards)} to prepare the data anew."
+
+
+def _matters(key: str, old: Any, new: Any, stored: Recipe, run: RunFolder) -> bool:
+    """Whether this change of a key would have given another result."""
+    if old == new:
+        return False
+    if key == "data.max_record_chars":  # it decides which records are skipped as too long
+        return stored.data.on_error == "skip" and _has_skipped_long_records(run)
+    if key == "train.steps":
+        return new < old
+    if key == "data.encoding" and (old, new) == ("utf-8", "auto"):
+        return False  # the default of runs whose shards have version 1
+    if key == "objective.noiser" and old and new:  # its file may lie elsewhere on another machine
+        return _noiser_name(old) != _noiser_name(new)
+    if key in PATH_KEYS and old and new:
+        return _locations(old) != _locations(new)
+    return not key.startswith(_FREE)
+
+
+def _has_skipped_long_records(run: RunFolder) -> bool:
+    url = storage.join(run.dropped, "bad-records.jsonl")
+    return storage.exists(url) and any(b"max_record_chars=" in c for c in storage.chunks(url))
+
+
+def _noiser_name(noiser: str) -> str:
+    return re.split(r"[/.]", noiser.replace(".py:", ":"))[-1]
+
+
+def _locations(value: Any) -> list[tuple[str, float | None]]:
+    entries = [value] if isinstance(value, str) else value
+    pairs = ((e, None) if isinstance(e, str) else (e["path"], e["weight"]) for e in entries)
+    return [(storage.public(path), weight) for path, weight in pairs]
+
+
+def _shown(value: Any) -> str:
+    return "null" if value is None else str(value)

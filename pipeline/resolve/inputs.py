@@ -1,0 +1,117 @@
+"""The files that a run is made from, and whether they have changed since it read them."""
+
+import posixpath
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+
+from data_prep.errors import InputError
+from data_prep.io import storage
+from data_prep.io.run_paths import RunPaths
+from data_prep.readers.sources import Source, expand, find_files
+from data_prep.shards import manifest
+from data_prep.shards.manifest import Manifest
+from pipeline.recipe.schema import Recipe
+from pipeline.run.folder import RunFolder
+from pipeline.run.provenance import Fingerprint
+
+_HASHED_BYTES = 1 << 30
+"""The local files of one key are hashed if they are no larger than this together."""
+_MODEL_FILES = (".safetensors", ".model", "config.json", "tokenizer.json", "vocab.txt")
+
+Inputs = dict[str, list[Fingerprint]]
+
+
+def fingerprints(recipe: Recipe, run: RunFolder) -> Inputs:
+    """The files that the recipe names now, with their checksums where those are cheap."""
+    inputs = _listed(recipe, run)
+    for key, files in inputs.items():
+        if sum(file.size for file in files) <= _HASHED_BYTES:
+            inputs[key] = [file._replace(sha256=_local_checksum(file)) for file in files]
+    return inputs
+
+
+def changes(recipe: Recipe, run: RunFolder, before: Inputs) -> Iterator[tuple[str, bool]]:
+    """Each change since `before`, and whether it is certain.
+
+    A key whose files are all gone has not changed: a run keeps its own copy of what it needs.
+    """
+    for key, files in _listed(recipe, run).items():
+        if key not in before:
+            continue
+        earlier = before[key]
+        if recipe.data.max_documents and key == "data.input":  # added files need not be reached
+            files = files[: len(earlier)]
+        if len(files) != len(earlier):
+            yield f"{key} has {len(files):,} file(s), and had {len(earlier):,}", True
+            continue
+        verdicts = [(file, _differs(file, old)) for file, old in zip(files, earlier, strict=True)]
+        if changed := [file.url for file, verdict in verdicts if verdict]:
+            yield f"{key} has changed, in {changed[0]}", True
+        elif doubtful := [file.url for file, verdict in verdicts if verdict is None]:
+            yield f"{key} may have changed, since {doubtful[0]} was written again", False
+
+
+def corpus_changed_in_size(recipe: Recipe, run: RunFolder) -> bool:
+    """For a run of an earlier release, which knows only the sizes of its files."""
+    now = [file.size for file in _listed(recipe, run).get("data.input", ())]
+    then = [source["size"] for source in Manifest.load(run.shards).sources]
+    if recipe.data.max_documents:
+        return bool(now) and not set(then) <= set(now)
+    return bool(now) and now != then
+
+
+def _differs(file: Fingerprint, old: Fingerprint) -> bool | None:
+    """None if only its time of change differs, which copying a file also does."""
+    if file.size != old.size:
+        return True
+    if file.stamp == old.stamp:
+        return False
+    if old.sha256 and storage.is_local(file.url):
+        return _local_checksum(file) != old.sha256
+    return True if file.url == old.url and not storage.is_local(file.url) else None
+
+
+def _local_checksum(file: Fingerprint) -> str | None:
+    return storage.sha256(file.url) if storage.is_local(file.url) else None
+
+
+def _listed(recipe: Recipe, run: RunFolder) -> Inputs:
+    """The files of each key that names any here."""
+    data, noiser = recipe.data, getattr(recipe.objective, "noiser", None) or ""
+
+    def matching(*patterns: str | None) -> list[Source]:
+        found = (expand(p, "", None, run.url, lambda _: None) for p in patterns if p)
+        return [file for files in found for file in files]
+
+    def model(name: str | None) -> list[Source]:
+        if not name or storage.kind(name) != "directory":
+            return matching(name) if name and storage.exists(name) else []
+        other = RunPaths.at(name)
+        folder = other.model if storage.exists(other.recipe_file) else name
+        names = (each for each in storage.names(folder) if each.endswith(_MODEL_FILES))
+        return matching(*(posixpath.join(folder, each) for each in names))
+
+    finders: dict[str, Callable[[], list[Source]]] = {
+        "data.train": partial(matching, data.train),
+        "data.valid": partial(matching, data.valid),
+        "data.exclude": partial(matching, *data.exclude),
+        "model.init": partial(model, recipe.model.init),
+        "teacher": partial(model, recipe.teacher),
+    }
+    if data.prepared:
+        shards = RunPaths.at(data.prepared).shards
+        finders["data.prepared"] = partial(matching, storage.join(shards, manifest.NAME))
+    elif not recipe.task.name:
+        finders["data.input"] = partial(find_files, data, run.url, lambda _: None)
+    if not recipe.imported:
+        finders["tokenizer.path"] = partial(model, recipe.tokenizer.path)
+    if ".py:" in noiser:
+        finders["objective.noiser"] = partial(matching, noiser.rpartition(":")[0])
+
+    inputs: Inputs = {}
+    for key, find in finders.items():
+        with suppress(InputError):
+            if files := find():
+                inputs[key] = [Fingerprint(storage.public(f.url), f.size, f.stamp) for f in files]
+    return inputs

@@ -1,0 +1,116 @@
+"""Resolves a recipe against its folder, once, and makes every check that needs no long work."""
+
+from dataclasses import dataclass, replace
+
+from data_prep.errors import InputError
+from data_prep.objectives.custom import load_noiser
+from data_prep.readers.sources import Source, expand, find_sources
+from data_prep.tokenizer import folder as tokenizers
+from pipeline.display import Display
+from pipeline.recipe.schema import Recipe
+from pipeline.resolve import architecture, compatibility, inputs, task
+from pipeline.resolve.settings import Preparation, Training
+from pipeline.run import outputs, resume_overrides
+from pipeline.run.folder import RunFolder
+from pipeline.run.provenance import Provenance
+
+
+@dataclass(frozen=True)
+class ResolvedRun:
+    folder: RunFolder
+    preparation: Preparation
+    training: Training
+    sources: list[Source]
+    """The corpus, if it has yet to be read."""
+    task_data: task.TaskData | None
+    """A task's examples, if they have yet to be stored."""
+    override: resume_overrides.Override | None
+    found: Provenance | None
+    """What the folder recorded when this was resolved."""
+    provenance: Provenance
+    """What it is to record now."""
+    is_finished: bool
+    """Whether its model is exported, and nothing is asked that would change it."""
+
+
+def resolve(recipe: Recipe, display: Display, reads_data: bool = True) -> ResolvedRun:
+    """Nothing is written. Without `reads_data`, the stored shards are wanted as they are."""
+    run = RunFolder.at(recipe.out)
+    outputs.check_place(run)
+    found = Provenance.find(run)
+    recipe = architecture.with_shape(recipe, run, note=display.note)
+    task_data = None
+    if recipe.task.name:
+        recipe, task_data = task.fit(recipe, run, display)
+    recipe = compatibility.reconcile(recipe, run)
+    if noiser := getattr(recipe.objective, "noiser", None):
+        load_noiser(noiser)
+
+    override = resume_overrides.pending(recipe.resume, recipe.train, run, display.note)
+    is_finished = not override and run.is_finished(recipe.train.steps)
+    outputs.check_preparation(run, copies_models=bool(recipe.imported))
+    if not is_finished:
+        outputs.check_training(run)
+    for url, kind in outputs.results(run, bool(recipe.task.name), bool(recipe.teacher)).items():
+        if not (is_finished and run.results()):
+            kind.check(url)
+
+    sources, fingerprints = [], found.inputs if found else {}
+    if run.has_shards or is_finished:
+        must_be_fresh = reads_data and (is_finished or not run.has_trained)
+        _check_inputs(recipe, run, fingerprints, must_be_fresh, display)
+    if not run.has_shards and (recipe.data.input or not is_finished):
+        sources = _corpus(recipe, run, display)
+        fingerprints = fingerprints if run.has_trained else inputs.fingerprints(recipe, run)
+    return ResolvedRun(
+        folder=run,
+        preparation=Preparation.of(recipe),
+        training=Training.of(recipe),
+        sources=sources,
+        task_data=task_data,
+        override=override,
+        found=found,
+        provenance=Provenance(recipe.to_yaml(), fingerprints),
+        is_finished=is_finished,
+    )
+
+
+def preview(recipe: Recipe) -> tuple[Preparation, Training, RunFolder]:
+    """The settings for a command that estimates or times a recipe, and starts no run."""
+    run = RunFolder.at(recipe.out)
+    recipe = architecture.with_shape(recipe, run)
+    training = Training.of(recipe)
+    if path := recipe.tokenizer.path or recipe.data.prepared:
+        vocabulary = tokenizers.fitted(tokenizers.from_path(path), recipe.objective).vocabulary
+        training = replace(training, expected_vocabulary=vocabulary)
+    return Preparation.of(recipe), training, run
+
+
+def _corpus(recipe: Recipe, run: RunFolder, display: Display) -> list[Source]:
+    if recipe.task.name or recipe.data.prepared:
+        return []
+    for pattern in recipe.data.exclude:
+        expand(pattern, "data.exclude", None, run.url, display.note)
+    return find_sources(recipe.data, run.url, display.note)
+
+
+def _check_inputs(
+    recipe: Recipe, run: RunFolder, before: inputs.Inputs, must_be_fresh: bool, display: Display
+) -> None:
+    """Say what has changed since the run read it.
+
+    A run in the middle of training goes on with its shards, so that its batches stay the same.
+    """
+    changes = list(inputs.changes(recipe, run, before))
+    if not before and run.has_shards:  # an earlier release made it
+        if recipe.task.name and task.differs_from_shards(recipe, run):
+            changes.append(("data.train or data.valid has changed, or is read differently", True))
+        elif not recipe.task.name and inputs.corpus_changed_in_size(recipe, run):
+            changes.append(("data.input has changed", True))
+    if not changes:
+        return
+    what = f"since {run.shown} was made, {'; '.join(text for text, _ in changes)}."
+    advice = compatibility.how_to_start_anew(run)
+    if must_be_fresh and any(certain for _, certain in changes):
+        raise InputError(f"{what} {advice} `lacuna train {run.shown}` keeps to what it has stored.")
+    display.note(f"Warning: {what} This run keeps to what it has stored. To train anew: {advice}")

@@ -1,0 +1,107 @@
+"""The plain settings that each stage takes, and how they follow from a complete recipe."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from cluster.settings import ClusterSettings
+from data_prep.io.run_paths import RunPaths
+from data_prep.objectives.base import Objective, Vocabulary
+from data_prep.settings import DataSettings, TokenizerSettings
+from data_prep.shards.manifest import Manifest
+from data_prep.tasks.settings import TaskSettings
+from pipeline.recipe.schema import Recipe
+from pipeline.run import resume_overrides
+from training.architecture import Architecture
+from training.checkpoint import imported
+from training.families import FAMILIES
+from training.families.base import Family
+from training.job import Teacher, TrainJob
+from training.settings import ModelSettings, TrainSettings
+
+
+class Preparation(NamedTuple):
+    """What decides the tokenizer and the shards of a pretraining run."""
+
+    data: DataSettings
+    tokenizer: TokenizerSettings
+    objective: Objective
+    seed: int
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Preparation":
+        return cls(recipe.data, recipe.tokenizer, recipe.objective, recipe.seed)
+
+
+@dataclass(frozen=True)
+class Training:
+    """What decides a run's model and how it is trained. Export and evaluation read it too."""
+
+    model: ModelSettings
+    imported: Architecture | None
+    """The shape that it takes from `model.init` or its teacher."""
+    teacher_name: str | None
+    teacher: Teacher | None
+    objective: Objective
+    task: TaskSettings
+    train: TrainSettings
+    cluster: ClusterSettings
+    seq_len: int
+    language: str
+    seed: int
+    expected_vocabulary: Vocabulary
+    """Stands in for the tokenizer's, until there is one."""
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Training":
+        teacher = None
+        if recipe.imported_teacher:
+            folder = RunPaths.at(recipe.out).teacher
+            teacher = Teacher(folder, recipe.imported_teacher, recipe.distill)
+        size = recipe.tokenizer.vocab_size + len(set(recipe.objective.tags))
+        return cls(
+            model=recipe.model,
+            imported=recipe.imported,
+            teacher_name=recipe.teacher,
+            teacher=teacher,
+            objective=recipe.objective,
+            task=recipe.task,
+            train=recipe.train,
+            cluster=recipe.cluster,
+            seq_len=recipe.data.seq_len,
+            language=recipe.data.language,
+            seed=recipe.seed,
+            expected_vocabulary=Vocabulary(size, (), 2, 0, 1),
+        )
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model.family]
+
+    def architecture(self, vocabulary: Vocabulary | None = None) -> Architecture:
+        vocabulary = vocabulary or self.expected_vocabulary
+        if not self.imported:
+            return self.family.architecture(self.model, vocabulary)
+        size = max(self.imported.vocab_size, vocabulary.size)
+        return replace(self.imported, vocab_size=size, dropout=self.model.dropout)
+
+    def job(self, run: RunPaths, manifest: Manifest, resume: int = 0) -> TrainJob:
+        """What each worker is told, to train in this folder from this step on."""
+        arch, schedule = self.architecture(manifest.vocabulary), resume_overrides.schedule(run)
+        weights = imported.names(run.init) if arch.source_layers else ()
+        frozen_steps = 0
+        if weights and "source_tokens" not in weights:  # a new encoder before a trained model
+            frozen_steps = int(self.task.frozen_share * (schedule.first_steps or self.train.steps))
+        return TrainJob(
+            arch=arch,
+            objective=self.objective,
+            train=self.train,
+            seq_len=self.seq_len,
+            seed=self.seed,
+            shards=run.shards,
+            checkpoints=run.checkpoints,
+            schedule=schedule,
+            init=run.init if self.imported else None,
+            resume=resume,
+            teacher=self.teacher,
+            frozen_steps=frozen_steps,
+        )

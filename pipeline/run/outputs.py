@@ -1,0 +1,62 @@
+"""Checks, before a command writes anything, that nothing of the user's is in its way."""
+
+from data_prep.corpus import clean_tokens, dropped
+from data_prep.errors import InputError
+from data_prep.io import ownership, storage
+from data_prep.shards import manifest
+from data_prep.tokenizer import folder as tokenizers
+from pipeline.run import events, provenance, resume_overrides
+from pipeline.run.folder import COMPARISON, SCORES, RunFolder
+from training.checkpoint import imported
+from training.eval import predictions
+from training.export import huggingface
+from training.trackers import metrics
+
+
+def check_place(run: RunFolder) -> None:
+    """Raise unless the folder is a run already, or can become one."""
+    if run.url.startswith("memory://"):
+        raise InputError(f"out={run.shown}: the workers cannot see this process's memory")
+    if storage.kind(run.url) == "file":
+        raise InputError(f"out={run.shown} is a file. Name a folder.")
+    provenance.FILE.check(run.provenance)
+    for url in (run.lease, run.checkpoints, run.tensorboard, run.superseded, run.dropped):
+        if storage.kind(url) == "file":
+            raise ownership.ForeignError(url)
+    if run.is_run:
+        return
+    harmless = (run.lease, run.provenance, run.tensorboard, run.superseded, run.report, run.scaling)
+    for url in run.parts:
+        if url not in harmless and storage.exists(url):
+            raise InputError(
+                f"out={run.shown} is not a run's folder, yet holds its own {run.show(url)}, which "
+                "a run would overwrite. Choose another out=."
+            )
+
+
+def check_preparation(run: RunFolder, copies_models: bool) -> None:
+    """Raise if something of the user's is where the tokenizer, tokens and shards go."""
+    tokenizers.FOLDER.check(run.tokenizer)
+    clean_tokens.FOLDER.check(run.tokens)
+    manifest.FOLDER.check(run.shards)
+    for name in (dropped.SAMPLE, dropped.BAD_RECORDS):
+        dropped.FILE.check(storage.join(run.dropped, name))
+    if copies_models:
+        imported.FOLDER.check(run.init)
+        imported.FOLDER.check(run.teacher)
+
+
+def check_training(run: RunFolder) -> None:
+    """Raise if something of the user's is where training and export write."""
+    metrics.FILE.check(run.metrics)
+    events.FILE.check(run.events)
+    resume_overrides.FILE.check(run.resume_overrides)
+    huggingface.FOLDER.check(run.model)
+
+
+def results(run: RunFolder, scored: bool, compared: bool) -> dict[str, ownership.File]:
+    """The files in which a run keeps what it measured of its finished model."""
+    files = {run.scores: SCORES, run.predictions: predictions.FILE} if scored else {}
+    if compared:
+        files[run.comparison] = COMPARISON
+    return files

@@ -1,0 +1,36 @@
+"""What a training worker tells its driver."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from training.checkpoint.checkpoints import Stored
+
+
+@dataclass(frozen=True)
+class Note:
+    """A message for the user."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class StepFinished:
+    """One optimizer step is done, with this line for `metrics.jsonl`."""
+
+    record: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class CheckpointPartSaved:
+    """One worker's file of a checkpoint is in storage."""
+
+    step: int
+    rank: int
+    world_size: int
+    tokens_seen: int
+    skipped: int
+    counters: dict[str, Any]
+    pieces: dict[str, Stored]
+
+
+Event = Note | StepFinished | CheckpointPartSaved

@@ -1,0 +1,34 @@
+"""The encoder that turns a task's examples into rows for one model."""
+
+from tokenizers import Tokenizer
+
+from data_prep.tasks import layout
+from data_prep.tasks.rows import Encoder
+from data_prep.tasks.settings import TaskSettings
+from data_prep.tokenizer import folder as tokenizers
+from data_prep.tokenizer.folder import Fitted
+from training.architecture import Architecture
+from training.export.importing import read_file
+
+
+def encoder_for(
+    arch: Architecture,
+    tokenizer: Fitted,
+    source: Tokenizer | None,
+    task: TaskSettings,
+    seq_len: int,
+) -> Encoder:
+    return Encoder(
+        task,
+        seq_len,
+        layout.Layout(tokenizer.pipeline),
+        tokenizer.vocabulary,
+        one_stack=not arch.encoder_layers,
+        reads_at_end=arch.relative or not arch.encoder_layers,
+        source=source and layout.Layout(source),
+        starts_target=bool(arch.encoder_layers and not tokenizer.vocabulary.tags),
+    )
+
+
+def source_tokenizer(name: str) -> Tokenizer:
+    return Tokenizer.from_file(read_file(name, tokenizers.SOURCE))
