@@ -11,6 +11,7 @@ from data_prep import host
 from data_prep.errors import InputError, RunError
 from data_prep.io import retries, scratch, storage
 from pipeline.launch import capacity
+from training.events import Note
 
 if TYPE_CHECKING:
     from cluster.supervisor import SupervisedJob
@@ -65,7 +66,7 @@ def _supervise(
 
 def errand(
     function: Callable[[Any], None], settings: ClusterSettings, out: str, ray: tuple[Any, str]
-) -> list[dict[str, Any]]:
+) -> list[Any]:
     """The events of a short job that is not worth a second try, up to the one that says `done`."""
     once = settings.model_copy(update={"min_workers": None, "max_failures": 0})
     try:
@@ -78,18 +79,21 @@ def errand(
 class _Errand:
     def __init__(self, function: Callable[[Any], None]) -> None:
         self._function = function
-        self.events: list[dict[str, Any]] = []
+        self.events: list[Any] = []
 
     @property
     def done(self) -> bool:
-        return any(event.get("done") for event in self.events)
+        return any(
+            event.get("done") if isinstance(event, dict) else getattr(event, "is_last", False)
+            for event in self.events
+        )
 
     def begin(self, workers: int) -> Callable[[Any], None]:
         self.events.clear()
         return self._function
 
     def receive(self, event: Any) -> None:
-        if isinstance(event, dict):
+        if not isinstance(event, Note):
             self.events.append(event)
 
     def stopping(self) -> bool:
