@@ -17,6 +17,7 @@ from training.checkpoint import checkpoints, imported
 from training.checkpoint.checkpoints import Checkpoint
 from training.export import FORMATS, huggingface
 from training.export.model import TrainedModel
+from training.families import trained_as
 from training.trackers.metrics import read_metrics
 
 
@@ -59,7 +60,7 @@ def _write(training: Training, run: RunFolder, saved: Checkpoint, folder: str) -
         weight=saved.weight,
         tokenizer=run.tokenizer,
         card=_card(training, run, saved, arch),
-        lacuna_family=_kind(training),
+        lacuna_family=trained_as(training.model.family, training.objective),
         task_settings=lengths | {"seq_len": training.seq_len} if arch.head else None,
         generation=_search(training, arch, vocabulary) if training.task.name in WRITING else None,
     )
@@ -82,13 +83,6 @@ def _search(training: Training, arch: Architecture, vocabulary: Vocabulary) -> d
         search["decoder_start_token_id"] = vocabulary.decoder_start
         search["forced_bos_token_id"] = None if vocabulary.tags else vocabulary.bos
     return search
-
-
-def _kind(training: Training) -> str:
-    """BART and MASS share a class, and how to use one depends on its objective."""
-    return {"denoising": "bart", "masked_span": "mass"}.get(
-        training.objective.name, training.model.family
-    )
 
 
 def _card(training: Training, run: RunFolder, saved: Checkpoint, arch: Architecture) -> str:

@@ -1,5 +1,6 @@
 """The model families. Each is its objectives, an architecture and a `transformers` class."""
 
+from data_prep.objectives.base import Objective
 from training.families.bart import Bart, Mass
 from training.families.base import Family
 from training.families.bert import Albert, Bert, Distilbert, Roberta
@@ -18,3 +19,12 @@ FAMILIES: dict[str, Family] = {
     "bart": Bart(),
     "mass": Mass(),
 }
+
+
+def trained_as(family: str, objective: Objective) -> str:
+    """The family that says how to use a model: a BART trained on masked spans is a MASS."""
+    for name, other in FAMILIES.items():
+        has_same_class = other.model_type == FAMILIES[family].model_type
+        if has_same_class and type(objective) is other.objectives[0]:
+            return name
+    return family

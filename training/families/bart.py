@@ -32,6 +32,7 @@ class Bart(Family):
     own_keys = ("decoder_layers",)
     layout = "doubled"
     writes = ("summarize", "translate")
+    source_layers: ClassVar[int] = 2
     task_classes = {
         **dict.fromkeys(
             ["classify", "choice"],
@@ -78,3 +79,6 @@ class Bart(Family):
 
 class Mass(Bart):
     objectives = (MaskedSpan, Denoising)
+    fills_masks = True
+    source_layers = 0
+    language_tags = True

@@ -61,6 +61,16 @@ class Family(ABC):
     pooler_activation: ClassVar[str] = "tanh"
     student: ClassVar[str | None] = None
     """Its students' family, where that is another."""
+    shares_layers: ClassVar[bool] = False
+    """Whether its layers share weights, so that a student with half of them is no smaller."""
+    relative_positions: ClassVar[bool] = False
+    """Whether it has no position table, so that `model.max_positions` does not limit it."""
+    fills_masks: ClassVar[bool] = False
+    """Whether `lacuna generate` fills masks with it, and does not call `transformers`."""
+    source_layers: ClassVar[int] = 0
+    """The layers of the new source encoder that it gets, by default, in order to translate."""
+    language_tags: ClassVar[bool] = False
+    """Whether it is told by a tag which language to translate into."""
 
     @abstractmethod
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture: ...

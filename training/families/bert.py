@@ -34,6 +34,7 @@ class Bert(Family):
     task_classes = encoder_classes("Bert", "bert.pooler.dense")
     layout: ClassVar[Style] = "segments"
     student: ClassVar[str | None] = "distilbert"
+    fills_masks = True
 
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
         return Architecture(
@@ -94,6 +95,7 @@ class Albert(Bert):
     dropouts = (*Bert.dropouts, "classifier_dropout_prob")
     task_classes = encoder_classes("Albert", "albert.pooler")
     student = None
+    shares_layers = True
 
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
         return replace(

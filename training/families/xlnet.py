@@ -27,6 +27,8 @@ class Xlnet(Family):
     fixed = {"attn_type": "bi", "bi_data": False, "clamp_len": -1}
     dropouts = ("dropout", "summary_last_dropout")
     layout = "ending"
+    relative_positions = True
+    fills_masks = True
     task_classes = encoder_classes("XLNet", "sequence_summary.summary", "logits_proj") | {
         "qa": TaskClass("XLNetForQuestionAnsweringSimple", "qa_outputs")
     }
