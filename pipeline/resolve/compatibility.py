@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from data_prep.corpus import dropped
 from data_prep.errors import InputError
 from data_prep.io import storage
 from pipeline.recipe.schema import PATH_KEYS, Recipe
@@ -80,7 +81,9 @@ def _matters(key: str, old: Any, new: Any, stored: Recipe, run: RunFolder) -> bo
     if old == new:
         return False
     if key == "data.max_record_chars":  # it decides which records are skipped as too long
-        return stored.data.on_error == "skip" and _has_skipped_long_records(run)
+        # A pretraining run that has not begun to train is prepared again instead.
+        is_fixed = run.has_trained or bool(stored.task.name)
+        return is_fixed and _skips_other_records(stored, new, run)
     if key == "train.steps":
         return new < old
     if key == "data.encoding" and (old, new) == ("utf-8", "auto"):
@@ -92,8 +95,19 @@ def _matters(key: str, old: Any, new: Any, stored: Recipe, run: RunFolder) -> bo
     return not key.startswith(_FREE)
 
 
-def _has_skipped_long_records(run: RunFolder) -> bool:
-    url = storage.join(run.dropped, "bad-records.jsonl")
+def must_prepare_again(recipe: Recipe, run: RunFolder) -> bool:
+    """Whether its shards were made under a limit on records that would now skip other ones."""
+    if not run.has_shards or run.has_trained:
+        return False
+    return _skips_other_records(run.recipe(), recipe.data.max_record_chars, run)
+
+
+def _skips_other_records(stored: Recipe, limit: int, run: RunFolder) -> bool:
+    if stored.data.on_error != "skip" or limit == stored.data.max_record_chars:
+        return False
+    if limit < stored.data.max_record_chars or stored.task.name:  # a task keeps no list of them
+        return True
+    url = storage.join(run.dropped, dropped.BAD_RECORDS)
     return storage.exists(url) and any(b"max_record_chars=" in c for c in storage.chunks(url))
 
 

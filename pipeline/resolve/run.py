@@ -20,13 +20,15 @@ class ResolvedRun:
     folder: RunFolder
     preparation: Preparation
     training: Training
+    keeps_shards: bool
+    """Whether it has shards, and they are still what the recipe asks for."""
     sources: list[Source]
     """The corpus, if it has yet to be read."""
     task_data: task.TaskData | None
     """A task's examples, if they have yet to be stored."""
     override: resume_overrides.Override | None
-    found: Provenance | None
-    """What the folder recorded when this was resolved."""
+    found: tuple[Provenance | None, bool]
+    """What the folder recorded when this was resolved, and whether it had trained."""
     provenance: Provenance
     """What it is to record now."""
     is_finished: bool
@@ -56,20 +58,26 @@ def resolve(recipe: Recipe, display: Display, reads_data: bool = True) -> Resolv
             kind.check(url)
 
     sources, fingerprints = [], found.inputs if found else {}
-    if run.has_shards or is_finished:
+    keeps_shards = run.has_shards and not (
+        reads_data and compatibility.must_prepare_again(recipe, run)
+    )
+    if keeps_shards and not reads_data:  # the stored recipe must go on describing its shards
+        recipe = recipe.changed("data", max_record_chars=run.recipe().data.max_record_chars)
+    if keeps_shards or is_finished:
         must_be_fresh = reads_data and (is_finished or not run.has_trained)
         _check_inputs(recipe, run, fingerprints, must_be_fresh, display)
-    if not run.has_shards and (recipe.data.input or not is_finished):
+    if not keeps_shards and (recipe.data.input or not is_finished):
         sources = _corpus(recipe, run, display)
         fingerprints = fingerprints if run.has_trained else inputs.fingerprints(recipe, run)
     return ResolvedRun(
         folder=run,
         preparation=Preparation.of(recipe),
         training=Training.of(recipe),
+        keeps_shards=keeps_shards,
         sources=sources,
         task_data=task_data,
         override=override,
-        found=found,
+        found=(found, run.has_trained),
         provenance=Provenance(recipe.to_yaml(), fingerprints),
         is_finished=is_finished,
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 from data_prep.errors import InputError
 from data_prep.io import storage
+from data_prep.shards.manifest import FOLDER as SHARDS
 from data_prep.shards.manifest import Manifest
 from pipeline import process
 from pipeline.display import Display
@@ -72,16 +73,19 @@ def _check_can_train(resolved: ResolvedRun) -> None:
 def _opened(resolved: ResolvedRun, display: Display) -> Iterator[Lease]:
     """Take the lease, record the recipe, and store the run's copies of other models."""
     folder, preparation = resolved.folder, resolved.preparation
-    if not (folder.has_shards or resolved.is_finished):
+    if not (resolved.keeps_shards or resolved.is_finished):
         if preparation.data.prepared:
             reuse.check(preparation, folder)
         capacity.check_disk(preparation, resolved.sources, folder)
     is_new = not folder.is_run
     with _leased(folder, display) as lease:
-        if Provenance.find(folder) != resolved.found:
+        if (Provenance.find(folder), folder.has_trained) != resolved.found:
             raise InputError(f"another process has just changed {folder.shown}. Try again.")
         storage.remove_partials(folder.url)
         resume_overrides.apply(resolved.override, resolved.training.train, folder, display.note)
+        if folder.has_shards and not resolved.keeps_shards:
+            display.note("data.max_record_chars has changed, so the corpus is read again.")
+            SHARDS.remove(folder.shards)
         folder.record(resolved.provenance)
         preflight.announce(display)
         try:

@@ -110,3 +110,16 @@ def test_a_run_keeps_the_edition_that_it_began_with(tmp_path):
     for stored in (old.to_yaml().replace("edition: 1\n", ""), old.to_yaml()):
         (tmp_path / "run/recipe.yaml").write_text(stored)
         assert load(mine, words) == old
+
+
+def test_a_whole_number_may_have_an_exponent():
+    assert load("gpt2-tiny", ["train.steps=1e5", "train.stop_at=2.5E3"]).train.last_step == 2500
+    with pytest.raises(InputError, match=r"train\.steps"):
+        load("gpt2-tiny", ["train.steps=1.55e1"])
+
+
+@pytest.mark.parametrize("pattern", ["*.txt", "*/a.txt", "**/*.txt", "*part", "[*.txt, a]"])
+def test_a_glob_without_quotes_is_named(tmp_path, pattern):
+    (tmp_path / "mine.yaml").write_text(f"extends: gpt2-tiny\ndata:\n  input: {pattern}\n")
+    with pytest.raises(InputError, match=r"line 3.*needs quotes"):
+        load(str(tmp_path / "mine.yaml"))
