@@ -8,6 +8,7 @@ from data_prep.corpus.build import Corpus
 from data_prep.corpus.clean_tokens import Index
 from data_prep.errors import InputError, RunError
 from data_prep.io import storage
+from data_prep.io.run_paths import RunPaths
 from data_prep.io.secrets import hidden
 from data_prep.objectives.base import Objective, Vocabulary
 from data_prep.readers.sources import Source, expand
@@ -74,9 +75,8 @@ class PrepJob:
         ]
         if self.objective.uses_sentences or not tokenizers.is_lossless(self.tokenizer):
             languages = [self.objective.language(n, data.language) for n in range(len(data.paths))]
-        return Corpus(
-            self.sources, excluded, data, languages, self.seed, self.tokenizer, self._tokens
-        )
+        folders = self.tokenizer, self._tokens, RunPaths.at(run).dropped
+        return Corpus(self.sources, excluded, data, languages, self.seed, *folders)
 
     @property
     def _error(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from data_prep import seeds
+from data_prep import cache_keys, cache_keys_v1
 from data_prep.corpus import clean_tokens, dropped
 from data_prep.corpus.clean_tokens import WORD, Index
 from data_prep.corpus.pieces import Cleaner, Document, Samples
@@ -17,7 +17,7 @@ from data_prep.filters import cleaning, dedup
 from data_prep.io import storage
 from data_prep.readers.base import Reading
 from data_prep.readers.sources import Source
-from data_prep.settings import CLEANING, READING, DataSettings
+from data_prep.settings import DataSettings
 from data_prep.steps import Step, WorkDir
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.encoder import load_encoder
@@ -37,13 +37,33 @@ class Corpus:
     seed: int
     tokenizer: str
     folder: str
+    dropped: str
+    """The folder for what was skipped or dropped."""
 
     @cached_property
     def key(self) -> str:
+        """That of an earlier release, if its work is here and is what this one would make."""
         tokenizer = storage.sha256(storage.join(self.tokenizer, tokenizers.PIPELINE))
-        data = self.data.model_dump(include={*READING, *CLEANING}), self.data.weights
-        made_of = self.sources, self.excluded, data, self.languages, self.seed, tokenizer
-        return f"{seeds.derive(repr(made_of)):016x}"
+        inputs = cache_keys.of_tokens(
+            self.sources, self.excluded, self.data, self.languages, self.seed, tokenizer
+        )
+        old = cache_keys_v1.tokens_key(inputs)
+        work_dir = WorkDir.within(self.folder, old)
+        has_begun = self._is_finished(old) or storage.exists(work_dir.folder)
+        if has_begun and not self._size_limit_may_matter(work_dir):
+            return old
+        return cache_keys.key_of(inputs)
+
+    def _size_limit_may_matter(self, work_dir: WorkDir) -> bool:
+        """Whether an earlier release's work may rest on a limit, which its key does not hold."""
+        if self.data.on_error != "skip":
+            return False
+        if self.data.max_record_chars < DataSettings.model_fields["max_record_chars"].default:
+            return True
+        reports = [work_dir / n for n in storage.names(work_dir.folder) if n.startswith("bad-")]
+        reports.append(storage.join(self.dropped, dropped.BAD_RECORDS))
+        chunks = (chunk for url in filter(storage.exists, reports) for chunk in storage.chunks(url))
+        return any(b"data.max_record_chars=" in chunk for chunk in chunks)
 
     @cached_property
     def board(self) -> WorkDir:
@@ -66,13 +86,13 @@ class Corpus:
             held += source.size
         return parts
 
-    def _is_finished(self) -> bool:
+    def _is_finished(self, key: str) -> bool:
         index = Index.find(self.folder)
-        return bool(index and index.key == self.key)
+        return bool(index and index.key == key)
 
     def begin(self) -> list[Step]:
         """Keep what this very work has left before, and give the steps that it still needs."""
-        if self._is_finished():
+        if self._is_finished(self.key):
             return []
         if not storage.exists(self.board.folder):
             clean_tokens.FOLDER.begin(self.folder)
@@ -192,7 +212,7 @@ class Corpus:
 
     def finish(self) -> None:
         """Write what was dropped, and then the index, which makes the tokens count."""
-        if self._is_finished():
+        if self._is_finished(self.key):
             return
         parts = self._parts_read()
         pieces = self._pieces(parts)
@@ -220,8 +240,7 @@ class Corpus:
 
         samples = [(int(piece[:6]), s) for piece, result in results for s in result["samples"]]
         bad = [(n, self.board / f"bad-{n}") for n, part in enumerate(parts) if part["bad"]]
-        folder = storage.join(self.folder.rpartition("/")[0], dropped.FOLDER)
-        dropped.write(folder, samples, bad, [file["url"] for file in files.values()], before)
+        dropped.write(self.dropped, samples, bad, [file["url"] for file in files.values()], before)
         Index(
             key=self.key,
             files=list(files.values()),

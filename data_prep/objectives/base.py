@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from data_prep.settings import Settings
+from data_prep.settings import DataSettings, Settings
 
 Row = dict[str, np.ndarray]
 """One example: named sequences of numbers without padding. `original` is the clean text."""
@@ -112,6 +112,10 @@ class Objective(Settings):
     def tags(self) -> list[str]:
         """Special tokens of its own."""
         return []
+
+    def stored_copies(self, data: DataSettings) -> int:
+        """How many copies of the corpus the shards hold."""
+        return 1 if self.online else data.noised_copies
 
     def language(self, source: int, default: str) -> str:
         return default

@@ -13,6 +13,7 @@ from numpy.random import Generator
 from pydantic import field_validator
 
 from data_prep.errors import InputError
+from data_prep.io import storage
 from data_prep.objectives.base import Objective, Vocabulary
 
 SUBMITTED = "submitted_modules"
@@ -56,6 +57,15 @@ class Customizable(Objective):
         if noised.size and not 0 <= noised.min() <= noised.max() < vocabulary.size:
             raise InputError(f"{who} returned an id outside 0 to {vocabulary.size - 1}")
         return noised.astype(np.int64)
+
+
+def noiser_checksum(name: str) -> str:
+    """The SHA-256 of the file that defines a noiser, which is loaded anew to match it."""
+    load_noiser.cache_clear()
+    load_noiser(name)
+    module = name.rpartition(":")[0]
+    file = module if module.endswith(".py") else getattr(sys.modules[module], "__file__", None)
+    return storage.sha256(file) if file else ""
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from data_prep import seeds
+from data_prep import cache_keys, cache_keys_v1, seeds
 from data_prep.corpus import clean_tokens
 from data_prep.corpus.clean_tokens import SENTENCE, WORD, Index
 from data_prep.corpus.sentences import mark_sentences
@@ -47,13 +47,17 @@ class Sharding:
 
     @cached_property
     def board(self) -> WorkDir:
-        data = self.data.seq_len, self.data.holdout, self.data.language, self._copies, self.weights
-        key = seeds.derive(repr((self.key, data, self.objective, self.seed, self.vocabulary)))
-        return WorkDir.within(self.folder, f"{key:016x}")
+        inputs = cache_keys.of_shards(
+            self.key, self.data, self.weights, self.objective, self.seed, self.vocabulary
+        )
+        old = WorkDir.within(self.folder, cache_keys_v1.shards_key(inputs))
+        if not inputs["noiser"] and storage.exists(old.folder):  # that key holds no noiser's code
+            return old
+        return WorkDir.within(self.folder, cache_keys.key_of(inputs))
 
     @property
     def _copies(self) -> int:
-        return 1 if self.objective.online else self.data.noised_copies
+        return self.objective.stored_copies(self.data)
 
     @property
     def _index(self) -> Index:

@@ -195,6 +195,12 @@ def store(
     FOLDER.finish(folder)
 
 
+def holds(folder: str, draft: Draft, objective: Objective) -> bool:
+    """Whether the folder's tokenizer is the one that `save` would put there."""
+    pipeline, _, known = fitted(draft, objective)
+    return known == vocabulary(folder) and pipeline.to_str() == load_pipeline(folder).to_str()
+
+
 def _pieces_suffice(draft: Draft) -> bool:
     """SentencePiece is the faster encoder, but training must use the ids that the export gives."""
     if not draft.pieces:

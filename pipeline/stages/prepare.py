@@ -8,11 +8,12 @@ from types import ModuleType
 from typing import TypeVar
 from unittest import mock
 
-from data_prep import host, seeds
+from data_prep import cache_keys, cache_keys_v1, host
+from data_prep.errors import InputError
+from data_prep.io import storage
 from data_prep.job import PrepJob, Progress
-from data_prep.objectives.base import Vocabulary
+from data_prep.objectives.base import Objective, Vocabulary
 from data_prep.readers.sources import Source
-from data_prep.settings import CLEANING, READING
 from data_prep.shards.manifest import Manifest
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.train import train_draft
@@ -75,26 +76,40 @@ def beam_runner() -> ModuleType:
 def tokenizer(
     preparation: Preparation, run: RunFolder, sources: list[Source], display: Display
 ) -> Vocabulary:
-    settings, folder = preparation.tokenizer, run.tokenizer
-    reading = (
-        preparation.data.model_dump(include={*READING, *CLEANING} - {"dedup", "exclude"}),
-        preparation.data.weights,
-    )
-    made_of = settings, preparation.objective.name, preparation.objective.tags, reading, sources
-    origin = f"{seeds.derive(repr(made_of)):016x}"
-    found = tokenizers.describe(folder)
-    if not found or (found["origin"] != origin and not run.has_trained):
+    """Train or import the run's tokenizer, unless it has the one that this would give."""
+    data, settings, objective, _ = preparation
+    found = tokenizers.describe(run.tokenizer)
+    if found and run.has_trained:
+        return tokenizers.vocabulary(run.tokenizer)
+    inputs = cache_keys.of_tokenizer(settings, objective, sources, data)
+    origin = cache_keys.key_of(inputs)
+    origins = [origin]
+    if settings.path or data.on_error != "skip":  # the old key holds no limit on records
+        origins.append(cache_keys_v1.tokenizer_key(inputs))
+    has_same_origin = found is not None and found["origin"] in origins
+    if settings.path:
+        _import_tokenizer(settings.path, objective, run, origin, has_same_origin)
+    elif not has_same_origin:
         with display.bar("Tokenizer") as update:
-            if settings.path:
-                draft = tokenizers.from_path(settings.path)
-            else:
-                update(
-                    0, None, f"training on a sample of {len({s.url for s in sources}):,} file(s)"
-                )
-                draft = _interruptibly(lambda: train_draft(sources, preparation.data, settings))
-            tokenizers.save(draft, preparation.objective, folder, origin)
+            update(0, None, f"training on a sample of {len({s.url for s in sources}):,} file(s)")
+            draft = _interruptibly(lambda: train_draft(sources, data, settings))
+            tokenizers.save(draft, objective, run.tokenizer, origin)
             update(1, 1, f"{draft.pipeline.get_vocab_size():,} pieces")
-    return tokenizers.vocabulary(folder)
+    return tokenizers.vocabulary(run.tokenizer)
+
+
+def _import_tokenizer(
+    path: str, objective: Objective, run: RunFolder, origin: str, has_same_origin: bool
+) -> None:
+    """A name may have come to mean another tokenizer, so it is always loaded again."""
+    try:
+        draft = tokenizers.from_path(path)
+    except InputError:
+        if has_same_origin and not storage.exists(path):
+            return  # it is gone, and the run has its own copy
+        raise
+    if not (has_same_origin and tokenizers.holds(run.tokenizer, draft, objective)):
+        tokenizers.save(draft, objective, run.tokenizer, origin)
 
 
 def _interruptibly(work: Callable[[], T]) -> T:

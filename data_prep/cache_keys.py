@@ -1,0 +1,95 @@
+"""The keys by which stored work is known to be what a command would make again.
+
+A key hashes JSON that names all that the work is made from. Settings at their default are left
+out, so a new setting changes no key. Neither do the names of classes or the order of fields.
+"""
+
+import json
+from collections.abc import Collection, Iterable
+from dataclasses import asdict
+from typing import Any
+
+from data_prep import seeds
+from data_prep.objectives.base import Objective, Vocabulary
+from data_prep.objectives.custom import noiser_checksum
+from data_prep.readers.sources import Source
+from data_prep.settings import CLEANING, READING, DataSettings, Settings, TokenizerSettings
+
+READERS_VERSION = 2
+"""Raise this when the same files and settings come to give other documents."""
+
+Inputs = dict[str, Any]
+
+
+def key_of(inputs: Inputs) -> str:
+    return f"{seeds.derive(json.dumps(inputs, sort_keys=True)):016x}"
+
+
+def of_tokenizer(
+    settings: TokenizerSettings, objective: Objective, sources: list[Source], data: DataSettings
+) -> Inputs:
+    """For a trained tokenizer. Its sample is neither deduplicated nor checked for overlap."""
+    return _text(sources, data, ignored=("dedup", "exclude")) | {
+        "tokenizer": _changed(settings),
+        "objective": objective.name,
+        "tags": objective.tags,
+    }
+
+
+def of_tokens(
+    sources: list[Source],
+    excluded: list[Source],
+    data: DataSettings,
+    languages: list[str] | None,
+    seed: int,
+    tokenizer_checksum: str,
+) -> Inputs:
+    return _text(sources, data) | {
+        "excluded": _files(excluded),
+        "languages": languages,
+        "seed": seed,
+        "tokenizer": tokenizer_checksum,
+    }
+
+
+def of_shards(
+    tokens_key: str,
+    data: DataSettings,
+    weights: list[float] | None,
+    objective: Objective,
+    seed: int,
+    vocabulary: Vocabulary,
+) -> Inputs:
+    noiser = None if objective.online else getattr(objective, "noiser", None)
+    return {
+        "tokens": tokens_key,
+        "seq_len": data.seq_len,
+        "holdout": data.holdout,
+        "language": data.language,
+        "copies": objective.stored_copies(data),
+        "weights": weights,
+        "objective": _changed(objective) | {"name": objective.name},
+        "noiser": noiser and noiser_checksum(noiser),
+        "seed": seed,
+        "vocabulary": {k: v for k, v in asdict(vocabulary).items() if v not in (None, ())},
+    }
+
+
+def _text(sources: list[Source], data: DataSettings, ignored: Collection[str] = ()) -> Inputs:
+    """All that decides which documents are read and kept."""
+    names = {*READING, *CLEANING}.difference(ignored)
+    return {
+        "readers": READERS_VERSION,
+        "sources": _files(sources),
+        "data": {name: value for name, value in _changed(data).items() if name in names},
+        "max_record_chars": data.max_record_chars if data.on_error == "skip" else None,
+        "weights": data.weights,
+    }
+
+
+def _files(sources: Iterable[Source]) -> list[list[Any]]:
+    return [[s.url, s.size, s.stamp, s.limit, s.entry, s.span] for s in sources]
+
+
+def _changed(settings: Settings) -> dict[str, Any]:
+    return settings.model_dump(exclude_defaults=True)
