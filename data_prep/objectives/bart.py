@@ -15,6 +15,7 @@ from data_prep.objectives.custom import Customizable
 
 
 class Denoising(Customizable):
+    loss: ClassVar[str] = "seq2seq_lm"
     needs: ClassVar[tuple[str, ...]] = ("bos", "eos", "pad", "mask")
     wraps: ClassVar[bool] = True
 

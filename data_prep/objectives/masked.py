@@ -23,6 +23,8 @@ from data_prep.objectives.custom import Customizable
 
 
 class Masking(CutAtSentences, Customizable):
+    loss: ClassVar[str] = "masked_lm"
+    fills_masks: ClassVar[bool] = True
     needs: ClassVar[tuple[str, ...]] = ("bos", "eos", "pad", "mask")
 
     mask: float = Field(0.15, gt=0, le=1)

@@ -13,6 +13,8 @@ from data_prep.objectives.base import Objective, Row, Vocabulary, Window, in_pla
 
 
 class Permutation(Objective):
+    loss: ClassVar[str] = "permutation_lm"
+    fills_masks: ClassVar[bool] = True
     needs: ClassVar[tuple[str, ...]] = ("eos", "pad")
 
     name: str = "permutation"
