@@ -56,6 +56,8 @@ class Example:
     label: Any = None
     """A name or several, the tags, each answer's [text, start], an option's index, or a target."""
     id: Any = None
+    keys: list[str] = field(default_factory=list)
+    """What the file calls each of the `options`, if it names them."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What a model knows of its task."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,6 +19,11 @@ class Head:
     pooler: str | None = None
     """The activation of a hidden layer before the output, if there is one."""
     bias: bool = True
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether its labels are only numbers, which do not say what they mean."""
+        return bool(self.labels) and all(re.fullmatch(r"(LABEL_)?-?\d+", n) for n in self.labels)
 
     @property
     def outputs(self) -> int:

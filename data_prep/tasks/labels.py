@@ -16,7 +16,8 @@ from data_prep.tasks.settings import TaskSettings
 def head_for(task: TaskSettings, examples: Sequence[Example]) -> Head:
     name, labels = str(task.name), [example.label for example in examples]
     if name not in ("classify", "tag"):
-        return Head(task=name, unanswerable=name == "qa" and not all(labels))
+        unanswerable = not all(labels) if task.unanswerable is None else task.unanswerable
+        return Head(task=name, unanswerable=name == "qa" and unanswerable)
     kind: str = "single" if name == "tag" else task.kind
     if kind == "auto" and not task.labels:
         _check_doubts(examples)

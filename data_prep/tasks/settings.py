@@ -29,6 +29,12 @@ class TaskSettings(Settings):
     """`classify`: `auto` takes lists for several labels at once, and fractions for a number."""
     labels: list[str] = Field([])
     """All labels, in the export's order; those of `data.train`, sorted, when empty."""
+    answers: Literal["auto", "key", "letter", "from_0", "from_1", "text"] = "auto"
+    """`choice`: how the file names the right option; `auto` takes the way that fits all of it."""
+    references: bool | None = None
+    """Whether a list of target texts holds several references, or else the sentences of one."""
+    unanswerable: bool | None = None
+    """`qa`: whether the model may answer with nothing; when null, if it was trained to."""
     stride: int = Field(128, ge=0)
     """`qa`: the tokens that neighbouring windows share, and at most half of a window."""
     answer_len: int = Field(30, ge=1)

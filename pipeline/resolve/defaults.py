@@ -104,7 +104,7 @@ def derive(tree: Tree, describe: Describe | None = None) -> Recipe:
 
 def _student(model: Tree, family: str, teacher: Architecture) -> int:
     """Fill in the student's shape, and give its width."""
-    if family == "albert":
+    if FAMILIES[family].shares_layers:
         raise InputError("the teacher is an ALBERT, whose layers are shared: half is no smaller")
     own = FAMILIES[family].student or family
     given = FAMILIES.get(str(model.get("family", own)))

@@ -132,7 +132,7 @@ def _source_layers(recipe: Recipe) -> int:
     if recipe.task.name != "translate" or recipe.teacher or recipe.imported.head:
         return recipe.imported.source_layers
     wanted = recipe.task.source_layers
-    return 2 * (recipe.model.family == "bart") if wanted is None else wanted
+    return recipe.family.source_layers if wanted is None else wanted
 
 
 def _encode(recipe: Recipe, labels: Labels, splits: dict[str, list[Example]]) -> TaskData:
@@ -143,7 +143,7 @@ def _encode(recipe: Recipe, labels: Labels, splits: dict[str, list[Example]]) ->
         start = read_config(name).get("decoder_start_token_id") if task.name in WRITING else None
         tokenizer = layout.unchanged(draft, start)
     else:
-        tagged = recipe.model.family == "mass" and task.name == "translate"
+        tagged = recipe.family.language_tags and task.name == "translate"
         tags = [f"<lang:{language}>" for language in task.languages if tagged]
         tokenizer = layout.for_task(draft, recipe.family.layout, task.name in WRITING, tags)
     if arch.source_layers != (recipe.imported_teacher or arch).source_layers:
