@@ -2,44 +2,51 @@
 
 import re
 from itertools import pairwise
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from data_prep.settings import Settings, auto_or_bool, listed
+
+# Each limit is far above any published model or run, and catches a slip of the keyboard.
+MAX_LAYERS = 1024
+MAX_WIDTH = 1 << 16
+MAX_POSITIONS = 1 << 20
+MAX_BATCH = 1_000_000
+MAX_COUNT = 1_000_000_000
 
 
 class ModelSettings(Settings):
     family: str
     """The kind of model, which also sets the objective."""
-    layers: int = Field(2, ge=1)
+    layers: int = Field(2, ge=1, le=MAX_LAYERS)
     """Layers in each stack."""
-    decoder_layers: int | None = Field(None, ge=1)
+    decoder_layers: int | None = Field(None, ge=1, le=MAX_LAYERS)
     """BART and MASS: the decoder's layers, where they are not as many."""
-    hidden: int = Field(128, ge=2)
+    hidden: int = Field(128, ge=2, le=MAX_WIDTH)
     """The width of the hidden states."""
-    heads: int = Field(4, ge=1)
+    heads: int = Field(4, ge=1, le=MAX_WIDTH)
     """Attention heads."""
-    ffn: int | None = Field(None, ge=1)
+    ffn: int | None = Field(None, ge=1, le=8 * MAX_WIDTH)
     """The feed-forward layer's width; four times `hidden` when null."""
     dropout: float = Field(0.1, ge=0, lt=1)
     """Every dropout in the model."""
-    max_positions: int = Field(512, ge=8)
+    max_positions: int = Field(512, ge=8, le=MAX_POSITIONS)
     """The longest sequence that the model will ever take."""
     init: str | None = None
     """Start from this run, `transformers` folder or hub name, with its shape and tokenizer."""
     reset: bool = False
     """Take the shape and tokenizer of `init` or the teacher, but start from random weights."""
-    window: int | None = Field(None, ge=1)
+    window: int | None = Field(None, ge=1, le=MAX_POSITIONS)
     """GPT-3: every second layer sees only so many tokens; all layers are dense when null."""
-    embedding: int | None = Field(None, ge=1)
+    embedding: int | None = Field(None, ge=1, le=MAX_WIDTH)
     """ALBERT: the embeddings' width; 128 when null."""
     share: Literal["all", "attention", "ffn", "none"] | None = None
     """ALBERT: what all layers share: `all` (as when null), `attention`, `ffn` or `none`."""
 
     @model_validator(mode="after")
     def _heads_divide_hidden(self) -> Self:
-        if self.hidden % self.heads:
+        if self.hidden % self.heads and not self.init:  # which brings both
             raise ValueError(
                 f"model.hidden={self.hidden} must be a multiple of model.heads={self.heads}"
             )
@@ -47,15 +54,15 @@ class ModelSettings(Settings):
 
 
 class TrainSettings(Settings):
-    steps: int = Field(300, ge=1)
+    steps: int = Field(300, ge=1, le=MAX_COUNT)
     """Optimizer steps."""
-    batch_size: int = Field(32, ge=1)
+    batch_size: int = Field(32, ge=1, le=MAX_BATCH)
     """Sequences in an optimizer step, over all workers."""
     micro_batch_size: int | None = Field(None, ge=1)
     """The most sequences in one worker's forward pass; chosen to fit its memory when null."""
     lr: float = Field(1e-3, ge=0)
     """The peak learning rate."""
-    warmup_steps: int = Field(20, ge=0)
+    warmup_steps: int = Field(20, ge=0, le=MAX_COUNT)
     """Steps over which the learning rate rises to its peak."""
     decay: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """How the learning rate falls after the warm-up; `wsd` is steady at first, and then linear."""
@@ -97,11 +104,11 @@ class TrainSettings(Settings):
     """Also save when so many minutes have passed since the last checkpoint."""
     keep_checkpoints: int | None = Field(None, ge=1)
     """Keep only the newest so many, and the milestones; all when null."""
-    milestones: list[PositiveInt] = Field([])
+    milestones: list[Annotated[int, Field(ge=1, le=MAX_COUNT)]] = Field([], max_length=100_000)
     """Steps that get a checkpoint which is never deleted."""
     eval_every: int = Field(100, ge=1)
     """Steps between measurements of the held-out loss. The last step always has one."""
-    eval_examples: int = Field(512, ge=1)
+    eval_examples: int = Field(512, ge=1, le=MAX_COUNT)
     """The size of the held-out sample, whose noise is fixed."""
     stop_at: int | None = Field(None, ge=1)
     """Save a checkpoint and leave at this step. The schedule still spans `steps`."""

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from functools import cached_property
+from functools import lru_cache
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,9 @@ from training.perf import costs, memory
 from training.tasks.base import Inputs
 from training.tasks.choosing import task_of
 from training.trackers.metrics import Record
+
+_CACHED_TOKENS = 1 << 22
+"""A held-out sample of more tokens for each worker is read again for each evaluation."""
 
 
 class Trainer:
@@ -47,6 +50,9 @@ class Trainer:
         speed = torch.tensor(peak_flops(device, self.precision))
         self._peak_flops = float(self._over_workers(speed))
         self._rows = Rows(job.shards, self.manifest, job.noise, job.seed)
+        self._valid_rows = Rows(job.shards, self.manifest, job.noise, job.seed)
+        cached = _CACHED_TOKENS // (self.split.size * self.manifest.seq_len)
+        self._held_out = lru_cache(cached)(self._read_held_out)
         self.engine = Engine(
             lambda: Transformer(job.arch, self.compiled, train.activation_checkpointing),
             train,
@@ -121,25 +127,26 @@ class Trainer:
         named = terms.items() if list(self.task.terms.values()) != [1] else ()
         return {"loss": loss} | {f"{name}_loss": mean for name, mean in named}
 
-    @cached_property
-    def _held_out(self) -> LocalBatch | None:
-        count = min(self.job.train.eval_examples, self.manifest.splits["valid"]["rows"])
-        if not count:
-            return None
-        rows = Rows(self.job.shards, self.manifest, self.job.noise, self.job.seed)
-        split = Split.of(count, self.context.world_size, self.split.size)
-        places = split.places(count, self.context.rank)
-        return make_local_batch(rows.valid, places, split.size, self.task, False)
-
     @torch.no_grad()
     def evaluate(self) -> Record:
-        if (share := self._held_out) is None:
+        """The losses on the held-out sample, if there is one."""
+        count = min(self.job.train.eval_examples, self.manifest.splits["valid"]["rows"])
+        if not count:
             return {}
+        split = Split.of(count, self.context.world_size, self.split.size)
+        sums, tallies = [], []
         self.engine.model.eval()
-        parts = (self._sums(inputs | {"scales": self._weights}) for inputs in share.micro_batches)
-        means = self._means(torch.stack(list(parts)).sum(0).cpu(), self._over_workers(share.tally))
+        for places in split.places(count, self.context.rank):
+            (inputs,), tally = self._held_out(places, split.size)
+            sums.append(self._sums(inputs | {"scales": self._weights}))
+            tallies.append(tally)
         self.engine.model.train()
+        tally = self._over_workers(torch.stack(tallies).sum(0))
+        means = self._means(torch.stack(sums).sum(0).cpu(), tally)
         return {f"valid_{name}": mean for name, mean in means.items()}
+
+    def _read_held_out(self, places: range, size: int) -> LocalBatch:
+        return make_local_batch(self._valid_rows.valid, [places], size, self.task, False)
 
     def anyone(self, *wishes: bool) -> list[bool]:
         """For each wish, whether any worker has it."""

@@ -1,9 +1,10 @@
 """A run that takes its shape and tokenizer from `model.init` or its teacher."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from data_prep.errors import InputError
+from data_prep.io import storage
 from data_prep.objectives.base import Vocabulary
 from data_prep.tasks.settings import WRITING
 from pipeline.recipe.schema import Recipe, check_lengths
@@ -14,6 +15,9 @@ from training.checkpoint.imported import Described
 from training.families import FAMILIES
 from training.models import student
 
+_MAX_STEP_TOKENS = 1 << 25
+"""The most tokens in one worker's part of a batch, which it holds in memory whole."""
+
 
 def with_shape(
     recipe: Recipe,
@@ -22,32 +26,67 @@ def with_shape(
     note: Callable[[str], None] = lambda _: None,
 ) -> Recipe:
     """The recipe with the shape and the tokenizer of those models. A task's head comes later."""
-    init, describe = recipe.model.init, describe or describer(run, bool(recipe.task.name))
-    if not (source := recipe.teacher or init):
+    _check_batch(recipe)
+    init = recipe.model.init
+    source = recipe.teacher or init
+    if not source:
         return recipe
-    if recipe.tokenizer.path not in (None, source):
-        key = "the teacher" if recipe.teacher else "model.init"
-        raise InputError(f"{key} brings its own tokenizer, so tokenizer.path must be null")
-    teacher = describe(source, "teacher") if recipe.teacher else None
+    _check_sources(recipe, run)
+    describe = describe or describer(run, bool(recipe.task.name))
+    teacher = describe(source, "teacher").arch if recipe.teacher else None
     if init:
         arch = _fitting(recipe, init, describe(init, "init"))
         shape = _shape(arch, recipe)
-        if not run.has_shards:  # a run that has begun goes on under the command that began it
-            _check_given_shape(recipe, shape, arch)
+        for conflict in _conflicts(recipe, shape, arch):
+            if not run.has_shards:
+                raise InputError(f"{conflict} Leave that key out.")
+            note(f"Warning: {conflict}")  # the command that began a run must go on with it
         recipe = recipe.changed("model", **shape)
     else:
         assert teacher
-        arch = _student(recipe, teacher.arch)
-    size = max((teacher.arch if teacher else arch).vocab_size, 300)
-    if "vocab_size" in recipe.tokenizer.model_fields_set and recipe.tokenizer.vocab_size != size:
-        note(f"tokenizer.vocab_size is not used: the tokenizer of {source} has {size:,} pieces.")
-    recipe = recipe.changed("tokenizer", path=source, vocab_size=size)
+        arch = _student(recipe, teacher)
+    recipe = _with_tokenizer(recipe, source, (teacher or arch).vocab_size, note)
     if teacher:
-        _check_teacher(recipe, teacher.arch, arch)
-        projected = recipe.distill.taught and arch.hidden != teacher.arch.hidden
-        arch = replace(arch, projection=teacher.arch.hidden if projected else None)
-    changes = {"imported": arch, "imported_teacher": teacher and teacher.arch}
-    return check_lengths(recipe.model_copy(update=changes))
+        _check_teacher(recipe, teacher, arch)
+        projected = recipe.distill.taught and arch.hidden != teacher.hidden
+        arch = replace(arch, projection=teacher.hidden if projected else None)
+    return check_lengths(recipe.model_copy(update={"imported": arch, "imported_teacher": teacher}))
+
+
+def _check_batch(recipe: Recipe) -> None:
+    size, seq_len, workers = recipe.train.batch_size, recipe.data.seq_len, recipe.cluster.workers
+    most = workers * (_MAX_STEP_TOKENS // seq_len)
+    if size > most:
+        raise InputError(
+            f"train.batch_size={size} is too large. It counts sequences, and with data.seq_len="
+            f"{seq_len} and cluster.workers={workers} the limit is {most:,}."
+        )
+
+
+def _check_sources(recipe: Recipe, run: RunFolder) -> None:
+    if recipe.tokenizer.path not in (None, recipe.teacher or recipe.model.init):
+        key = "the teacher" if recipe.teacher else "model.init"
+        raise InputError(f"{key} brings its own tokenizer, so tokenizer.path must be null")
+    for key, name in {"model.init": recipe.model.init, "teacher": recipe.teacher}.items():
+        if not name or storage.exists(name):
+            continue
+        if f"{run.url}/".startswith(f"{storage.absolute(name)}/"):
+            raise InputError(
+                f"out={run.shown} would make a folder named {name}, and {key}={name} would then "
+                "mean that folder and not the hub's model. Choose another out=."
+            )
+
+
+def _with_tokenizer(recipe: Recipe, source: str, size: int, note: Callable[[str], None]) -> Recipe:
+    """The recipe with the tokenizer of `source`. Keys for training another one are named."""
+    size = max(size, 300)
+    given = recipe.tokenizer.model_dump(exclude_defaults=True, exclude={"path", "vocab_size"})
+    unused = list(given)
+    if "vocab_size" in recipe.tokenizer.model_fields_set and recipe.tokenizer.vocab_size != size:
+        unused.append("vocab_size")
+    for key in unused:
+        note(f"tokenizer.{key} is not used: {source} brings its tokenizer, of {size:,} pieces.")
+    return recipe.changed("tokenizer", path=source, vocab_size=size)
 
 
 def _fitting(recipe: Recipe, source: str, model: Described) -> Architecture:
@@ -73,26 +112,34 @@ def _shape(arch: Architecture, recipe: Recipe) -> dict[str, object]:
     return sizes | {"max_positions": arch.positions} | own
 
 
-def _check_given_shape(recipe: Recipe, shape: dict[str, object], arch: Architecture) -> None:
-    """Refuse a key of the shape that was set beside `model.init`, and that it does not have."""
+def _conflicts(recipe: Recipe, shape: dict[str, object], arch: Architecture) -> Iterator[str]:
+    """A message for each key of the shape that was set beside `model.init`, to another value."""
     for key in sorted(shape.keys() & recipe.model.model_fields_set):
         given, actual = getattr(recipe.model, key), shape[key] or getattr(arch, key)
-        if given not in (None, actual) and not (key == "max_positions" and arch.relative):
-            raise InputError(
-                f"model.{key}={given} cannot hold: model.init={recipe.model.init} has {actual}, "
-                "and a run keeps the shape of the model that it starts from. Leave that key out."
+        is_unset = given is None and key != "window"  # there, null asks for dense layers
+        is_no_limit = key == "max_positions" and recipe.family.relative_positions
+        if given != actual and not (is_unset or is_no_limit):
+            yield (
+                f"model.{key}={given or 'null'} cannot hold: model.init={recipe.model.init} has "
+                f"{actual or 'null'}, and a run keeps the shape of the model that it starts from."
             )
 
 
 def _student(recipe: Recipe, teacher: Architecture) -> Architecture:
     usual = recipe.family.architecture(recipe.model, Vocabulary(0, (), 0, 0, 0))
     arch = student.like_teacher(usual, teacher)
-    if student.can_copy(arch, teacher) and not recipe.model.reset:
-        deeper = any(layers > teacher.stacks[stack] for stack, layers in arch.stacks.items())
-        if deeper or (arch.positions > teacher.positions and not arch.relative):
+    if recipe.model.reset or not student.can_copy(arch, teacher):
+        return arch
+    sizes = {
+        "layers": (recipe.model.layers, teacher.encoder_layers or teacher.decoder_layers),
+        "decoder_layers": (arch.decoder_layers, teacher.decoder_layers),
+        "max_positions": (arch.positions, teacher.positions),
+    }
+    for key, (ours, theirs) in sizes.items():
+        if ours > theirs:
             raise InputError(
-                f"a student is copied from its teacher, which has {max(teacher.stacks.values())} "
-                f"layers and {teacher.positions} positions. It can have no more."
+                f"model.{key}={ours} cannot hold: a student is copied from its teacher, which has "
+                f"{theirs}. It can have no more, unless model.reset=true starts it at random."
             )
     return arch
 

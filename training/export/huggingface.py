@@ -1,6 +1,7 @@
 """Weights as a folder that `transformers` loads. It needs no torch."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from training.architecture import Architecture
 from training.checkpoint.checkpoints import write_tensors
 from training.export.model import TrainedModel
 from training.families.base import Family
-from training.families.weight_mapping import to_theirs
+from training.families.weight_mapping import WeightMapping, to_theirs
 
 CONFIG, GENERATION, CARD = "config.json", "generation_config.json", "README.md"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -86,30 +87,36 @@ def _task_config(arch: Architecture) -> dict[str, Any]:
 def write_weights(
     family: Family, arch: Architecture, weight: Callable[[str], np.ndarray], folder: str
 ) -> None:
-    single = 4 * arch.parameters <= FILE_BYTES
+    groups = _groups(family, arch)
     files: dict[str, str] = {}
     total = 0
-    for number, tensors in enumerate(_groups(family, arch, weight), 1):
-        name = SINGLE if single else f"model-{number:05d}.safetensors"
+    for number, links in enumerate(groups, 1):
+        name = SINGLE if len(groups) == 1 else f"model-{number:05d}.safetensors"
+        tensors: dict[str, np.ndarray] = {}
+        for link in links:
+            tensors |= to_theirs(link, weight)
         with storage.writing(storage.join(folder, name)) as path:
             write_tensors(tensors, path, format="pt")
         files |= dict.fromkeys(tensors, name)
         total += sum(tensor.nbytes for tensor in tensors.values())
-    if not single:
+    if len(groups) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": files}
         storage.write_json(storage.join(folder, INDEX), index)
 
 
-def _groups(
-    family: Family, arch: Architecture, weight: Callable[[str], np.ndarray]
-) -> Iterator[dict[str, np.ndarray]]:
-    group: dict[str, np.ndarray] = {}
+def _groups(family: Family, arch: Architecture) -> list[list[WeightMapping]]:
+    """The weights of each file. A shared weight counts once for each copy that is written."""
+    shapes = arch.shapes()
+    groups: list[list[WeightMapping]] = []
+    room = 0
     for link in family.exporter(arch).links(arch):
-        if sum(tensor.nbytes for tensor in group.values()) > FILE_BYTES:
-            yield group
-            group = {}
-        group |= to_theirs(link, weight)
-    yield group
+        size = 4 * math.prod(shapes[link.ours])
+        if size > room:
+            groups.append([])
+            room = FILE_BYTES
+        groups[-1].append(link)
+        room -= size
+    return groups
 
 
 def write_tokenizer(source: str, arch: Architecture, folder: str) -> None:

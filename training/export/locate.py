@@ -1,4 +1,4 @@
-"""What a MODEL argument names: a run's folder, a `transformers` folder or a hub name."""
+"""Finds what a MODEL argument names: a run's folder, a `transformers` folder or a hub model."""
 
 import re
 import tempfile
@@ -6,33 +6,61 @@ from functools import cache
 
 from data_prep.errors import InputError
 from data_prep.io import scratch, storage
+from data_prep.io.run_paths import RunPaths
 from training.export.huggingface import CONFIG
+
+_HUB_NAME = r"(\w[\w.-]*/)?\w[\w.-]*"
 
 
 def located(name: str) -> str:
-    """A local folder or a hub name."""
+    """The local folder or the hub name to hand to `transformers`."""
     if not storage.exists(name):
-        first = name.partition("/")[0]
-        # A mistyped path is not for the hub's ears.
-        if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) or storage.exists(first):
-            raise InputError(f"{name} does not exist")
+        _check_hub_name(name)
         return name
-    names = storage.names(name)
-    if CONFIG not in names and "recipe.yaml" in names:
-        if not storage.exists(storage.join(name, "model", CONFIG)):
-            if stages := [n for n in names if storage.exists(storage.join(name, n, "recipe.yaml"))]:
-                raise InputError(f"{name} holds several runs. Name one: {', '.join(stages)}.")
-            raise InputError(
-                f"the run {name} has no model yet. Finish it, or use `lacuna export` on it."
-            )
-        name = storage.join(name, "model")
-    elif CONFIG not in names:
-        raise InputError(f"{name} is neither a run's folder nor a model's: it has no {CONFIG}")
-    return storage.absolute(name) if storage.is_local(name) else _fetched(name)
+    folder = name if storage.exists(storage.join(name, CONFIG)) else _model_of(RunPaths.at(name))
+    return storage.absolute(folder) if storage.is_local(folder) else _download(folder)
+
+
+def _check_hub_name(name: str) -> None:
+    """Raise if the name may be a mistyped path, which must not be sent to the hub."""
+    if not re.fullmatch(_HUB_NAME, name):
+        raise InputError(f"{name} does not exist")
+    parent = RunPaths.at(name.partition("/")[0])
+    if storage.exists(parent.url) and not _is_known_hub_model(name, parent):
+        raise InputError(
+            f"{name} does not exist. It was taken for a path, since {parent.shown} is here. "
+            "If it is a hub model, run this in another folder, or fetch it with `hf download`."
+        )
+
+
+def _is_known_hub_model(name: str, parent: RunPaths) -> bool:
+    """Whether it was fetched before, or started the run that has its owner's name."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if isinstance(try_to_load_from_cache(name, CONFIG), str):
+        return True
+    if storage.kind(parent.recipe_file) != "file" or not storage.exists(parent.provenance):
+        return False
+    recipe = storage.read(parent.recipe_file).decode(errors="replace")
+    return bool(re.search(rf"(?m)^ *(init|teacher): {re.escape(name)}$", recipe))
+
+
+def _model_of(run: RunPaths) -> str:
+    if not storage.exists(run.recipe_file):
+        raise InputError(f"{run.shown} is neither a run's folder nor a model's: it has no {CONFIG}")
+    if storage.exists(storage.join(run.model, CONFIG)):
+        return run.model
+    names = storage.names(run.url)
+    stages = [name for name in names if storage.exists(RunPaths.at(run / name).recipe_file)]
+    if stages:
+        raise InputError(f"{run.shown} holds several runs. Name one: {', '.join(stages)}.")
+    raise InputError(
+        f"the run {run.shown} has no model yet. Finish it, or use `lacuna export` on it."
+    )
 
 
 @cache
-def _fetched(url: str) -> str:
+def _download(url: str) -> str:
     copy = tempfile.mkdtemp(dir=scratch.own())
     for file in storage.names(url):
         if file.endswith((".json", ".txt", ".model", ".safetensors")):

@@ -8,9 +8,7 @@ from data_prep.objectives.permutation import Permutation
 from training.architecture import Architecture
 from training.families.base import Config, Family, TaskClass, common, encoder_classes
 from training.families.weight_mapping import WeightMapping, module
-from training.settings import ModelSettings
-
-UNLIMITED = 1 << 20
+from training.settings import MAX_POSITIONS, ModelSettings
 
 
 class Xlnet(Family):
@@ -47,7 +45,7 @@ class Xlnet(Family):
         return "XLNet's model.hidden must be even" if model.hidden % 2 else None
 
     def from_config(self, config: Config) -> Architecture:
-        return replace(super().from_config(config), positions=UNLIMITED)
+        return replace(super().from_config(config), positions=MAX_POSITIONS)
 
     def pretraining_links(self, arch: Architecture) -> Iterator[WeightMapping]:
         hidden, heads = arch.hidden, (arch.heads, arch.hidden // arch.heads)
