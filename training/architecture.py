@@ -78,6 +78,16 @@ class Architecture:
     def position_rows(self) -> int:
         return self.positions + self.position_offset
 
+    @property
+    def takes_segments(self) -> bool:
+        """Whether the model is given segment ids."""
+        return self.segment_types > 1 or self.relative
+
+    @property
+    def pools_last_token(self) -> bool:
+        """Whether a sequence is classified by its last token's state, and not its first's."""
+        return bool(self.decoder_layers or self.relative)
+
     def is_shared(self, name: str) -> bool:
         return name.startswith(_SHARED[self.share])
 
