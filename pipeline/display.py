@@ -61,6 +61,6 @@ class Display:
 
 
 def columns(rows: list[list[str]]) -> str:
-    """A table as plain text, for stdout."""
+    """Lay out a table as plain text."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -56,9 +56,8 @@ class File:
             return False  # a device or a pipe
         if not storage.size(url):
             return True
-        if self.has_receipt and (checksums := _checksums(url)):
-            return storage.sha256(url) in checksums
-        return self.recognises(url)
+        checksums = _checksums(url) if self.has_receipt else []
+        return storage.sha256(url) in checksums if checksums else self.recognises(url)
 
     def check(self, url: str) -> None:
         """Raise unless the URL is free or holds a file of Lacuna's."""

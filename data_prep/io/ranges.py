@@ -1,4 +1,4 @@
-"""Many small reads."""
+"""Reads many byte ranges, in parallel where the storage is remote."""
 
 import os
 import threading
@@ -32,31 +32,35 @@ def each(work: Callable[[T], R], items: Sequence[T], storage_of: str) -> Iterato
 
 
 def read(spans: Iterable[tuple[str, int, int]]) -> bytes:
-    """Each (URL, start, end) of files that never change, end to end."""
+    """Read and join (URL, start, end) ranges of files that never change."""
     chunks: list[bytes] = []
-    far = {}
+    remote = {}
     for url, group in groupby(spans, lambda span: span[0]):
         with _lock:
             path = _local(url)
         if path is None:
             for span in group:
-                far[len(chunks)] = span
+                remote[len(chunks)] = span
                 chunks.append(b"")
         else:
             with open(path, "rb", buffering=0) as file:
                 chunks += [os.pread(file.fileno(), end - start, start) for _, start, end in group]
-    fetched = each(lambda span: storage.read(*span), list(far.values()), url) if far else ()
-    for place, chunk in zip(far, fetched, strict=True):
+    fetched = each(lambda span: storage.read(*span), list(remote.values()), url) if remote else ()
+    for place, chunk in zip(remote, fetched, strict=True):
         chunks[place] = chunk
     return b"".join(chunks)
 
 
 @cache
 def _local(url: str) -> str | None:
+    """The path of a local copy of a file, or None once too much has been copied."""
     global _copied
     if storage.is_local(url):
         return storage.absolute(url)
-    if _copied >= _COPIED_BYTES or (_copied := _copied + storage.size(url)) > _COPIED_BYTES:
+    if _copied <= _COPIED_BYTES:
+        _copied += storage.size(url)
+    if _copied > _COPIED_BYTES:
         return None
-    storage.copy(url, path := storage.join(scratch.own(), uuid.uuid4().hex))
+    path = storage.join(scratch.own(), uuid.uuid4().hex)
+    storage.copy(url, path)
     return path

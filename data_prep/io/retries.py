@@ -1,4 +1,4 @@
-"""Which failures of remote storage pass, and how long to wait for that."""
+"""Retries requests to remote storage through transient failures."""
 
 import errno
 import os
@@ -14,9 +14,9 @@ T = TypeVar("T")
 
 PATIENCE = "LACUNA_STORAGE_PATIENCE_S"
 _PATIENCE_S, _FIRST_CONTACT_S = 300, 5
-_PASSING_ERRNOS = {errno.EBUSY, errno.EIO, errno.EREMOTEIO, errno.ENETUNREACH, errno.EHOSTUNREACH}
+_TRANSIENT_ERRNOS = {errno.EBUSY, errno.EIO, errno.EREMOTEIO, errno.ENETUNREACH, errno.EHOSTUNREACH}
 # By name, since botocore and aiohttp are slow to import.
-_PASSING_CLASSES = {
+_TRANSIENT_CLASSES = {
     *("ConnectionError", "TimeoutError", "HTTPClientError", "IncompleteReadError"),
     *("ClientConnectionError", "ClientPayloadError", "ResponseParserError"),
 }
@@ -25,12 +25,12 @@ _hurried = threading.Event()
 
 
 def expect(url: str) -> None:
-    """Take this storage's silence for an outage, and not for a wrong address."""
+    """Record that this storage exists, so that silence means an outage and not a wrong URL."""
     _answered.add(_service(url))
 
 
 def hurry() -> None:
-    """The command is failing, and its tidying up is not worth a wait."""
+    """Stop retrying: the command is failing, and its tidying up is not worth a wait."""
     _hurried.set()
 
 
@@ -38,23 +38,24 @@ def _service(url: str) -> str:
     return "/".join(url.split("/")[:3])
 
 
-def _passes(error: BaseException | None) -> bool:
+def _is_transient(error: BaseException | None) -> bool:
     if error is None:
         return False
-    if isinstance(status := getattr(error, "status", None), int):
+    status = getattr(error, "status", None)
+    if isinstance(status, int):
         return status in (408, 429) or status >= 500
     if isinstance(error, FileNotFoundError):
-        return _passes(error.__cause__)  # fsspec's answer to any failure of a web server
+        return _is_transient(error.__cause__)  # fsspec's answer to any failure of a web server
     classes = {kind.__name__ for kind in type(error).__mro__}
-    return bool(classes & _PASSING_CLASSES) or getattr(error, "errno", None) in _PASSING_ERRNOS
+    return bool(classes & _TRANSIENT_CLASSES) or getattr(error, "errno", None) in _TRANSIENT_ERRNOS
 
 
 def patiently(url: str, work: Callable[[], T]) -> T:
-    """Do work on a remote URL, which must be safe to repeat."""
+    """Call `work` until it succeeds or the time is up. It must be safe to repeat."""
     known = _service(url) in _answered
     seconds = float(os.environ.get(PATIENCE, _PATIENCE_S)) if known else _FIRST_CONTACT_S
     attempts = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_passes),
+        retry=tenacity.retry_if_exception(_is_transient),
         wait=tenacity.wait_random_exponential(0.2, 5),
         stop=tenacity.stop_after_delay(seconds) | tenacity.stop_when_event_set(_hurried),
         reraise=True,
@@ -62,7 +63,7 @@ def patiently(url: str, work: Callable[[], T]) -> T:
     try:
         result = attempts(work)
     except Exception as error:
-        if _passes(error):
+        if _is_transient(error):
             cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
             if known:
                 raise RunError(

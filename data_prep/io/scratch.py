@@ -44,7 +44,7 @@ def sweep() -> None:
 
 
 def clear() -> None:
-    """For a process that is about to end without running its exit handlers."""
+    """Delete this process's folder, before it ends without running its exit handlers."""
     if own.cache_info().currsize:
         shutil.rmtree(own(), ignore_errors=True)
     sweep()

@@ -38,7 +38,7 @@ def resolve(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
 
 
 def call(url: str, work: Callable[[Any, str], T]) -> T:
-    """Do work with a URL's file system and path; on remote storage, through its outages."""
+    """Call `work` with a URL's file system and path, retrying if the storage is remote."""
     fs, path = resolve(url)
     if isinstance(fs, LocalFileSystem):
         return work(fs, path)
@@ -50,12 +50,12 @@ def is_local(url: str) -> bool:
 
 
 def absolute(url: str) -> str:
-    """The same place, as a process in another folder can find it."""
+    """The URL as a process with another current folder can use it."""
     return resolve(url)[1] if is_local(url) else url.rstrip("/")
 
 
 def public(url: str) -> str:
-    """The same, as it may be stored."""
+    """The absolute URL without its passwords and signatures, fit to be stored."""
     return hidden(absolute(url))
 
 
@@ -96,7 +96,7 @@ def names(folder: str) -> list[str]:
 
 
 def sizes(folder: str) -> dict[str, int]:
-    """Of the files in a folder, by one request."""
+    """The size of each file in a folder, from one listing."""
     return {
         posixpath.basename(file["name"]): file["size"]
         for file in _listing(folder, True)
@@ -147,9 +147,8 @@ def upload(path: str, url: str) -> None:
 def _pipe(fs: Any, path: str, content: bytes, mode: str) -> None:
     # Without a digest, SeaweedFS stores an empty file if the sender dies after the headers.
     digest = base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()
-    fs.pipe_file(
-        path, content, mode=mode, **({"ContentMD5": digest} if "s3" in fs.protocol else {})
-    )
+    options = {"ContentMD5": digest} if "s3" in fs.protocol else {}
+    fs.pipe_file(path, content, mode=mode, **options)
 
 
 def _make_parent(fs: Any, path: str) -> None:
@@ -195,7 +194,7 @@ def sync(path: str | Path) -> None:
 
 
 def remove_partials(folder: str) -> None:
-    """What killed writers left in a folder in which nobody writes now."""
+    """Delete the half-written files of killed processes. Nobody may be writing here."""
     if is_local(folder):
         for path in Path(absolute(folder)).glob(".partial-*"):
             if re.fullmatch(PARTIAL, path.name):
@@ -251,7 +250,7 @@ def remove_empty_folders(root: str, paths: Iterable[str]) -> None:
 
 
 def copy(source: str, target: str) -> None:
-    """Of a file that never changes, so that a link serves where one can be made."""
+    """Copy a file that never changes, as a hard link where one can be made."""
     (fs, path), (other, there) = resolve(source), resolve(target)
     if is_local(source) and is_local(target):
         with suppress(OSError):

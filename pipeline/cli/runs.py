@@ -39,7 +39,7 @@ def _run(recipe: "Recipe", as_json: bool) -> None:
 
 
 def distill(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
-    """As run, for a student of teacher=MODEL."""
+    """Train a small student of teacher=MODEL."""
     from pipeline.resolve import defaults
 
     _run(defaults.derive(defaults.student_tree(recipe, overrides or ())), as_json)
@@ -91,11 +91,11 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint as a transformers folder."""
-    from pipeline import display
-    from pipeline.run import folder as run_folder
-    from pipeline.stages import export as exporting
+    from pipeline.display import Display
+    from pipeline.run.folder import RunFolder
+    from pipeline.stages.export import export_step
 
-    note = display.Display().note
-    step = exporting.export_step(run_folder.RunFolder.at(run), step, to, note)
+    note = Display().note
+    step = export_step(RunFolder.at(run), step, to, note)
     note(f"The model of step {step} is in {to}.")
     answer_json({"model": to, "step": step}, as_json)

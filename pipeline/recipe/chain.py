@@ -21,17 +21,19 @@ _OF_NEW_MODELS = ("model.", "tokenizer.", "objective.")
 
 
 def read(recipe: str, overrides: Sequence[str]) -> Tree | None:
-    """`out`, and each stage with all that holds for it; None for a recipe without stages."""
+    """Return `out` and each stage's complete keys, or None if the recipe has no stages."""
     tree = read_tree(recipe, [word for word in overrides if word.startswith("edition=")])
     if "stages" not in tree:
         return None
     given = overridden({}, overrides)
-    common, stages, own = dict(tree), tree["stages"], given.pop("stages", {})
-    del common["stages"]
+    common = dict(tree)
+    stages = common.pop("stages")
+    own = given.pop("stages", {})
     out = given.pop("out", common.pop("out"))
     if not (isinstance(stages, dict) and stages and isinstance(own, dict) and isinstance(out, str)):
         raise InputError("stages should name each stage with its keys, and out one folder")
-    if unknown := sorted(own.keys() - stages.keys()):
+    unknown = sorted(own.keys() - stages.keys())
+    if unknown:
         raise InputError(f"there is no stage {unknown[0]!r}.{nearest(unknown[0], stages)}")
     if "resume" in given or "resume" in common:
         raise InputError("resume is for one stage, as in stages.NAME.resume.lr=1e-4")
@@ -40,16 +42,19 @@ def read(recipe: str, overrides: Sequence[str]) -> Tree | None:
         last = own.get(name, {})
         if not (_NAME.fullmatch(name) and isinstance(stage, dict) and isinstance(last, dict)):
             raise InputError(f"the stage {name!r} needs a plain name, and a recipe's keys")
-        stage, base = {k: v for k, v in stage.items() if k != "base"}, stage.get("base", {})
+        stage = dict(stage)
+        base = stage.pop("base", {})
         alone = with_sections(merged(base, stage, last))
-        whole[name] = merged(base, _fitting(common, alone), stage, _fitting(given, alone), last)
+        whole[name] = merged(
+            base, _applicable(common, alone), stage, _applicable(given, alone), last
+        )
         whole[name] = without_inherited_shape(whole[name], merged(stage, last))
         whole[name].pop("out", None)
     return {"out": out, "stages": whole}
 
 
-def _fitting(common: Tree, stage: Tree) -> Tree:
-    """Those of the keys for all stages that mean something for this one."""
+def _applicable(common: Tree, stage: Tree) -> Tree:
+    """Select, from the keys that were given for all stages, those that apply to this one."""
     is_task = stage["task"].get("name")
     is_new = not (stage.get("teacher") or stage["model"].get("init"))
     kept: Tree = {}

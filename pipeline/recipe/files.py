@@ -36,7 +36,7 @@ class _Loader(yaml.SafeLoader):
     """
 
     def construct_document(self, node: Any) -> Any:
-        """A few lines of aliases can stand for billions of values."""
+        """Refuse a huge or deep document: aliases can stand for billions of values."""
         level, left = [node], _MAX_VALUES
         for _ in range(_MAX_DEPTH):
             below = []
@@ -48,7 +48,8 @@ class _Loader(yaml.SafeLoader):
                 if len(below) > left:
                     problem = f"with its aliases written out, it has over {_MAX_VALUES:,} values"
                     raise yaml.MarkedYAMLError(None, None, problem, each.start_mark)
-            if not (level := below):
+            level = below
+            if not level:
                 return super().construct_document(node)
             left -= len(level)
         problem = f"it is nested more than {_MAX_DEPTH} levels deep"
@@ -76,12 +77,13 @@ def shipped() -> dict[str, str]:
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known word, or nothing."""
     close = difflib.get_close_matches(word.lower(), list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def read_tree(recipe: str, overrides: Sequence[str]) -> Tree:
-    """A run keeps to the edition of the shipped recipes with which it began."""
+    """Read a recipe with its parents and overrides. A run keeps the edition it began with."""
     tree = _tree(recipe, overrides, "")
     if "edition" not in tree or not isinstance(tree["out"], str):
         return tree
@@ -125,6 +127,7 @@ def without_inherited_shape(tree: Tree, given: Tree) -> Tree:
 
 
 def overridden(tree: Tree, overrides: Sequence[str]) -> Tree:
+    """Set each `KEY=VALUE` in the tree, and return it."""
     for override in overrides:
         key, equals, text = override.partition("=")
         if not (key and equals):
@@ -156,7 +159,8 @@ def _read(url: str, children: tuple[str, ...], edition: str) -> Tree:
     own = parse(url)
 
     def parent(of: Tree) -> Tree:
-        if (name := of.pop("extends", None)) is None:
+        name = of.pop("extends", None)
+        if name is None:
             return {}
         if not isinstance(name, str):
             raise InputError(f"{url}: `extends` must be one recipe's name or path")
@@ -164,7 +168,8 @@ def _read(url: str, children: tuple[str, ...], edition: str) -> Tree:
         return _read(found, (*children, storage.absolute(url)), edition)
 
     tree = parent(own)
-    if isinstance(stages := own.get("stages"), dict):  # theirs stay apart, as `base`
+    stages = own.get("stages")
+    if isinstance(stages, dict):  # what a stage extends is kept apart, as its `base`
         for name, stage in stages.items():
             if isinstance(stage, dict) and "extends" in stage:
                 stages[name] = stage = dict(stage)
@@ -173,7 +178,7 @@ def _read(url: str, children: tuple[str, ...], edition: str) -> Tree:
 
 
 def merged(*trees: Tree) -> Tree:
-    """Later ones win, key by key."""
+    """Merge trees key by key. Later ones win."""
     whole: Tree = {}
     for key, value in (item for tree in trees for item in tree.items()):
         put(whole, str(key), value)
@@ -198,9 +203,23 @@ def parse(url: str, text: str | None = None) -> Tree:
         raise InputError(f"cannot read {url}: {error}") from None
     if not isinstance(tree, dict):
         raise InputError(f"{url} is not a recipe: it should hold keys, like `extends: bart-tiny`")
+    if _spells_out_unset_text_field(tree):
+        tree["data"]["text_field"] = None
     version = str(tree.pop("version", VERSION))
     storage.check_version(url, {"version": int(version) if version.isdecimal() else None}, VERSION)
     return tree
+
+
+def _spells_out_unset_text_field(tree: Tree) -> bool:
+    """Whether an earlier release stored this task's recipe, in which `text` meant "not given".
+
+    Such a recipe has every key of `task` except the later `references`.
+    """
+    task, data = tree.get("task"), tree.get("data")
+    if not ("version" in tree and isinstance(task, dict) and isinstance(data, dict)):
+        return False
+    is_earlier = "frozen_share" in task and "references" not in task
+    return is_earlier and bool(task.get("name")) and data.get("text_field") == "text"
 
 
 def _value(text: str) -> Any:

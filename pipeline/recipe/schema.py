@@ -57,6 +57,7 @@ class Recipe(Settings):
     train: TrainSettings
     cluster: ClusterSettings
     resume: ResumeSettings = Field(exclude=True)  # a request, not a part of the stored recipe
+    # The shapes of `model.init` and the teacher, which `resolve` reads and fills in.
     imported: Architecture | None = Field(None, exclude=True)
     imported_teacher: Architecture | None = Field(None, exclude=True)
 
@@ -68,17 +69,20 @@ class Recipe(Settings):
         return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
 
     def flat(self) -> dict[str, Any]:
+        """Every value under its dotted key."""
         return dict(_flatten(self.model_dump()))
 
     def to_yaml(self) -> str:
         tree = {"version": VERSION, **json.loads(hidden(self.model_dump_json(indent=0)))}
+        if self.task.name and "text_field" not in self.data.model_fields_set:
+            tree["data"]["text_field"] = None  # a task then goes by the usual names
         return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
 def scoring_settings(
     task: str, file: str, overrides: Sequence[str]
 ) -> tuple[DataSettings, TaskSettings]:
-    """For a command that reads a file without a recipe."""
+    """The data and task settings of a command that reads one file without a recipe."""
     own = {} if task == "lm" else {"name": task}
     tree = overridden({"data": {"input": file}, "task": own}, overrides)
     if list(tree) != ["data", "task"] or not all(isinstance(each, dict) for each in tree.values()):
@@ -89,19 +93,23 @@ def scoring_settings(
 
 
 def with_sections(tree: Tree) -> Tree:
-    """A copy that has each section, and only keys that some family knows."""
+    """Return a copy of the tree that has every section. Raises on an unknown key."""
     tree = dict(tree)
     if "stages" in tree:
         raise InputError("this recipe has stages, and only `lacuna run` takes it. Name one's run.")
     for name in [*SECTIONS, "objective"]:
-        if not isinstance(section := {} if tree.get(name) is None else tree[name], dict):
+        section = {} if tree.get(name) is None else tree[name]
+        if not isinstance(section, dict):
             raise InputError(f"{name} is a section: set a key in it, as {name}.KEY=VALUE")
         tree[name] = dict(section)
+    if tree["data"].get("text_field", "") is None:
+        del tree["data"]["text_field"]
     _check_keys(tree, SECTIONS)
     return tree
 
 
 def from_tree(tree: Tree) -> Recipe:
+    """Validate a tree of keys, and fill in the defaults."""
     tree = with_sections(tree)
     family = tree["model"].get("family")
     named = FAMILIES.get(family) if isinstance(family, str) else None
@@ -120,7 +128,7 @@ def from_tree(tree: Tree) -> Recipe:
 
 def check_lengths(recipe: Recipe) -> Recipe:
     length, model = recipe.data.seq_len, recipe.model
-    if length > model.max_positions and model.family != "xlnet":  # whose positions are relative
+    if length > model.max_positions and not recipe.family.relative_positions:
         raise InputError(
             f"data.seq_len={length} is above model.max_positions={model.max_positions}. "
             f"Lower it{'' if model.init else ', or raise the other'}."
@@ -145,7 +153,8 @@ def _check_family(recipe: Recipe) -> None:
         for key in set(family.own_keys) - set(recipe.family.own_keys):
             if getattr(recipe.model, key) is not None:
                 raise InputError(f"model.{key} works for {name}, not {recipe.model.family}")
-    if not recipe.model.init and (problem := recipe.family.problem(recipe.model)):
+    problem = None if recipe.model.init else recipe.family.problem(recipe.model)
+    if problem:
         raise InputError(problem)
     if recipe.model.reset and not (recipe.model.init or recipe.teacher):
         raise InputError("model.reset needs model.init or a teacher, whose shape it keeps")
@@ -175,7 +184,8 @@ def _check_keys(tree: Tree, sections: dict[str, type[BaseModel]]) -> None:
             continue
         elsewhere = [name for name in known if name.endswith(f".{last}")]
         hint = f" Did you mean {elsewhere[0]}?" if elsewhere else nearest(key, [*known, "extends"])
-        if section == "objective" and (owners := _families_with(last)):
+        owners = _families_with(last) if section == "objective" else []
+        if owners:
             hint = f" It works for {', '.join(owners)}."
         elif not hint and section in sections:
             hint = f" Here {section} has {', '.join(sections[section].model_fields) or 'no keys'}."

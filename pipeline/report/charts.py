@@ -31,15 +31,15 @@ class Line(NamedTuple):
 class Chart(NamedTuple):
     title: str
     lines: list[Line]
-    across: str = "Step"
+    x_label: str = "Step"
     from_zero: bool = True
     percent: bool = False
     marks: Sequence[int] = ()
-    """Places to draw a vertical line."""
+    """The steps at which to draw a vertical line."""
 
 
 def svg(*charts: Chart) -> bytes:
-    """Side by side."""
+    """Draw charts side by side."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(5.4 * len(charts), 3.1), layout="constrained")
         for axes, chart in zip(
@@ -55,17 +55,18 @@ def svg(*charts: Chart) -> bytes:
             for mark in chart.marks:
                 axes.axvline(mark, color="grey", linestyle=":", linewidth=1)
             axes.set_title(chart.title, loc="left", fontweight="bold")
-            axes.set(xlabel=chart.across, ylim=(0 if chart.from_zero else None, None))
+            axes.set(xlabel=chart.x_label, ylim=(0 if chart.from_zero else None, None))
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
             if chart.percent:
                 axes.yaxis.set_major_formatter(PercentFormatter(1))
             if len(lines) > 1:
                 axes.legend(drawn, [line.label for line in lines], frameon=False)
-        figure.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None})
+        content = io.BytesIO()
+        figure.savefig(content, format="svg", metadata={"Date": None})
     return content.getvalue()
 
 
 def _thinned(points: Sequence[tuple[float, float]]) -> np.ndarray:
-    """The means of neighbours."""
+    """Average neighbouring points, so that a long run's chart stays small."""
     groups = np.array_split(np.array(points, float), min(len(points), _MOST_POINTS))
     return np.array([group.mean(0) for group in groups])

@@ -1,4 +1,4 @@
-"""`lacuna report`: one page that needs nothing else, of one run or several."""
+"""`lacuna report`: a self-contained HTML page on one run or several."""
 
 import base64
 import posixpath
@@ -21,7 +21,7 @@ from training.trackers.metrics import Record, read_metrics
 
 _EXAMPLES = 3
 FILE = ownership.File(
-    lambda url: " · Lacuna</title>".encode() in storage.read(url, 0, 1 << 16), True
+    lambda url: " · Lacuna</title>".encode() in storage.read(url, 0, 1 << 16), has_receipt=True
 )
 
 
@@ -43,18 +43,18 @@ def write(names: list[str], to: str | None) -> str:
         for key in keys
         if any(run["recipe"].get(key) != runs[0]["recipe"].get(key) for run in runs)
     ]
-    measures = list(dict.fromkeys(name for run in runs for name in run.get("scores", ())))
+    metrics = list(dict.fromkeys(name for run in runs for name in run.get("scores", ())))
     template = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     page = pages.from_string(template).render(
-        runs=runs, charts=_charts(runs), differing=differing, measures=measures
+        runs=runs, charts=_charts(runs), differing=differing, metrics=metrics
     )
     FILE.write(to, page.encode(errors="backslashreplace"))
     return to
 
 
 def _runs_in(name: str) -> list[str]:
-    """Of a chain, the stages that have begun."""
+    """The stages of a chain that have begun, or else the run itself."""
     stages = (storage.join(name, stage) for stage in RunFolder.at(name).stages())
     return [stage for stage in stages if RunFolder.at(stage).is_run] or [name]
 
@@ -68,13 +68,12 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
     ]
     for entry in resume_overrides.history(run):
         changes = [f"{key}={value}" for key, value in entry["set"].items()]
-        what = ", ".join(["went back"] * entry["went_back"] + changes)
+        what = ", ".join(["went back", *changes] if entry["went_back"] else changes)
         happened.append((entry["time"], entry["after"], "steered", what))
 
     def median(key: str) -> float | None:
-        return (
-            statistics.median(values) if (values := [y for _, y in _points(metrics, key)]) else None
-        )
+        values = [value for _, value in _points(metrics, key)]
+        return statistics.median(values) if values else None
 
     return {
         **run.results(),
@@ -89,7 +88,7 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
         "events": sorted(happened, key=lambda event: event[0]),
         "restarts": [step for _, step, kind, _ in happened if kind == "start"][1:],
         "manifest": manifest,
-        "accounts": [
+        "corpus_stats": [
             (e["path"], list(corpus_stats.lines(e))) for e in (manifest.inputs if manifest else [])
         ],
         "examples": examples.marked(run, examples.examples(run, _EXAMPLES)) if manifest else [],
@@ -101,7 +100,7 @@ def _points(metrics: list[Record], key: str) -> list[tuple[float, float]]:
 
 
 def _charts(runs: list[dict[str, Any]]) -> dict[str, str]:
-    """Each one's title and picture."""
+    """Each chart's title, and its SVG in base64."""
 
     def lines(key: str, suffix: str = "", style: str = "-") -> list[Line]:
         return [

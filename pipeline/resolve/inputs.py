@@ -17,7 +17,8 @@ from pipeline.run.provenance import Fingerprint
 
 _HASHED_BYTES = 1 << 30
 """The local files of one key are hashed if they are no larger than this together."""
-_MODEL_FILES = (".safetensors", ".model", "config.json", "tokenizer.json", "vocab.txt")
+_TOKENIZER_FILES = (".model", "tokenizer.json", "tokenizer_config.json", "vocab.txt", "merges.txt")
+_WEIGHT_FILES = (".safetensors", "config.json")
 
 Inputs = dict[str, list[Fingerprint]]
 
@@ -46,9 +47,11 @@ def changes(recipe: Recipe, run: RunFolder, before: Inputs) -> Iterator[tuple[st
             yield f"{key} has {len(files):,} file(s), and had {len(earlier):,}", True
             continue
         verdicts = [(file, _differs(file, old)) for file, old in zip(files, earlier, strict=True)]
-        if changed := [file.url for file, verdict in verdicts if verdict]:
+        changed = [file.url for file, verdict in verdicts if verdict]
+        doubtful = [file.url for file, verdict in verdicts if verdict is None]
+        if changed:
             yield f"{key} has changed, in {changed[0]}", True
-        elif doubtful := [file.url for file, verdict in verdicts if verdict is None]:
+        elif doubtful:
             yield f"{key} may have changed, since {doubtful[0]} was written again", False
 
 
@@ -84,13 +87,15 @@ def _listed(recipe: Recipe, run: RunFolder) -> Inputs:
         found = (expand(p, "", None, run.url, lambda _: None) for p in patterns if p)
         return [file for files in found for file in files]
 
-    def model(name: str | None) -> list[Source]:
+    def model(name: str | None, weights: bool = True) -> list[Source]:
         if not name or storage.kind(name) != "directory":
             return matching(name) if name and storage.exists(name) else []
         other = RunPaths.at(name)
-        folder = other.model if storage.exists(other.recipe_file) else name
-        names = (each for each in storage.names(folder) if each.endswith(_MODEL_FILES))
-        return matching(*(posixpath.join(folder, each) for each in names))
+        if storage.exists(other.recipe_file):
+            name = other.model if weights else other.tokenizer
+        endings = _TOKENIZER_FILES + (_WEIGHT_FILES if weights else ())
+        names = (each for each in storage.names(name) if each.endswith(endings))
+        return matching(*(posixpath.join(name, each) for each in names))
 
     finders: dict[str, Callable[[], list[Source]]] = {
         "data.train": partial(matching, data.train),
@@ -105,13 +110,14 @@ def _listed(recipe: Recipe, run: RunFolder) -> Inputs:
     elif not recipe.task.name:
         finders["data.input"] = partial(find_files, data, run.url, lambda _: None)
     if not recipe.imported:
-        finders["tokenizer.path"] = partial(model, recipe.tokenizer.path)
+        finders["tokenizer.path"] = partial(model, recipe.tokenizer.path, weights=False)
     if ".py:" in noiser:
         finders["objective.noiser"] = partial(matching, noiser.rpartition(":")[0])
 
     inputs: Inputs = {}
     for key, find in finders.items():
         with suppress(InputError):
-            if files := find():
+            files = find()
+            if files:
                 inputs[key] = [Fingerprint(storage.public(f.url), f.size, f.stamp) for f in files]
     return inputs

@@ -45,7 +45,8 @@ def resolve(recipe: Recipe, display: Display, reads_data: bool = True) -> Resolv
     if recipe.task.name:
         recipe, task_data = task.fit(recipe, run, display)
     recipe = compatibility.reconcile(recipe, run)
-    if noiser := getattr(recipe.objective, "noiser", None):
+    noiser = getattr(recipe.objective, "noiser", None)
+    if noiser:
         load_noiser(noiser)
 
     override = resume_overrides.pending(recipe.resume, recipe.train, run, display.note)
@@ -63,9 +64,9 @@ def resolve(recipe: Recipe, display: Display, reads_data: bool = True) -> Resolv
     )
     if keeps_shards and not reads_data:  # the stored recipe must go on describing its shards
         recipe = recipe.changed("data", max_record_chars=run.recipe().data.max_record_chars)
-    if keeps_shards or is_finished:
-        must_be_fresh = reads_data and (is_finished or not run.has_trained)
-        _check_inputs(recipe, run, fingerprints, must_be_fresh, display)
+    if keeps_shards or run.has_trained:
+        is_under_way = keeps_shards and run.has_trained and not is_finished
+        _check_inputs(recipe, run, fingerprints, reads_data and not is_under_way, display)
     if not keeps_shards and (recipe.data.input or not is_finished):
         sources = _corpus(recipe, run, display)
         fingerprints = fingerprints if run.has_trained else inputs.fingerprints(recipe, run)
@@ -88,7 +89,8 @@ def preview(recipe: Recipe) -> tuple[Preparation, Training, RunFolder]:
     run = RunFolder.at(recipe.out)
     recipe = architecture.with_shape(recipe, run)
     training = Training.of(recipe)
-    if path := recipe.tokenizer.path or recipe.data.prepared:
+    path = recipe.tokenizer.path or recipe.data.prepared
+    if path:
         vocabulary = tokenizers.fitted(tokenizers.from_path(path), recipe.objective).vocabulary
         training = replace(training, expected_vocabulary=vocabulary)
     return Preparation.of(recipe), training, run

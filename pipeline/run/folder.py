@@ -70,9 +70,8 @@ class RunFolder(RunPaths):
             return False
         reached = [record["step"] for record in read_metrics(self.metrics)[-1:]]
         card = storage.join(self.model, huggingface.CARD)
-        if storage.exists(card) and (
-            row := re.search(rb"\| Steps \| ([\d,]+) ", storage.read(card))
-        ):
+        row = storage.exists(card) and re.search(rb"\| Steps \| ([\d,]+) ", storage.read(card))
+        if row:
             reached.append(int(row[1].replace(b",", b"")))
         return min(reached, default=steps) >= steps
 
@@ -108,7 +107,8 @@ class RunFolder(RunPaths):
         """The recipe with which it was made, with the shapes of its copies of other models."""
         if not (storage.exists(self.recipe_file) or self.is_run):
             raise InputError(f"{self.shown} is not a run's folder: it has no {RECIPE}")
-        if stages := self.stages():
+        stages = self.stages()
+        if stages:
             raise InputError(f"{self.shown} holds several runs. Name one: {', '.join(stages)}.")
         tree = self._stored_tree()
         if "extends" in tree:

@@ -39,7 +39,7 @@ class Lease:
     def acquire(self, note: Callable[[str], None]) -> None:
         while True:
             held = self._numbers()
-            if held and not self._outwait(self._file(held[-1]), note):
+            if held and not self._wait_out(self._file(held[-1]), note):
                 continue
             self.url = self._file(max(held, default=0) + 1)
             storage.create(self.url, self._content())
@@ -56,7 +56,7 @@ class Lease:
 
         def renew() -> None:
             while not self._released.wait(self._term / _RENEWALS):
-                with suppress(Exception):  # who cannot reach the storage cannot take it either
+                with suppress(Exception):  # in an outage, no rival can take the lease either
                     self._renew()
                 if self._lost:
                     return lost(self._loss())
@@ -64,7 +64,7 @@ class Lease:
         threading.Thread(target=renew, daemon=True).start()
 
     def check(self) -> None:
-        """For a writer, who may have been frozen for longer than the term."""
+        """Raise if the lease is lost. Call it before a write: the process may have been frozen."""
         if time.time() - self._renewed > self._term / 2:
             self._renew()
         if self._lost:
@@ -84,7 +84,8 @@ class Lease:
     def _renew(self) -> None:
         with self._busy:
             if not self._released.is_set():
-                began, self._lost = time.time(), self._lost or not self._is_mine()
+                began = time.time()
+                self._lost = self._lost or not self._is_mine()
                 if not self._lost:
                     storage.write(self.url, self._content())
                     self._renewed = began
@@ -106,8 +107,8 @@ class Lease:
         newest = self._file(max(self._numbers(), default=0))
         return newest == self.url and _read(self.url).get("id") == self._holder["id"]
 
-    def _outwait(self, url: str, note: Callable[[str], None]) -> bool:
-        """Whether this lease is over; False if it was given up. Refuses one that is renewed."""
+    def _wait_out(self, url: str, note: Callable[[str], None]) -> bool:
+        """Wait for a lease to expire. False if it is released; raises if it is renewed."""
         with suppress(FileNotFoundError):
             _FILE.check(url)
         first, began = _read(url), time.monotonic()
@@ -118,7 +119,8 @@ class Lease:
             time.sleep(self._term / _RENEWALS / 10)
             if not storage.exists(url):
                 return False
-            if (now := _read(url)) and now != first:
+            now = _read(url)
+            if now and now != first:
                 raise InputError(
                     f"{self._shown} is in use by another live process (id {now.get('pid')} on "
                     f"{now.get('host')}). Wait for it, end it, or choose another out=."
@@ -138,7 +140,7 @@ def _read(url: str) -> dict[str, Any]:
 
 
 def _process(pid: int) -> dict[str, Any]:
-    """What tells a process from all others: ids repeat in time, and in each container."""
+    """Identify a process by more than its id, since ids repeat in time and in containers."""
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         known = {"pid": pid, "machine": f"{boot} {os.readlink('/proc/self/ns/pid')}"}

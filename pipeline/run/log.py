@@ -14,7 +14,7 @@ from pipeline.run.folder import RunFolder
 
 @contextmanager
 def kept_in(run: RunFolder) -> Iterator[None]:
-    """From here on, stdout and stderr go there, for this process and those that it starts."""
+    """Send stdout and stderr to the run's log from here on, for child processes too."""
     url, local = run.log, storage.is_local(run.url)
     path = url if local else storage.join(scratch.own(), "log")
     if not local and storage.exists(url):
@@ -40,7 +40,7 @@ def kept_in(run: RunFolder) -> Iterator[None]:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """For a command without a run: the libraries' output goes nowhere."""
+    """Discard the libraries' output, for a command that has no run to keep a log in."""
     kept = [os.dup(1), os.dup(2)]
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 1)

@@ -29,6 +29,7 @@ _LINKS = ("teacher", "model.init", "data.prepared")
 
 
 def run(chain: Tree, display: Display) -> dict[str, Any]:
+    """Check every stage, then run them in order until one stops before its end."""
     folder = RunFolder.at(chain["out"])
     taken = storage.exists(folder.recipe_file) and not folder.stages()
     if taken or storage.kind(folder.url) == "file":
@@ -43,7 +44,7 @@ def run(chain: Tree, display: Display) -> dict[str, Any]:
     results = {}
     for number, (name, tree) in enumerate(trees.items(), 1):
         display.note(f"\nStage {number} of {len(trees)}: {name}")
-        results[name] = result = _run_apart(tree)
+        results[name] = result = _run_in_child(tree)
         if not result["model"]:
             break
     else:
@@ -52,7 +53,7 @@ def run(chain: Tree, display: Display) -> dict[str, Any]:
 
 
 def _checked(chain: Tree, folder: RunFolder, display: Display) -> dict[str, Tree]:
-    """Each stage as a recipe of its own. A mistake in the last should not wait for the first."""
+    """Return each stage as a recipe of its own, checked before the first one starts."""
     trees: dict[str, Tree] = {}
     planned: dict[str, Described] = {}
     for name, stage in chain["stages"].items():
@@ -66,10 +67,12 @@ def _checked(chain: Tree, folder: RunFolder, display: Display) -> dict[str, Tree
 
 
 def _linked(stage: Tree, run: RunFolder, earlier: dict[str, str]) -> Tree:
+    """The stage's keys, with each `@name` replaced by that stage's folder."""
     tree: Tree = with_sections(stage) | {"out": run.shown}
     for key in _LINKS:
         section, _, name = key.rpartition(".")
-        if (value := str(tree.get(section, tree).get(name))).startswith("@"):
+        value = str(tree.get(section, tree).get(name))
+        if value.startswith("@"):
             if value not in earlier:
                 raise InputError(f"{key}={value} names no earlier stage.{nearest(value, earlier)}")
             # The folder may have moved since, and a run that has its shards has its own copies.
@@ -80,7 +83,7 @@ def _linked(stage: Tree, run: RunFolder, earlier: dict[str, str]) -> Tree:
 
 
 def _plan(tree: Tree, run: RunFolder, planned: dict[str, Described], display: Display) -> Described:
-    """What it will make, as far as later stages need to know."""
+    """Check a stage, and return the shape of the model that it will make."""
     outputs.check_place(run)
     real = defaults.describer(run, with_head="task" in tree)
 
@@ -96,10 +99,11 @@ def _plan(tree: Tree, run: RunFolder, planned: dict[str, Described], display: Di
     return Described(recipe.model.family, arch)
 
 
-def _run_apart(tree: Tree) -> dict[str, Any]:
-    """In a process of its own, since an embedded Ray starts only once in each."""
+def _run_in_child(tree: Tree) -> dict[str, Any]:
+    """Run a stage in a child process, since an embedded Ray starts only once in each."""
     with scratch.folder() as folder:
-        storage.write(file := f"{folder}/stage.yaml", yaml.safe_dump(tree, allow_unicode=True))
+        file = f"{folder}/stage.yaml"
+        storage.write(file, yaml.safe_dump(tree, allow_unicode=True))
         command = [sys.executable, "-P", process.PROGRAM, "run", "--json", file]
         environment = os.environ | {process.PARENT: str(os.getpid()), process.STAGE: "1"}
         environment.pop(preflight.SUBMITTED, None)
