@@ -5,7 +5,7 @@ import string
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise, zip_longest
 from statistics import fmean
 from typing import Any
 
@@ -32,11 +32,13 @@ def measure(
     if head.task == "classify":
         return _classes(head, np.array(given), predicted)
     if head.task == "tag":
-        return _entities([[head.labels[index] for index in row] for row in given], predicted)
+        tags = [[head.labels[index] for index in row] for row in given]
+        return _entities(head, tags, predicted)
     if head.task == "choice":
         return {"accuracy": 100 * fmean(p["index"] == g for p, g in zip(found, given, strict=True))}
     if head.task == "qa":
-        return _answers(given, predicted)
+        return _answers(examples, predicted, language)
+    given = [[label] if isinstance(label, str) else label for label in given]
     return rouge(given, predicted, language) if head.task == "summarize" else bleu(given, predicted)
 
 
@@ -64,43 +66,88 @@ def _classes(head: Head, given: np.ndarray, predicted: list[Any]) -> Scores:
     return {"accuracy": 100 * float(accuracy_score(gold, ours)), "f1": 100 * float(f1)}
 
 
-def _entities(given: list[list[str]], predicted: list[list[str]]) -> Scores:
+def _entities(head: Head, given: list[list[str]], predicted: list[list[str]]) -> Scores:
     from seqeval import metrics
 
-    accuracy = 100 * metrics.accuracy_score(given, predicted)
-    if not all(re.fullmatch("O|[BIES](-.+)?", tag) for tags in given for tag in tags):
-        given, predicted = (  # tags that mark no spans, such as parts of speech: each word is one
-            [[tag if tag == "O" else f"B-{tag}" for tag in tags] for tags in side]
-            for side in (given, predicted)
-        )
-    kinds = {
-        "f1": metrics.f1_score,
-        "precision": metrics.precision_score,
-        "recall": metrics.recall_score,
-    }
-    scores = {
-        name: 100 * float(of(given, predicted, zero_division=0)) for name, of in kinds.items()
-    }
-    return scores | {"accuracy": accuracy}
-
-
-def _answers(given: list[list[Any]], predicted: list[str]) -> Scores:
-    """As SQuAD defines them: against the nearest answer, without case, punctuation and articles."""
-
-    def words(text: str) -> list[str]:
-        bare = text.lower().translate(str.maketrans("", "", string.punctuation))
-        return re.sub(r"\b(an?|the)\b", " ", bare).split()
-
-    def overlap(gold: list[str], ours: list[str]) -> float:
-        shared = (Counter(gold) & Counter(ours)).total()
-        return 2 * shared / (len(gold) + len(ours)) if gold or ours else 1
-
-    golds = [[found for text, _ in answers if (found := words(text))] or [[]] for answers in given]
-    pairs = list(zip(golds, map(words, predicted), strict=True))
+    accuracy = {"accuracy": 100 * metrics.accuracy_score(given, predicted)}
+    if head.is_numbered:  # nothing says which tag is no entity
+        return accuracy
+    iobes = _as_iobes(head.labels)
+    given = [[iobes[tag] for tag in tags] for tags in given]
+    predicted = [[iobes[tag] for tag in tags] for tags in predicted]
     return {
-        "exact_match": 100 * fmean(ours in known for known, ours in pairs),
-        "f1": 100 * fmean(max(overlap(gold, ours) for gold in known) for known, ours in pairs),
+        "f1": 100 * float(metrics.f1_score(given, predicted, zero_division=0)),
+        "precision": 100 * float(metrics.precision_score(given, predicted, zero_division=0)),
+        "recall": 100 * float(metrics.recall_score(given, predicted, zero_division=0)),
+        **accuracy,
     }
+
+
+_OUTSIDE = ("O", "o", "0")
+_ROLES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S", "W": "S"}
+"""The IOBES letter for each letter of IOB, IOE, BILOU, BMES and BMEWO."""
+_ROLE = f"(?P<role>[{''.join(_ROLES)}])"
+_SPAN_TAG = regex.compile(rf"(?i){_ROLE}([-_](?P<type>.+))?|(?P<type>.+)[-_]{_ROLE}")
+
+
+def _as_iobes(names: Sequence[str]) -> dict[str, str]:
+    """Each tag of a model in the one spelling that `seqeval` reads. Its scheme is decided once."""
+    inside = [name for name in names if name not in _OUTSIDE]
+    matches = [match for match in map(_SPAN_TAG.fullmatch, inside) if match]
+    is_span_like = any(match["type"] or match["role"] in "BbIi" for match in matches)
+    marks_spans = is_span_like and 2 * len(matches) > len(inside)
+    # Without prefixes, a run of one tag is an entity. Without O too, each word stands alone.
+    role = "I" if marks_spans or len(inside) < len(names) else "S"
+    tags = dict.fromkeys(_OUTSIDE, "O") | {name: f"{role}-{name}" for name in inside}
+    if marks_spans:
+        tags |= {m.string: f"{_ROLES[m['role'].upper()]}-{m['type'] or '_'}" for m in matches}
+    return tags
+
+
+_ARTICLES = {
+    "en": r"\b(a|an|the)\b",
+    "es": r"\b(un|una|unos|unas|el|la|los|las)\b",
+    "de": r"\b(ein|eine|einen|einem|eines|einer|der|die|das|den|dem|des)\b",
+    "vi": r"\b(của|là|cái|chiếc|những)\b",
+    "ar": "ال",
+}
+"""What MLQA leaves out of the answers of each language."""
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def _answer_words(text: str, language: str | None) -> list[str]:
+    """An answer normalised by SQuAD's rules if it is English, and by MLQA's otherwise."""
+    text = text.lower().translate(_NO_PUNCTUATION)
+    if language != "en":
+        text = regex.sub(r"\p{P}", "", text)
+        text = regex.sub(f"[{_UNSPACED}]", r" \g<0> ", text)
+    if language in _ARTICLES:
+        text = re.sub(_ARTICLES[language], " ", text)
+    return text.split()
+
+
+def _is_mostly_latin(text: str) -> bool:
+    words = [word for word in _WORD.findall(text) if word[0].isalpha()]
+    return 2 * sum(bool(regex.match(r"\p{Latin}", word)) for word in words) >= len(words)
+
+
+def _overlap(gold: list[str], predicted: list[str]) -> float:
+    shared = (Counter(gold) & Counter(predicted)).total()
+    return 2 * shared / (len(gold) + len(predicted)) if gold or predicted else 1
+
+
+def _answers(examples: Sequence[Example], predicted: list[str], language: str) -> Scores:
+    """Each prediction is scored against the nearest of its question's answers."""
+    exact, overlaps = [], []
+    for example, answer in zip(examples, predicted, strict=True):
+        # English is the default, and a passage in another script is not English.
+        rules = None if language == "en" and not _is_mostly_latin(example.text) else language
+        golds = [_answer_words(text, rules) for text, _ in example.label]
+        golds = [gold for gold in golds if gold] or [[]]
+        words = _answer_words(answer, rules)
+        exact.append(words in golds)
+        overlaps.append(max(_overlap(gold, words) for gold in golds))
+    return {"exact_match": 100 * fmean(exact), "f1": 100 * fmean(overlaps)}
 
 
 class _Words:
@@ -110,7 +157,7 @@ class _Words:
         return _WORD.findall(unicodedata.normalize("NFC", text).lower())
 
 
-def rouge(given: list[str], predicted: list[str], language: str) -> Scores:
+def rouge(given: list[list[str]], predicted: list[str], language: str) -> Scores:
     from rouge_score.rouge_scorer import RougeScorer
 
     def in_lines(text: str) -> str:
@@ -119,14 +166,25 @@ def rouge(given: list[str], predicted: list[str], language: str) -> Scores:
 
     kinds = ["rouge1", "rouge2", "rougeL", "rougeLsum"]
     scorer = RougeScorer(kinds, tokenizer=_Words())
-    scores = [scorer.score(*map(in_lines, pair)) for pair in zip(given, predicted, strict=True)]
+    scores = [
+        scorer.score_multi(list(map(in_lines, references)), in_lines(summary))
+        for references, summary in zip(given, predicted, strict=True)
+    ]
     return {kind: 100 * fmean(score[kind].fmeasure for score in scores) for kind in kinds}
 
 
-def bleu(given: list[str], predicted: list[str]) -> Scores:
+def bleu(given: list[list[str]], predicted: list[str]) -> Scores:
     from sacrebleu.metrics import BLEU
 
-    text = "".join(given)
-    unspaced = len(regex.findall(f"[{_UNSPACED}]", text)) > len(text) / 3
-    scorer = BLEU(tokenize="char" if unspaced else "13a", force=True)
-    return {"bleu": min(100.0, scorer.corpus_score(predicted, [given]).score)}
+    scorer = BLEU(tokenize=_bleu_tokenizer("".join(chain(*given))), force=True)
+    streams = list(zip_longest(*given))  # None where an example has fewer references
+    return {"bleu": min(100.0, scorer.corpus_score(predicted, streams).score)}
+
+
+def _bleu_tokenizer(references: str) -> str:
+    """The name of the `sacrebleu` tokenizer for the references' script."""
+    unspaced = "".join(regex.findall(f"[{_UNSPACED}]", references))
+    if len(unspaced) <= len(references) / 3:
+        return "13a"
+    is_chinese = len(regex.findall(r"\p{Han}", unspaced)) > 0.9 * len(unspaced)
+    return "zh" if is_chinese else "char"

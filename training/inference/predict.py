@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -58,6 +58,8 @@ class Predictor:
             raise InputError(f"data.seq_len is above the model's {arch.positions} positions")
         stored.pop("seq_len", None)
         settings = TaskSettings.model_validate(stored | task.model_dump(exclude_unset=True))
+        if task.unanswerable is not None:
+            head = replace(head, unanswerable=task.unanswerable)
         tokenizer = layout.unchanged(tokenizers.from_path(located(name)))
         source = source_tokenizer(name) if arch.source_layers else None
         encoder = encoder_for(arch, tokenizer, source, settings, seq_len)
@@ -78,12 +80,10 @@ class Predictor:
             outputs |= zip(batch, work([parts[index] for index in batch]), strict=True)
             progress(len(outputs), len(parts))
         decide = self._text if self.search else getattr(self, f"_{self.head.task}")
-        abstains = self.head.unanswerable or any(example.label == [] for example in examples)
         predictions = []
         for number, group in groupby(enumerate(parts), lambda pair: pair[1].example):
             own = [(part, outputs[index]) for index, part in group]
-            more = [abstains] if self.head.task == "qa" else []
-            predictions.append(decide(examples[number], own, *more))
+            predictions.append(decide(examples[number], own))
         return predictions
 
     def _batches(self, parts: list[Part]) -> Iterator[list[int]]:
@@ -143,11 +143,10 @@ class Predictor:
     def _choice(self, example: Example, own: list[tuple[Part, np.ndarray]]) -> Prediction:
         index = int(own[0][1].argmax())
         letter = string.ascii_uppercase[index : index + 1] or str(index)
-        return {"prediction": letter, "index": index, "option": example.options[index]}
+        key = example.keys[index] if example.keys else letter
+        return {"prediction": key, "index": index, "option": example.options[index]}
 
-    def _qa(
-        self, example: Example, own: list[tuple[Part, np.ndarray]], abstains: bool
-    ) -> Prediction:
+    def _qa(self, example: Example, own: list[tuple[Part, np.ndarray]]) -> Prediction:
         """The best span of all windows, unless every window would rather point at nothing."""
         best, span = -np.inf, (0, 0)
         for part, logits in own:
@@ -160,7 +159,9 @@ class Predictor:
                 if sums[first, last] > best:
                     best, span = sums[first, last], (part.offsets[first][0], part.offsets[last][1])
         nothing = min(logits[:, self.encoder.null_place(part.row)].sum() for part, logits in own)
-        answer = "" if abstains and nothing > best else example.text[slice(*span)].strip()
+        answer = (
+            "" if self.head.unanswerable and nothing > best else example.text[slice(*span)].strip()
+        )
         return {
             "prediction": answer,
             "start": example.text.find(answer, span[0]) if answer else None,
