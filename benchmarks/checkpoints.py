@@ -16,7 +16,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from benchmarks.alone import Alone
+from benchmarks.local_context import LocalContext
 from data_prep.io import storage
 from data_prep.shards.manifest import Manifest
 from pipeline.diagnostics.synthetic import write_synthetic_shards
@@ -55,7 +55,7 @@ def finding_a_batch(recipe: Recipe) -> dict[str, float]:
 
 
 def saving(recipe: Recipe, url: str) -> dict[str, float]:
-    context, run = Alone(), RunFolder.at(recipe.out)
+    context, run = LocalContext(), RunFolder.at(recipe.out)
     job = Training.of(recipe).job(run, Manifest.load(run.shards))
     with joined(context) as device:
         from training.checkpoint import state

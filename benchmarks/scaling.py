@@ -19,7 +19,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.alone import Alone
+from benchmarks.local_context import LocalContext
 from data_prep.shards.manifest import Manifest
 from pipeline.diagnostics import plan, scale
 from pipeline.diagnostics.synthetic import write_synthetic_shards
@@ -137,7 +137,7 @@ def overhead(out: str, ray: Any) -> Iterator[Figures]:
 def _under_torchrun(out: str) -> None:
     events: list[Figures] = []
     store = f"{out}/store-{os.getppid()}"
-    context = Alone(None, events.append, lambda _: store, int(os.environ["RANK"]), 2, 2)
+    context = LocalContext(None, events.append, lambda _: store, int(os.environ["RANK"]), 2, 2)
     worker.time_steps({"": _job(_scaled(out, 2, 2, _SHORT), 2 * _STEPS)}, context)
     if not context.rank:
         Path(out, "events.json").write_text(json.dumps(events))

@@ -1,97 +1,98 @@
 """The two sides of the speed benchmark. Each is a process that takes a step when told to."""
 
 import itertools
-import os
 import resource
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks.alone import Alone
-from data_prep.objectives.base import Vocabulary
+import torch
+
+from benchmarks import machine
+from benchmarks.local_context import LocalContext
+from benchmarks.peer import distillation_losses, peer_batch
 from data_prep.shards.manifest import Manifest
 from pipeline.recipe.schema import Recipe
 from pipeline.resolve.settings import Training
 from pipeline.run.folder import RunFolder
-from training.architecture import Architecture
 from training.data.order import Rows
 from training.export.huggingface import config_of
 from training.families import FAMILIES
+from training.trackers.metrics import Record
+from training.worker import work
+
+
+class Turn(NamedTuple):
+    """One step of one side."""
+
+    seconds: float
+    peak_bytes: int
+    record: Record
+    """Lacuna's line of metrics; empty for a peer."""
 
 
 class _Turns:
     """Reports the time of the step just taken, and waits for the next turn."""
 
     def __init__(self, pipe: Connection) -> None:
-        self._pipe, self._began = pipe, time.perf_counter()
+        self._pipe = pipe
+        self._began = time.perf_counter()
 
-    def next(self, **more: Any) -> None:
-        import torch
-
+    def next(self, record: Record | None = None) -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
             peak = torch.cuda.max_memory_allocated()
-        self._pipe.send({"seconds": time.perf_counter() - self._began, "peak": peak, **more})
-        if not self._pipe.recv():
-            os._exit(0)
+        self._pipe.send(Turn(time.perf_counter() - self._began, peak, record or {}))
+        self._pipe.recv()
         self._began = time.perf_counter()
 
 
-def lacuna(recipe: Recipe, pipe: Connection) -> None:
-    """The product's own worker, with its loop, loader and metrics."""
-    import torch
-
-    from training.worker import work
-
-    run, turns = RunFolder.at(recipe.out), _Turns(pipe)
+def run_worker(recipe: Recipe, on_step: Callable[[Record], None]) -> None:
+    """Run the product's own worker in this process, with its loop, loader and metrics."""
 
     def emit(event: Any, is_step: bool = False) -> None:
         if is_step:
-            turns.next(record=event.record)
+            on_step(event.record)
 
-    context = Alone(0 if torch.cuda.is_available() else None, emit)
+    run = RunFolder.at(recipe.out)
+    context = LocalContext(gpu=0 if torch.cuda.is_available() else None, emit=emit)
     work(Training.of(recipe).job(run, Manifest.load(run.shards)), context)
 
 
-def _model(recipe: Recipe, arch: Architecture, vocabulary: Vocabulary) -> Any:
-    import transformers as hf
-
-    stored = config_of(recipe.family, arch, vocabulary)
-    config = hf.AutoConfig.for_model(**stored)
-    config.use_cache = False
-    return getattr(hf, stored["architectures"][0])(config)
+def lacuna(recipe: Recipe, pipe: Connection) -> None:
+    run_worker(recipe, _Turns(pipe).next)
 
 
 def _model_and_batches(recipe: Recipe) -> tuple[Any, Rows, Callable[..., Any]]:
-    from benchmarks.peer import peer_batch
+    """The recipe's model as a `transformers` class, its rows, and a function that collates them."""
+    import transformers
 
-    manifest = Manifest.load(shards := RunFolder.at(recipe.out).shards)
-    model = _model(
-        recipe, Training.of(recipe).architecture(manifest.vocabulary), manifest.vocabulary
-    )
-    collate = partial(peer_batch, model.config.model_type, recipe.objective, manifest.vocabulary)
+    shards = RunFolder.at(recipe.out).shards
+    manifest = Manifest.load(shards)
+    arch = Training.of(recipe).architecture(manifest.vocabulary)
+    stored = config_of(recipe.family, arch, manifest.vocabulary)
+    config = transformers.AutoConfig.for_model(**stored)
+    config.use_cache = False
+    model = getattr(transformers, stored["architectures"][0])(config)
+    collate = partial(peer_batch, config.model_type, recipe.objective, manifest.vocabulary)
     return model, Rows(shards, manifest, recipe.objective, recipe.seed), collate
 
 
 def plain_distillation(recipe: Recipe, pipe: Connection) -> None:
     """The same two models, batches and loss, with SDPA and fused AdamW."""
-    import torch
-    import transformers as hf
-
-    from benchmarks.peer import distillation_losses
+    import transformers
 
     assert recipe.imported_teacher
-    train, turns, device = (
-        recipe.train,
-        _Turns(pipe),
-        "cuda" if torch.cuda.is_available() else "cpu",
-    )
+    train = recipe.train
+    turns = _Turns(pipe)
+    device = machine.device().type
     student, rows, collate = _model_and_batches(recipe)
     config = FAMILIES["bert"].config(recipe.imported_teacher)
-    teacher = hf.BertForMaskedLM(hf.BertConfig(**config)).eval().requires_grad_(False).to(device)
+    teacher = transformers.BertForMaskedLM(transformers.BertConfig(**config))
+    teacher.eval().requires_grad_(False).to(device)
     optimizer = torch.optim.AdamW(student.to(device).train().parameters(), 1e-5, fused=True)
     for first in itertools.count(0, train.batch_size):
         batch = collate([rows.train(first + row) for row in range(train.batch_size)])
@@ -105,26 +106,26 @@ def plain_distillation(recipe: Recipe, pipe: Connection) -> None:
         turns.next()
 
 
-def transformers(recipe: Recipe, pipe: Connection, has: str) -> None:
-    """The same model and batches, with fused AdamW, and SDPA where the class has it."""
-    import torch
-    import transformers as hf
+def trainer(recipe: Recipe, pipe: Connection, mode: str) -> None:
+    """The Trainer on the same model and batches, with fused AdamW, and SDPA where it has that."""
+    import transformers
 
-    run, train, turns = RunFolder.at(recipe.out), recipe.train, _Turns(pipe)
+    train = recipe.train
+    turns = _Turns(pipe)
     model, rows, collate = _model_and_batches(recipe)
-    precision = "fp32" if has == "defaults" else train.precision
+    precision = "fp32" if mode == "defaults" else train.precision
 
     class Corpus(torch.utils.data.IterableDataset):
         def __iter__(self) -> Iterator[Any]:
             return map(rows.train, range(train.steps * train.batch_size))
 
-    class EachStep(hf.TrainerCallback):
+    class EachStep(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             turns.next()
 
     micro = train.micro_batch_size or train.batch_size
-    arguments = hf.TrainingArguments(
-        run / "trainer",
+    arguments = transformers.TrainingArguments(
+        RunFolder.at(recipe.out) / "trainer",
         max_steps=train.steps,
         per_device_train_batch_size=micro,
         gradient_accumulation_steps=train.batch_size // micro,
@@ -135,7 +136,7 @@ def transformers(recipe: Recipe, pipe: Connection, has: str) -> None:
         optim="adamw_torch_fused",
         bf16=precision == "bf16",
         fp16=precision == "fp16",
-        torch_compile=has == "compiled",
+        torch_compile=mode == "compiled",
         use_cpu=not torch.cuda.is_available(),
         remove_unused_columns=False,
         save_strategy="no",
@@ -143,4 +144,4 @@ def transformers(recipe: Recipe, pipe: Connection, has: str) -> None:
         report_to=[],
         disable_tqdm=True,
     )
-    hf.Trainer(model, arguments, collate, Corpus(), callbacks=[EachStep()]).train()
+    transformers.Trainer(model, arguments, collate, Corpus(), callbacks=[EachStep()]).train()

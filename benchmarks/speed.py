@@ -9,150 +9,113 @@ import json
 import multiprocessing
 import os
 import statistics
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
-from unittest import mock
 
-import torch
-
-from benchmarks import sides
-from pipeline.diagnostics.synthetic import write_synthetic_shards
+from benchmarks import cases, machine, sides
+from benchmarks.sides import Turn
 from pipeline.launch.capacity import ALLOCATOR
 from pipeline.recipe.schema import Recipe
-from pipeline.resolve.defaults import load
 from pipeline.resolve.settings import Training
-from training.checkpoint import imported
-from training.checkpoint.imported import Described
-from training.distributed.precision import choose_precision
-from training.families import FAMILIES
 from training.kernels.linear import peak_flops
-from training.models.initial import initial_weight
 from training.perf import costs
 
-_SMALL = [
-    *("model.layers=4", "model.hidden=256", "model.heads=4", "tokenizer.vocab_size=50000"),
-    *("data.seq_len=128", "train.batch_size=16", "train.optimizer=adamw", "model.dropout=0.1"),
-]
-CASES = {
-    **{name: [f"{name}-tiny", *_SMALL] for name in FAMILIES if name != "distilbert"},
-    # The Trainer carries no memory from one segment to the next.
-    "xlnet": ["xlnet-tiny", *_SMALL, "objective.segments=1"],
-    "gpt2-small": ["gpt2-small", "train.batch_size=2"],
-    "bert-base": ["bert-base", "train.batch_size=4"],
-    "bart-base": ["bart-base", "train.batch_size=4"],
-    "distill": ["distilbert", *_SMALL, "model.layers=2"],
-    "distilbert": ["distilbert", "data.seq_len=128", "train.batch_size=16"],
-}
-_BASE = [
-    "model.layers=12",
-    "model.hidden=768",
-    "model.heads=12",
-    "data.seq_len=512",
-    "train.batch_size=64",
-]
-GPU_CASES = {
-    **{name: [*CASES[name], *_BASE] for name in FAMILIES if name in CASES and name != "distilbert"},
-    "gpt2-small": ["gpt2-small", "train.batch_size=64", "train.micro_batch_size=32"],
-    "gpt2-xl": ["gpt2-xl", "train.batch_size=32", "train.micro_batch_size=4"],
-    "distilbert": ["distilbert", "train.batch_size=32"],
-}
 _WARM_UP = 2
-_Report = dict[str, Any]
+_Side = Callable[[Recipe, Connection], None]
 
 
-def _start(side: Callable[[Recipe, Connection], None], recipe: Recipe, tuned: bool) -> Connection:
+@contextmanager
+def _running(side: _Side, recipe: Recipe, environment: dict[str, str]) -> Iterator[Connection]:
+    """Start a side in a process of its own, with these variables, and yield the pipe to it."""
     ours, theirs = multiprocessing.Pipe()
-    with mock.patch.dict(os.environ, ALLOCATOR if tuned else {}):
-        multiprocessing.get_context("spawn").Process(target=side, args=(recipe, theirs)).start()
+    process = multiprocessing.get_context("spawn").Process(target=side, args=(recipe, theirs))
+    before = os.environ.copy()
+    os.environ.update(environment)
+    process.start()
+    os.environ.clear()
+    os.environ.update(before)
     theirs.close()
-    return ours
+    try:
+        yield ours
+    finally:
+        process.kill()
+        process.join()
 
 
-def _with_teacher(recipe: Recipe) -> Recipe:
-    """A BERT of twice the layers, with random weights."""
-    bert = recipe.changed("model", family="bert", layers=2 * recipe.model.layers)
-    arch = Training.of(bert).architecture(Training.of(recipe).expected_vocabulary)
-    weights = {name: initial_weight(arch, name, shape, 1) for name, shape in arch.shapes().items()}
-    imported.store(f"{recipe.out}/teacher", "random", Described("bert", arch), weights)
-    return recipe.model_copy(update={"imported_teacher": arch})
-
-
-def _step(side: Connection) -> _Report:
-    side.send(True)
+def _step(side: Connection) -> Turn:
+    side.send(None)
     return side.recv()
 
 
-def measure(recipe: Recipe, steps: int, peer_has: str) -> _Report:
-    write_synthetic_shards(Training.of(recipe), f"{recipe.out}/shards")
-    side: Callable[..., None] = partial(sides.transformers, has=peer_has)
-    if recipe.model.family == "distilbert":
-        recipe, side = _with_teacher(recipe), sides.plain_distillation
-    ours, peer = _start(sides.lacuna, recipe, True), _start(side, recipe, peer_has != "defaults")
-    for each in (ours, peer):
-        each.recv()  # its first step
-    pairs = [(_step(ours), _step(peer)) for _ in range(_WARM_UP + steps)][_WARM_UP:]
-    peer.send(False)
-    # Taking turns gives the loader time that it does not have in a run, so these go unbroken.
-    unbroken = [_step(ours)["record"] for _ in range(2 + steps // 4)]
-    peak = _peak(recipe.train.precision)
-    ours.send(False)
-
-    ratios = sorted(theirs["seconds"] / mine["seconds"] for mine, theirs in pairs)
+def _summary(recipe: Recipe, turns: list[Turn]) -> dict[str, int]:
     tokens = recipe.train.batch_size * recipe.data.seq_len
-    report: _Report = {"precision": recipe.train.precision, "peer_has": peer_has}
-    for name, turns in zip(("lacuna", "peer"), zip(*pairs, strict=True), strict=True):
-        seconds = statistics.median(turn["seconds"] for turn in turns)
-        report[name] = {"tokens_per_s": round(tokens / seconds), "peak_mb": turns[-1]["peak"] >> 20}
-    waited = sum(r["data_wait_s"] for r in unbroken) / sum(r["step_s"] for r in unbroken)
-    arch, teacher = (
-        Training.of(recipe).architecture(Training.of(recipe).expected_vocabulary),
-        Training.of(recipe).teacher,
+    seconds = statistics.median(turn.seconds for turn in turns)
+    return {"tokens_per_s": round(tokens / seconds), "peak_mb": turns[-1].peak_bytes >> 20}
+
+
+def _peak_flops(precision: str) -> float:
+    """The best of many products, right after the steps: a shared machine's speed drifts."""
+    return max(peak_flops.__wrapped__(machine.device(), precision) for _ in range(10))
+
+
+def measure(recipe: Recipe, steps: int, peer_mode: str) -> dict[str, Any]:
+    training = Training.of(recipe)
+    peer_side: _Side = partial(sides.trainer, mode=peer_mode)
+    if training.teacher:
+        peer_side = sides.plain_distillation
+    with _running(sides.lacuna, recipe, ALLOCATOR) as ours:
+        with _running(peer_side, recipe, {} if peer_mode == "defaults" else ALLOCATOR) as peer:
+            ours.recv()  # each side's first step
+            peer.recv()
+            pairs = [(_step(ours), _step(peer)) for _ in range(_WARM_UP + steps)][_WARM_UP:]
+        # Taking turns gives the loader time that it does not have in a run, so these go unbroken.
+        records = [_step(ours).record for _ in range(2 + steps // 4)]
+        peak = _peak_flops(recipe.train.precision)
+
+    ratios = [theirs.seconds / mine.seconds for mine, theirs in pairs]
+    our_summary = _summary(recipe, [mine for mine, _ in pairs])
+    peer_summary = _summary(recipe, [theirs for _, theirs in pairs])
+    waited = sum(r["data_wait_s"] for r in records) / sum(r["step_s"] for r in records)
+    tokens_per_s = statistics.median(record["tokens_per_s"] for record in records)
+    flops = tokens_per_s * costs.flops_per_token(
+        training.architecture(), training.objective, training.seq_len, training.teacher
     )
-    flops = costs.flops_per_token(arch, recipe.objective, recipe.data.seq_len, teacher)
-    speed = statistics.median(record["tokens_per_s"] for record in unbroken)
-    return report | {
+    return {
+        "precision": recipe.train.precision,
+        "peer_has": peer_mode,
+        "lacuna": our_summary,
+        "peer": peer_summary,
         "peak_gflop_per_s": round(peak / 1e9),
-        "gflop_per_s": round(speed * flops / 1e9),
-        "utilisation": round(speed * flops / peak, 2),
+        "gflop_per_s": round(flops / 1e9),
+        "utilisation": round(flops / peak, 2),
         "speed_ratio": round(statistics.median(ratios), 2),
         "quartiles": [round(ratio, 2) for ratio in statistics.quantiles(ratios)[::2]],
-        "memory_ratio": round(report["lacuna"]["peak_mb"] / report["peer"]["peak_mb"], 2),
+        "memory_ratio": round(our_summary["peak_mb"] / peer_summary["peak_mb"], 2),
         "data_wait_percent": round(100 * waited, 3),
     }
 
 
-def _device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def _peak(precision: str) -> float:
-    """The best of many products, right after the steps: a shared machine's speed drifts."""
-    return max(peak_flops.__wrapped__(_device(), precision) for _ in range(10))
-
-
 def main() -> None:
-    on_gpu = _device().type == "cuda"
-    known = GPU_CASES if on_gpu else CASES
+    known = cases.available()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help=f"KEY=VALUE, or some of {', '.join(known)}")
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--peer", choices=["fair", "compiled", "defaults"], default="fair")
     arguments = parser.parse_intermixed_args()
     overrides = [word for word in arguments.words if "=" in word]
-    cases = [word for word in arguments.words if "=" not in word] or list(known)
-    if unknown := set(cases) - set(known):
+    wanted = [word for word in arguments.words if "=" not in word] or list(known)
+    unknown = set(wanted) - set(known)
+    if unknown:
         parser.error(f"no such case: {', '.join(unknown)}")
-    usual = [f"train.precision={choose_precision('auto', _device())}"]
-    usual += ["train.compile=true"] * on_gpu  # as in any run that is long enough to be timed
-    for case in cases:
-        name, *shape = known[case]
-        with tempfile.TemporaryDirectory() as out:
-            recipe = load(name, [*shape, *usual, *overrides, f"out={out}"])
+    if arguments.steps < 2:
+        parser.error("quartiles need --steps of 2 or more")
+    for case in wanted:
+        with cases.prepared(case, overrides) as recipe:
             report = measure(recipe, arguments.steps, arguments.peer)
-            print(json.dumps({"case": case} | report), flush=True)
+        print(json.dumps({"case": case} | report), flush=True)
 
 
 if __name__ == "__main__":

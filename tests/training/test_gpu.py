@@ -1,5 +1,9 @@
-"""The GPU path. `scripts/gpu` runs these."""
+"""The GPU path. `scripts/gpu` runs these.
 
+Without a GPU they are skipped, unless LACUNA_REHEARSE_GPU=1 has them rehearsed on the CPU.
+"""
+
+import os
 import warnings
 
 import pytest
@@ -11,20 +15,22 @@ from tests.training.commands import column, examples
 from tests.training.reference import plain_loop
 from training.families import FAMILIES
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+HAS_GPU = torch.cuda.is_available()
+pytestmark = pytest.mark.skipif(
+    not (HAS_GPU or os.environ.get("LACUNA_REHEARSE_GPU")), reason="needs a GPU"
+)
+FP16 = pytest.param("fp16", 2e-3, marks=pytest.mark.skipif(not HAS_GPU, reason="fp16 needs a GPU"))
 WIDE = {"model.hidden": 64, "model.heads": 2}
 """Heads of a width that flash attention takes."""
 
 
 @pytest.fixture
 def gpu(pool):
-    return pool(1, on_gpus=True)
+    return pool(1, on_gpus=HAS_GPU)
 
 
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
-@pytest.mark.parametrize(
-    ("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 2e-2), ("fp16", 2e-3)]
-)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 2e-2), FP16])
 def test_it_follows_a_plain_loop_and_resumes(new_run, gpu, zero, precision, tolerance):
     settings = {"zero": zero, "precision": precision, "steps": 6, "deterministic": True}
     run = new_run("bart", **settings).train(gpu)
@@ -52,7 +58,8 @@ def test_distilling_and_fine_tuning_are_as_on_a_cpu(commands, corpus):
     model, file = commands.model("bert", rough=False), commands.file(examples("qa", 20))
     text = {"data.input": corpus, "data.max_documents": 30, "data.seq_len": 32, "train.steps": 3}
     on_cpu = commands.distill(model, text), commands.finetune("qa", model, file)
-    commands.on_gpus, half = True, {"train.precision": "bf16"}
+    commands.on_gpus = HAS_GPU
+    half = {"train.precision": "bf16"}
     on_gpu = commands.distill(model, text | half), commands.finetune("qa", model, file, half)
     for ours, expected in zip(on_gpu, on_cpu, strict=True):
         assert column(ours, "loss") == approx(column(expected, "loss"), abs=0.1)
@@ -68,9 +75,11 @@ def watched(context, device, job):
     trainer.step(1, trainer.share(1))
     with torch.profiler.profile() as profile, warnings.catch_warnings(record=True) as waits:
         warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
+        if HAS_GPU:
+            torch.cuda.set_sync_debug_mode("warn")
         trainer.step(2, trainer.share(2))
-        torch.cuda.set_sync_debug_mode("default")
+        if HAS_GPU:
+            torch.cuda.set_sync_debug_mode("default")
     lines = [f"{w.filename}:{w.lineno}" for w in waits if "synchroniz" in str(w.message)]
     return {event.name for event in profile.events()}, lines
 
@@ -80,5 +89,7 @@ def test_a_step_uses_fused_kernels_and_waits_only_for_the_norm(new_run, gpu):
     [(operators, waits)] = gpu.call(watched, run.job)
     assert any("flash_attention" in name or "cudnn_attention" in name for name in operators)
     assert "aten::_fused_adamw_" in operators
+    if not HAS_GPU:
+        pytest.skip("only a GPU is waited for")
     ours = [line for line in waits if line.startswith(str(ROOT / "training"))]
     assert waits and len(ours) <= 1 and all("engine.py" in line for line in ours)

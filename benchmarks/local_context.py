@@ -1,4 +1,4 @@
-"""A worker's context, without Ray."""
+"""The context of a worker that runs without Ray."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass
-class Alone:
+class LocalContext:
     gpu: int | None = None
     emit: Callable[..., None] = lambda event, is_step=False: None
     broadcast: Callable[[Any], Any] = lambda value: value

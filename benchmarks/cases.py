@@ -1,0 +1,71 @@
+"""The models and batch sizes that the speed benchmark and the profile train."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from benchmarks import machine
+from pipeline.diagnostics.synthetic import write_synthetic_shards
+from pipeline.recipe.schema import Recipe
+from pipeline.resolve.defaults import load
+from pipeline.resolve.settings import Training
+from pipeline.run.folder import RunFolder
+from training.checkpoint import imported
+from training.distributed.precision import choose_precision
+from training.families import FAMILIES
+from training.models.initial import initial_weight
+
+_PRETRAINED = [name for name in FAMILIES if name != "distilbert"]
+_SMALL = [
+    *("model.layers=4", "model.hidden=256", "model.heads=4", "tokenizer.vocab_size=50000"),
+    *("data.seq_len=128", "train.batch_size=16", "train.optimizer=adamw", "model.dropout=0.1"),
+]
+_BASE = [
+    *("model.layers=12", "model.hidden=768", "model.heads=12"),
+    *("data.seq_len=512", "train.batch_size=64"),
+]
+_CPU_CASES = {
+    **{name: [f"{name}-tiny", *_SMALL] for name in _PRETRAINED},
+    # The Trainer carries no memory from one segment to the next.
+    "xlnet": ["xlnet-tiny", *_SMALL, "objective.segments=1"],
+    "gpt2-small": ["gpt2-small", "train.batch_size=2"],
+    "bert-base": ["bert-base", "train.batch_size=4"],
+    "bart-base": ["bart-base", "train.batch_size=4"],
+    "distill": ["distilbert", *_SMALL, "model.layers=2"],
+    "distilbert": ["distilbert", "data.seq_len=128", "train.batch_size=16"],
+}
+_GPU_CASES = {
+    **{name: [*_CPU_CASES[name], *_BASE] for name in _PRETRAINED},
+    "gpt2-small": ["gpt2-small", "train.batch_size=64", "train.micro_batch_size=32"],
+    "gpt2-xl": ["gpt2-xl", "train.batch_size=32", "train.micro_batch_size=4"],
+    "distilbert": ["distilbert", "train.batch_size=32"],
+}
+
+
+def available() -> dict[str, list[str]]:
+    """The recipe name and the overrides of each case for this machine's device."""
+    return _GPU_CASES if machine.device().type == "cuda" else _CPU_CASES
+
+
+@contextmanager
+def prepared(case: str, overrides: list[str]) -> Iterator[Recipe]:
+    """Yield a case's recipe, whose temporary run folder holds synthetic shards and any teacher."""
+    name, *keys = available()[case]
+    device = machine.device()
+    keys.append(f"train.precision={choose_precision('auto', device)}")
+    if device.type == "cuda":
+        keys.append("train.compile=true")  # as in any run that is long enough to be timed
+    with tempfile.TemporaryDirectory() as out:
+        recipe = load(name, [*keys, *overrides, f"out={out}"])
+        write_synthetic_shards(Training.of(recipe), RunFolder.at(out).shards)
+        yield _with_teacher(recipe) if recipe.model.family == "distilbert" else recipe
+
+
+def _with_teacher(recipe: Recipe) -> Recipe:
+    """Store a BERT of twice the layers, with random weights, as the recipe's teacher."""
+    bert = recipe.changed("model", family="bert", layers=2 * recipe.model.layers)
+    arch = Training.of(bert).architecture(Training.of(recipe).expected_vocabulary)
+    weights = {name: initial_weight(arch, name, shape, 1) for name, shape in arch.shapes().items()}
+    folder = RunFolder.at(recipe.out).teacher
+    imported.store(folder, "random", imported.Described("bert", arch), weights)
+    return recipe.model_copy(update={"imported_teacher": arch})
