@@ -1,110 +1,134 @@
-"""A few training steps for their timing, with a clock on the collectives."""
+"""Short jobs that time training steps and collectives, for `lacuna scale` and `lacuna doctor`."""
 
 import resource
+import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from training.job import TrainJob, WorkerContext
+from training.trial_events import AllReduceTimed, StepTimed, TrialsFinished
 
 _COLLECTIVES = (
-    *("all_reduce", "reduce", "broadcast", "barrier", "all_gather", "reduce_scatter"),
-    *(
-        "all_gather_into_tensor",
-        "reduce_scatter_tensor",
-        "all_gather_single",
-        "reduce_scatter_single",
-    ),
+    *("all_reduce", "reduce", "broadcast", "barrier"),
+    *("all_gather", "all_gather_into_tensor", "all_gather_single"),
+    *("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"),
 )
 
 
-class _Clock:
-    """How long collectives block this worker, which includes waiting for slower ones."""
+class CollectiveTimer:
+    """Adds up how long collectives block this worker, which includes waiting for slower ones."""
 
     def __init__(self) -> None:
-        self.seconds, self.depth = 0.0, 0
+        self.seconds = 0.0
         self.synchronizes = False
         """A GPU's share can only be seen by waiting for it, which undoes the overlap."""
+        self._depth = 0
 
     def timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         def call(*arguments: Any, **options: Any) -> Any:
             if self.synchronizes:
                 torch.cuda.synchronize()
-            began, self.depth = time.perf_counter(), self.depth + 1
+            began = time.perf_counter()
+            self._depth += 1
             result = function(*arguments, **options)
+            self._depth -= 1
             if self.synchronizes:
                 torch.cuda.synchronize()
-            self.depth -= 1
-            self.seconds += (time.perf_counter() - began) * (not self.depth)
+            if not self._depth:  # one collective may call another
+                self.seconds += time.perf_counter() - began
             return result
 
         return call
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(dist.Work, "wait", self.timed(dist.Work.wait)))
-            for name in filter(lambda name: hasattr(dist, name), _COLLECTIVES):
-                stack.enter_context(mock.patch.object(dist, name, self.timed(getattr(dist, name))))
-            yield
+
+@contextmanager
+def patch_torch_distributed(timer: CollectiveTimer) -> Iterator[None]:
+    """Put the timer around PyTorch's collectives, and around the wait for asynchronous ones.
+
+    DeepSpeed calls them directly, and offers no hook. Its own log of collectives waits for the
+    device at each one, which would change the time of the step.
+    """
+    targets = [(dist.Work, "wait"), *((dist, name) for name in _COLLECTIVES if hasattr(dist, name))]
+    originals = [(owner, name, getattr(owner, name)) for owner, name in targets]
+    for owner, name, function in originals:
+        setattr(owner, name, timer.timed(function))
+    try:
+        yield
+    finally:
+        for owner, name, function in originals:
+            setattr(owner, name, function)
 
 
 def time_steps(jobs: dict[str, TrainJob], context: WorkerContext, device: torch.device) -> None:
-    """The first worker emits each job's steps as `trial`, and then that it is `done`."""
-    clock, on_gpu = _Clock(), device.type == "cuda"
-    with clock.running():
-        from training.checkpoint import state
-        from training.data.batches import prefetch
-        from training.trainer import Trainer
-
+    """Run each named job. The first worker emits its steps, and `TrialsFinished` after the last."""
+    timer = CollectiveTimer()
+    with patch_torch_distributed(timer):
         for name, job in jobs.items():
-            trainer, steps = Trainer(job, context, device), range(1, job.train.steps + 1)
-            state.restore(trainer.engine, job, context)
-            began = time.perf_counter()
-            for step, share in zip(steps, prefetch(trainer.share, steps), strict=True):
-                fetched, clock.seconds = time.perf_counter(), 0.0
-                clock.synchronizes = on_gpu and step % 2 == 0
-                tokens = trainer.step(step, share)["tokens"]
-                trainer.anyone(context.must_leave(), False)
-                seconds = {"step_s": time.perf_counter() - began, "data_s": fetched - began}
-                timing = seconds | {"communication_s": clock.seconds, "peak_bytes": _peak(on_gpu)}
-                uses = {
-                    "for_speed": not clock.synchronizes,
-                    "for_split": clock.synchronizes == on_gpu,
-                }
+            for step in _timed_steps(name, job, context, device, timer):
                 if not context.rank:
-                    described = {"trial": name, "number": step, "zero": trainer.engine.stage}
-                    context.emit(described | timing | uses | {"tokens": tokens})
-                began = time.perf_counter()
-            del trainer
+                    context.emit(step)
     if not context.rank:
-        context.emit({"done": True})
+        context.emit(TrialsFinished())
 
 
-def _peak(on_gpu: bool) -> int:
+def _timed_steps(
+    name: str, job: TrainJob, context: WorkerContext, device: torch.device, timer: CollectiveTimer
+) -> Iterator[StepTimed]:
+    # DeepSpeed picks its device when it is imported, so that comes after joining the group.
+    from training.checkpoint import state
+    from training.data.batches import prefetch
+    from training.trainer import Trainer
+
+    trainer = Trainer(job, context, device)
+    state.restore(trainer.engine, job, context)
+    on_gpu = device.type == "cuda"
+    steps = range(1, job.train.steps + 1)
+    began = time.perf_counter()
+    for step, batch in zip(steps, prefetch(trainer.share, steps), strict=True):
+        fetched = time.perf_counter()
+        timer.seconds = 0.0
+        timer.synchronizes = on_gpu and step % 2 == 0
+        tokens = trainer.step(step, batch)["tokens"]
+        trainer.anyone(context.must_leave(), False)  # as the training loop does at each step
+        yield StepTimed(
+            trial=name,
+            step=step,
+            zero=trainer.engine.stage,
+            tokens=tokens,
+            step_s=time.perf_counter() - began,
+            data_s=fetched - began,
+            communication_s=timer.seconds,
+            peak_bytes=_peak_bytes(on_gpu),
+            measures_speed=not timer.synchronizes,
+            measures_shares=timer.synchronizes or not on_gpu,
+        )
+        began = time.perf_counter()
+
+
+def _peak_bytes(on_gpu: bool) -> int:
     if on_gpu:
         return torch.cuda.max_memory_reserved()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
 
 def time_all_reduce(context: WorkerContext, device: torch.device) -> None:
-    """Emits the bus bandwidth, as NCCL's tests define it: what each link carries."""
-    values, times = torch.zeros(1 << (26 if device.type == "cuda" else 22), device=device), []
+    """Time a large all-reduce. The first worker emits the result."""
+    values = torch.zeros(1 << (26 if device.type == "cuda" else 22), device=device)
+    times = []
     for _ in range(6):
         context.report_progress()
         dist.barrier()
         began = time.perf_counter()
         dist.all_reduce(values)
-        values[0].item()
+        values[0].item()  # waits for the device
         times.append(time.perf_counter() - began)
     carried = 2 * (context.world_size - 1) / context.world_size * values.nbytes
     if not context.rank:
-        speed = carried / sorted(times)[len(times) // 2]
-        context.emit({"done": True, "workers": context.world_size, "bytes_per_s": speed})
+        context.emit(AllReduceTimed(context.world_size, carried / statistics.median_high(times)))

@@ -6,11 +6,7 @@ from typing import Annotated
 import typer
 
 from pipeline import process
-from pipeline.cli.options import (
-    Json,
-    Overrides,
-    RecipeName,
-)
+from pipeline.cli.options import Json, Overrides, RecipeName
 
 
 def plan(
@@ -23,33 +19,34 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Give a recipe's memory, arithmetic and time, without training."""
+    from pipeline.diagnostics.plan import plan
+    from pipeline.diagnostics.plan_output import describe
     from pipeline.resolve import defaults
     from pipeline.resolve.run import preview
 
     preparation, training, run = preview(defaults.load(recipe, overrides or ()))
-    from pipeline.diagnostics import plan as planning
-
-    figures = planning.plan(preparation, training, run, device, network)
-    process.answer(json.dumps(figures) if as_json else planning.describe(figures))
+    figures = plan(preparation, training, run, device, network)
+    process.answer(json.dumps(figures) if as_json else describe(figures))
 
 
 def scale(
     recipe: RecipeName,
     overrides: Overrides = None,
     workers: Annotated[str, typer.Option(metavar="1,2,4", help="The counts to try.")] = "1,2",
-    steps: Annotated[int, typer.Option(min=2, help="Timed steps of each trial.")] = 10,
+    steps: Annotated[int, typer.Option(min=2, max=100_000, help="Timed steps of each trial.")] = 10,
     as_json: Json = False,
 ) -> None:
     """Measure strong and weak scaling."""
+    from pipeline.diagnostics.scale import measure_scaling, parse_worker_counts
+    from pipeline.diagnostics.scale_output import describe
+    from pipeline.display import Display
     from pipeline.resolve import defaults
     from pipeline.resolve.run import preview
 
+    counts = parse_worker_counts(workers)
     _, training, run = preview(defaults.load(recipe, overrides or ()))
-    from pipeline import display
-    from pipeline.diagnostics import scale as scaling
-
-    results = scaling.scale(training, run, scaling.counts(workers), steps, display.Display())
-    process.answer(json.dumps(results) if as_json else scaling.describe(results))
+    results = measure_scaling(training, run, counts, steps, Display())
+    process.answer(json.dumps(results) if as_json else describe(results))
 
 
 def doctor(
@@ -59,8 +56,8 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Check this machine, a storage and a cluster."""
-    from pipeline.diagnostics import doctor as doctoring
+    from pipeline.diagnostics.doctor import describe, raise_if_failed, run_checks
 
-    checks = doctoring.examine(overrides or [])
-    process.answer(json.dumps(checks) if as_json else doctoring.describe(checks))
-    doctoring.conclude(checks)
+    checks = run_checks(overrides or [])
+    process.answer(json.dumps(checks) if as_json else describe(checks))
+    raise_if_failed(checks)

@@ -1,4 +1,4 @@
-"""What `lacuna plan` knows of devices."""
+"""The memory and speed of the devices that `lacuna plan` knows."""
 
 import re
 import subprocess
@@ -18,7 +18,7 @@ class Device(NamedTuple):
     """The maker's dense peak in `precision`."""
     precision: str = "bf16"
     utilisation: float = 0.4
-    """An assumption, not a measurement."""
+    """The share of that peak which training is assumed to reach. It is not measured."""
 
     @property
     def kind(self) -> str:
@@ -45,23 +45,27 @@ _CORE_FLOPS = 80e9
 
 
 def find(name: str | None, workers: int, cores: int | None, wanted: str) -> Device:
-    """`wanted` is `cluster.device`."""
-    name = name.lower() if name else "cpu" if wanted == "cpu" else _own_gpu()
-    if name is None and wanted == "gpu":
+    """The device of this name, or else this machine's. `wanted` is `cluster.device`."""
+    if name:
+        name = name.lower()
+    elif wanted != "cpu":
+        name = _own_gpu()
+    if not name and wanted == "gpu":
         raise InputError(f"name the GPU to plan for, with --device: {', '.join(GPUS)}")
-    if name in (None, "cpu"):
-        each = cores or host.cores() / workers
-        return Device("cpu", host.memory() // workers, each * _CORE_FLOPS, "fp32", 0.6)
+    if not name or name == "cpu":
+        worker_cores = cores or host.cores() / workers
+        return Device("cpu", host.memory() // workers, worker_cores * _CORE_FLOPS, "fp32", 0.6)
     if name not in GPUS:
         raise InputError(f"--device {name} is unknown. These are known: cpu, {', '.join(GPUS)}.")
     return GPUS[name]
 
 
 def _own_gpu() -> str | None:
+    """This machine's GPU, by its name in `GPUS` if it has one."""
     with suppress(OSError, subprocess.SubprocessError):
         query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-        said = subprocess.run(query, capture_output=True, text=True, check=True, timeout=20).stdout
-        words = re.findall(r"[a-z0-9]+", said.lower().replace("rtx ", "rtx"))
-        known = next((word for word in words if word in GPUS), said.partition("\n")[0] or None)
+        text = subprocess.run(query, capture_output=True, text=True, check=True, timeout=20).stdout
+        words = re.findall(r"[a-z0-9]+", text.lower().replace("rtx ", "rtx"))
+        known = next((word for word in words if word in GPUS), text.partition("\n")[0] or None)
         return "a100-40" if known == "a100" and "40gb" in words else known
     return None

@@ -32,16 +32,15 @@ def _check(name: str, detail: object, status: str = "ok") -> Check:
 def versions() -> dict[str, str | None]:
     found: dict[str, str | None] = {"python": platform.python_version()}
     for name in ("lacuna", *_PACKAGES):
+        distribution = "lacuna-pretrain" if name == "lacuna" else name
         try:
-            found[name] = importlib.metadata.version(
-                "lacuna-pretrain" if name == "lacuna" else name
-            )
+            found[name] = importlib.metadata.version(distribution)
         except importlib.metadata.PackageNotFoundError:
             found[name] = None
     return found
 
 
-def examine(overrides: list[str]) -> list[Check]:
+def run_checks(overrides: list[str]) -> list[Check]:
     tree = overridden({}, overrides)
     if set(tree) - {"out", "cluster"}:
         raise InputError("doctor takes out=URL and keys of cluster, as in cluster.address=auto")
@@ -54,12 +53,14 @@ def examine(overrides: list[str]) -> list[Check]:
 
 
 def _machine() -> Iterator[Check]:
-    for name, version in (found := versions()).items():
+    found = versions()
+    for name, version in found.items():
         yield _check(name, version or "not installed", "ok" if version else "failed")
     compiler = shutil.which(os.environ.get("CXX", "g++"))
-    yield _check(
-        "compiler", compiler or "no g++, so blocks run unfused", "ok" if compiler else "warning"
-    )
+    if compiler:
+        yield _check("compiler", compiler)
+    else:
+        yield _check("compiler", "no g++, so blocks run unfused", "warning")
     yield _check("cpu", f"{host.cores()} cores, {host.memory() / 2**30:.1f} GiB")
     if found["torch"]:
         import torch
@@ -76,12 +77,14 @@ def _storage(out: str) -> Check:
     folder = storage.absolute(out)
     while storage.is_local(folder) and not storage.exists(folder):  # so as to make no folder
         folder = os.path.dirname(folder)
-    url = storage.join(folder, name := f".lacuna-doctor-{uuid.uuid4().hex}")
+    name = f".lacuna-doctor-{uuid.uuid4().hex}"
+    url = storage.join(folder, name)
     try:
         storage.write(url, "written")
         try:
             storage.create(url, b"overwritten")
-            exclusive, listed = storage.read(url, 1, 4) == b"rit", name in storage.names(folder)
+            exclusive = storage.read(url, 1, 4) == b"rit"
+            listed = name in storage.names(folder)
         finally:
             storage.remove(url)  # noqa: TID251 - it has a random name, and was written above
     except (InputError, RunError, OSError, NotImplementedError) as error:
@@ -89,48 +92,55 @@ def _storage(out: str) -> Check:
     if not (exclusive and listed):
         lack = "lists no new file" if exclusive else "cannot refuse a second writer"
         return _check("storage", f"{out} {lack}, which a run's lease needs", "warning")
-    free = (
-        f"; {shutil.disk_usage(folder).free / 2**30:,.0f} GiB free" if storage.is_local(out) else ""
-    )
-    return _check("storage", f"{out} can be written, read, listed and cleared{free}")
+    detail = f"{out} can be written, read, listed and cleared"
+    if storage.is_local(out):
+        detail += f"; {shutil.disk_usage(folder).free / 2**30:,.0f} GiB free"
+    return _check("storage", detail)
 
 
 def _cluster(settings: ClusterSettings, out: str | None) -> Iterator[Check]:
     with ray_workers.joined(settings) as ray:
         from cluster import nodes
 
-        own, lent, sound = versions(), ray_workers.storage_environment(), True
-        for node, found in nodes.on_each(versions, {}).items():
-            if isinstance(found, Exception):
-                sound = False
-                yield _check(f"node {node}", repr(found), "failed")
-            elif other := [f"{k} {v}, not {own[k]}" for k, v in found.items() if v != own[k]]:
-                yield _check(f"node {node}", "; ".join(other), "warning")
-            else:
-                yield _check(f"node {node}", ", ".join(f"{k} {v}" for k, v in found.items()))
+        node_checks = [_node(*answer) for answer in nodes.on_each(versions, {}).items()]
+        yield from node_checks
         if out:
             with preflight.marked(out) as mark:
-                answers = nodes.on_each(partial(preflight.look, storage.absolute(out), mark), lent)
+                check_access = partial(preflight.look, storage.absolute(out), mark)
+                answers = nodes.on_each(check_access, ray_workers.storage_environment())
             for node, error in answers.items():
                 yield _check(f"storage from {node}", error or out, "failed" if error else "ok")
         present = nodes.Nodes.now()
-        if "GPU" in nodes.least_resources(settings, present):
+        if settings.workers > 1:
+            count = settings.workers
+        elif "GPU" in nodes.least_resources(settings, present):
             count = present.total("GPU")
         else:
             count = sum("CPU" in node for node in present.resources)
-        count = settings.workers if settings.workers > 1 else count
-        if sound and count > 1:
+        if count > 1 and all(check["status"] != "failed" for check in node_checks):
             yield _bandwidth(settings.model_copy(update={"workers": count}), ray)
+
+
+def _node(node: str, found: dict[str, str | None] | Exception) -> Check:
+    """Compare the versions on a node with those here."""
+    if isinstance(found, Exception):
+        return _check(f"node {node}", repr(found), "failed")
+    own = versions()
+    differing = [name for name in found if found[name] != own[name]]
+    if differing:
+        details = (f"{name} {found[name]}, not {own[name]}" for name in differing)
+        return _check(f"node {node}", "; ".join(details), "warning")
+    return _check(f"node {node}", ", ".join(f"{name} {found[name]}" for name in found))
 
 
 def _bandwidth(settings: ClusterSettings, ray: Any) -> Check:
     try:
-        [result] = ray_workers.errand(worker.time_all_reduce, settings, ".", ray)
+        [timed] = ray_workers.errand(worker.time_all_reduce, settings, ".", ray)
     except RunError as error:
         return _check("all-reduce", error, "failed")
-    speed = 8 * result["bytes_per_s"] / 1e9
+    speed = 8 * timed.bytes_per_s / 1e9
     return _check(
-        "all-reduce", f"{speed:.1f} Gbit/s on each link, among {result['workers']} workers"
+        "all-reduce", f"{speed:.1f} Gbit/s on each link, among {timed.world_size} workers"
     )
 
 
@@ -138,6 +148,7 @@ def describe(checks: list[Check]) -> str:
     return columns([[check["status"], check["check"], check["detail"]] for check in checks])
 
 
-def conclude(checks: list[Check]) -> None:
-    if failed := [check["check"] for check in checks if check["status"] == "failed"]:
+def raise_if_failed(checks: list[Check]) -> None:
+    failed = [check["check"] for check in checks if check["status"] == "failed"]
+    if failed:
         raise RunError(f"these checks failed: {', '.join(failed)}")

@@ -1,5 +1,7 @@
-"""`lacuna scale`: the same training step on several worker counts."""
+"""`lacuna scale`: times the same training step on several worker counts."""
 
+import math
+import re
 import statistics
 from dataclasses import replace
 from functools import partial
@@ -9,146 +11,119 @@ from cluster.settings import ClusterSettings
 from data_prep import host
 from data_prep.errors import InputError
 from data_prep.io import ownership, storage
-from data_prep.shards.manifest import FOLDER as SHARDS
-from data_prep.shards.manifest import Manifest
-from pipeline.diagnostics.synthetic import write_synthetic_shards
-from pipeline.display import Display, columns
+from data_prep.shards import manifest
+from pipeline.diagnostics import scale_output, synthetic
+from pipeline.diagnostics.scale_output import Result
+from pipeline.display import Display
 from pipeline.launch import capacity, preflight, ray_workers
-from pipeline.report import charts
-from pipeline.report.charts import Chart, Line
 from pipeline.resolve.settings import Training
 from pipeline.run import log
 from pipeline.run.folder import RunFolder
 from training import worker
 from training.job import TrainJob
+from training.trial_events import StepTimed
 
 WARM_UP = 2
-_FIGURES = ownership.File(lambda url: b'"efficiency"' in storage.read(url), has_receipt=True)
-_PLOT = ownership.File(lambda url: b"<!-- Tokens a second -->" in storage.read(url), True)
-Result = dict[str, Any]
+MOST_WORKERS = 100_000
 
 
-def counts(text: str) -> list[int]:
+def parse_worker_counts(text: str) -> list[int]:
     words = [word.strip() for word in text.split(",")]
-    if not all(word.isdecimal() and int(word) for word in words):
-        raise InputError(f"--workers {text} should be counts from 1, as in 1,2,4")
+    if not all(re.fullmatch(r"\d{1,9}", word) and 1 <= int(word) <= MOST_WORKERS for word in words):
+        raise InputError(
+            f"--workers {text[:60]} should be counts from 1 to {MOST_WORKERS:,}, as in 1,2,4"
+        )
     return sorted(set(map(int, words)))
 
 
-def scale(
+def measure_scaling(
     training: Training, run: RunFolder, workers: list[int], steps: int, display: Display
 ) -> list[Result]:
     """Weak scaling keeps each worker's batch, and strong scaling the global one."""
     if training.teacher or training.task.name:
         raise InputError("scale times pretraining. Give it a recipe without a teacher or a task.")
-    each = -(-training.train.batch_size // training.cluster.workers)
-    most = training.cluster.model_copy(update={"workers": workers[-1], "min_workers": None})
-    training = replace(training, cluster=capacity.placement(most))
+    worker_batch_size = math.ceil(training.train.batch_size / training.cluster.workers)
+    largest = training.cluster.model_copy(update={"workers": workers[-1], "min_workers": None})
+    training = replace(training, cluster=capacity.placement(largest))
     capacity.check(training)
     folder = RunFolder.at(run.show(run.scaling))
-    figures, plot = folder / "scaling.json", folder / "scaling.svg"
-    if storage.kind(run.url) == "file" or storage.kind(folder.url) == "file":
-        raise ownership.ForeignError(folder.url)
-    SHARDS.check(folder.shards)
-    if folder.has_shards and Manifest.load(folder.shards).tokens:  # synthetic ones count none
-        raise ownership.ForeignError(folder.shards)
-    _FIGURES.check(figures)
-    _PLOT.check(plot)
-    if not most.address and training.cluster.device == "cpu" and workers[-1] > host.cores():
+    for url in (run.url, folder.url):
+        if storage.kind(url) == "file":
+            raise ownership.ForeignError(url)
+    synthetic.check_folder(folder.shards)
+    scale_output.check(folder.url)
+    if not largest.address and training.cluster.device == "cpu" and workers[-1] > host.cores():
         display.note(f"{workers[-1]} workers will share {host.cores()} cores, which limits them.")
 
     results: list[Result] = []
     with log.silenced(), ray_workers.joined(training.cluster) as ray:
-        if most.address:
+        if largest.address:
             preflight.check_nodes(training, folder)
         preflight.announce(display)
         cluster = _with_fixed_cores(training.cluster)
         try:
-            manifest = write_synthetic_shards(training, folder.shards)
-            job = replace(training.job(folder, manifest), init=None)  # any weights take as long
+            job = training.job(folder, synthetic.write_synthetic_shards(training, folder.shards))
             for count in workers:
-                display.note(f"Timing {count} worker{'s' * (count > 1)}.")
-                batches = {"weak": each * count, "strong": training.train.batch_size}
-                jobs = {str(size): trial_job(job, size, steps) for size in batches.values()}
+                display.note("Timing 1 worker." if count == 1 else f"Timing {count} workers.")
+                batch_sizes = worker_batch_size * count, training.train.batch_size
+                jobs = {str(size): trial_job(job, size, steps) for size in batch_sizes}
                 settings = cluster.model_copy(update={"workers": count})
                 events = ray_workers.errand(
                     partial(worker.time_steps, jobs), settings, folder.url, ray
                 )
-                weak, strong = (summary(events, size) for size in batches.values())
+                weak, strong = (summary(events, size) for size in batch_sizes)
                 results.append({"workers": count, **weak, "strong": strong})
         finally:
-            SHARDS.remove(folder.shards)
+            manifest.FOLDER.remove(folder.shards)
     for result in results:
         ratio = result["workers"] / workers[0]
         for own, first in ((result, results[0]), (result["strong"], results[0]["strong"])):
             own["efficiency"] = round(own["tokens_per_s"] / first["tokens_per_s"] / ratio, 4)
-    _FIGURES.write_json(figures, results)
-    _PLOT.write(plot, _plot(results))
+    scale_output.write(folder.url, results)
     display.note(f"The figures and their plot are in {folder.shown}.")
     return results
 
 
 def _with_fixed_cores(cluster: ClusterSettings) -> ClusterSettings:
-    """Fewer workers must not get more cores each."""
+    """Fix the cores of a CPU worker, so that fewer workers do not get more cores each."""
     from cluster.nodes import Nodes, least_resources
 
-    if cluster.cores or "GPU" in least_resources(cluster, nodes := Nodes.now()):
+    if cluster.cores:
+        return cluster
+    nodes = Nodes.now()
+    if "GPU" in least_resources(cluster, nodes):
         return cluster
     return cluster.model_copy(update={"cores": nodes.most_cores(cluster.workers)})
 
 
 def trial_job(job: TrainJob, batch_size: int, steps: int) -> TrainJob:
+    """The job for a few timed steps. It starts from random weights, since any take as long."""
     changes = {"batch_size": batch_size, "steps": WARM_UP + steps}
     return replace(job, train=job.train.model_copy(update=changes), init=None)
 
 
-def summary(events: list[dict[str, Any]], batch_size: int) -> Result:
-    steps = [e for e in events if e.get("trial") == str(batch_size) and e["number"] > WARM_UP]
-    timed, split = ([step for step in steps if step[use]] for use in ("for_speed", "for_split"))
-    whole = sum(step["step_s"] for step in split)
-    shares = {
-        name: sum(s[f"{name}_s"] for s in split) / whole for name in ("communication", "data")
-    }
+def timed_steps(events: list[Any]) -> list[StepTimed]:
+    """The steps that follow the warm-up."""
+    return [event for event in events if isinstance(event, StepTimed) and event.step > WARM_UP]
+
+
+def summary(events: list[Any], batch_size: int) -> Result:
+    """The speed of the trial that is named after its batch size, and where its time goes."""
+    steps = [step for step in timed_steps(events) if step.trial == str(batch_size)]
+    for_speed = [step for step in steps if step.measures_speed]
+    for_shares = [step for step in steps if step.measures_shares]
+    seconds = sum(step.step_s for step in for_shares)
+    communication = sum(step.communication_s for step in for_shares) / seconds
+    data = sum(step.data_s for step in for_shares) / seconds
     return {
-        "tokens_per_s": round(statistics.median(s["tokens"] / s["step_s"] for s in timed), 1),
+        "tokens_per_s": round(statistics.median(s.tokens / s.step_s for s in for_speed), 1),
         "batch_size": batch_size,
-        "zero": steps[0]["zero"],
-        "step_s": round(statistics.median(step["step_s"] for step in timed), 5),
+        "zero": steps[0].zero,
+        "step_s": round(statistics.median(step.step_s for step in for_speed), 5),
         "shares": {
-            k: round(v, 4) for k, v in ({"compute": 1 - sum(shares.values())} | shares).items()
+            "compute": round(1 - communication - data, 4),
+            "communication": round(communication, 4),
+            "data": round(data, 4),
         },
-        "peak_bytes": steps[-1]["peak_bytes"],
+        "peak_bytes": steps[-1].peak_bytes,
     }
-
-
-def _kinds(results: list[Result]) -> dict[str, list[Result]]:
-    return {"weak": results, "strong": [r["strong"] | {"workers": r["workers"]} for r in results]}
-
-
-def _plot(results: list[Result]) -> bytes:
-    def lines(key: str) -> list[Line]:
-        return [
-            Line(kind, [(r["workers"], r[key]) for r in found], colour, "o-")
-            for colour, (kind, found) in enumerate(_kinds(results).items())
-        ]
-
-    each = results[0]["tokens_per_s"] / results[0]["workers"]
-    ideal = Line("ideal", [(r["workers"], each * r["workers"]) for r in results], 7, "--")
-    return charts.svg(
-        Chart("Tokens a second", [*lines("tokens_per_s"), ideal], "Workers"),
-        Chart("Efficiency", lines("efficiency"), "Workers", percent=True),
-    )
-
-
-def describe(results: list[Result]) -> str:
-    names = ["Scaling", "Workers", "ZeRO", "Batch", "Tokens/s", "Efficiency", "Step (s)"]
-    rows = [
-        [
-            *(kind, str(r["workers"]), str(r["zero"]), str(r["batch_size"])),
-            *(f"{r['tokens_per_s']:,.0f}", f"{r['efficiency']:.0%}", f"{r['step_s']:.3f}"),
-            *(f"{share:.1%}" for share in r["shares"].values()),
-        ]
-        for kind, found in _kinds(results).items()
-        for r in found
-    ]
-    return columns([[*names, "Compute", "Communication", "Data"], *rows])

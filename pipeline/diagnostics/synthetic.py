@@ -1,23 +1,38 @@
 """Shards without a corpus, for measuring speed."""
 
+import re
 from functools import partial
 
 import numpy as np
 
 from data_prep import seeds
+from data_prep.io import ownership, storage
 from data_prep.objectives import online
 from data_prep.objectives.base import Vocabulary, Window
-from data_prep.shards.manifest import FOLDER, Manifest
+from data_prep.shards.manifest import FOLDER, NAME, Manifest
 from data_prep.shards.tars import write_shard
 from pipeline.resolve.settings import Training
 
+_SHARD = "train-0.tar"
+
+
+def check_folder(folder: str) -> None:
+    """Raise if the folder holds the user's files or real shards, even half-made ones."""
+    FOLDER.check(folder)
+    for path in storage.walk(folder):
+        if re.fullmatch(FOLDER.paths, path) and path not in (NAME, _SHARD):
+            raise ownership.ForeignError(storage.join(folder, path))
+    if storage.exists(storage.join(folder, NAME)) and Manifest.load(folder).documents:
+        raise ownership.ForeignError(folder)
+
 
 def write_synthetic_shards(training: Training, folder: str) -> Manifest:
-    """Tokens with Zipf's frequencies, in sentences of 25, under the recipe's own noise."""
-    tags = (3,) * len(training.objective.tags)
+    """Write tokens with Zipf's frequencies, in sentences of 25, under the recipe's own noise."""
+    objective = training.objective
+    tags = (3,) * len(objective.tags)
     vocabulary = Vocabulary(training.expected_vocabulary.size, (0, 1, 2, 3, 4), 2, 0, 1, 3, 4, tags)
-    objective, seq_len, rng = training.objective, training.seq_len, seeds.generator("benchmark")
-    length, _ = objective.window(seq_len)
+    rng = seeds.generator("benchmark")
+    length, _ = objective.window(training.seq_len)
 
     def window() -> Window:
         tokens = 4 + np.exp(rng.uniform(0, np.log(vocabulary.size - 4), length)).astype(np.int32)
@@ -26,13 +41,14 @@ def write_synthetic_shards(training: Training, folder: str) -> Manifest:
     count = min(64 * training.train.batch_size, 4096)
     windows = (window()._replace(other=window()) for _ in range(count))
     if objective.online:
-        rows, widths = map(online.to_row, windows), online.widths(objective, seq_len)
+        rows = map(online.to_row, windows)
+        widths = online.widths(objective, training.seq_len)
     else:
-        noise = partial(objective.row, vocabulary=vocabulary, rng=rng)
-        rows, widths = map(noise, windows), objective.widths(seq_len)
+        rows = map(partial(objective.row, vocabulary=vocabulary, rng=rng), windows)
+        widths = objective.widths(training.seq_len)
     FOLDER.begin(folder)
-    shard = write_shard(folder, "train-0.tar", rows, widths, vocabulary.size)
+    shard = write_shard(folder, _SHARD, rows, widths, vocabulary.size)
     splits = {"train": {"rows": count}, "valid": {"rows": 0}}
-    manifest = Manifest(0, 0, splits, "none", [], seq_len, vocabulary, [[shard]], [])
+    manifest = Manifest(0, 0, splits, "none", [], training.seq_len, vocabulary, [[shard]], [])
     manifest.save(folder)
     return manifest

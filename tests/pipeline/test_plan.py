@@ -10,7 +10,8 @@ from pytest import approx
 from torch.utils.flop_counter import FlopCounterMode
 
 from data_prep.errors import InputError
-from pipeline.diagnostics.plan import describe, plan
+from pipeline.diagnostics.plan import plan
+from pipeline.diagnostics.plan_output import describe
 from pipeline.resolve.defaults import load
 from pipeline.resolve.run import preview
 from pipeline.resolve.settings import Training
