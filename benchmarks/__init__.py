@@ -1,1 +1,1 @@
-"""Speed and memory, each as a ratio beside a peer in one run."""
+"""Benchmarks of speed and memory. Each measures Lacuna and a peer in the same run."""

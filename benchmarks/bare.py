@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 
-def work(given: dict[str, Any]) -> None:
+def work(config: dict[str, Any]) -> None:
     import deepspeed
     import deepspeed.comm.torch
     import torch
-    import transformers as hf
+    import transformers
 
     # Else it would spend 40 s on building an op that only inference uses.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
     shape = {"n_layer": 2, "n_embd": 128, "n_head": 4, "n_positions": 512, "vocab_size": 8000}
-    model = hf.GPT2LMHeadModel(hf.GPT2Config(**shape, use_cache=False))
-    if given["compile"]:
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape, use_cache=False))
+    if config["compile"]:
         model.compile()
     engine, *_ = deepspeed.initialize(
         model=model,
@@ -26,7 +26,7 @@ def work(given: dict[str, Any]) -> None:
     ids = torch.randint(8000, (16, 128))
     engine.backward(engine(ids, labels=ids).loss)
     engine.step()
-    Path(given["mark"]).write_text("stepped")
+    Path(config["mark"]).write_text("stepped")
 
 
 def main() -> None:

@@ -1,16 +1,16 @@
 """How long a save stalls training, beside DeepSpeed's own; and how soon a resumed run has a batch.
 
-Run it as `python -m benchmarks.checkpoints URL [RECIPE]`, where `URL` is a remote folder to use
-and remove.
+Run it as `python -m benchmarks.checkpoints URL [RECIPE]`, where `URL` is a remote folder. It
+writes to a new folder below that, and removes it.
 """
 
 import argparse
 import json
-import os
 import resource
 import statistics
 import tempfile
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -36,13 +36,15 @@ def _seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
-def _peak() -> int:
+def _peak_mb() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
 
 
-def finding_a_batch(recipe: Recipe) -> dict[str, float]:
-    folder = f"{recipe.out}/shards"
-    manifest, size = Manifest.load(folder), recipe.train.batch_size
+def time_first_batch(recipe: Recipe) -> dict[str, float]:
+    """How long a new worker takes to read its batch, early and late in a run."""
+    folder = RunFolder.at(recipe.out).shards
+    manifest = Manifest.load(folder)
+    size = recipe.train.batch_size
 
     def fetch(step: int) -> None:
         rows = Rows(folder, manifest, recipe.objective, recipe.seed)  # as a new worker has it
@@ -54,22 +56,24 @@ def finding_a_batch(recipe: Recipe) -> dict[str, float]:
     return {"step_10_ms": round(early, 2), "step_100000_ms": round(late, 2)}
 
 
-def saving(recipe: Recipe, url: str) -> dict[str, float]:
-    context, run = LocalContext(), RunFolder.at(recipe.out)
-    job = Training.of(recipe).job(run, Manifest.load(run.shards))
+def time_saving(recipe: Recipe, url: str) -> dict[str, float]:
+    context = LocalContext()
+    run = RunFolder.at(recipe.out)
+    job = replace(Training.of(recipe).job(run, Manifest.load(run.shards)), checkpoints=url)
     with joined(context) as device:
         from training.checkpoint import state
         from training.checkpoint.saver import Saver
         from training.trainer import Trainer
 
-        trainer = Trainer(job := replace(job, checkpoints=url), context, device)
+        trainer = Trainer(job, context, device)
         state.restore(trainer.engine, job, context)
-        before = _peak()
+        before = _peak_mb()
 
-        def ours(step: int) -> tuple[float, float]:
+        def ours() -> tuple[float, float]:
+            """The seconds for which training stalls, and those until the file is stored."""
             began = time.perf_counter()
             with Saver(trainer.engine, job, context) as saver:
-                stall = _seconds(partial(saver.save, state.Progress(step)))
+                stall = _seconds(partial(saver.save, state.Progress(1)))
             return stall, time.perf_counter() - began
 
         def theirs() -> None:
@@ -78,8 +82,9 @@ def saving(recipe: Recipe, url: str) -> dict[str, float]:
                 fs, path = storage.resolve(url)
                 fs.put(folder, f"{path}/deepspeed", recursive=True)
 
-        first, grown = ours(1), _peak() - before
-        pairs = [(_seconds(theirs), ours(1) if turn else first) for turn in range(_REPEATS)]
+        first = ours()
+        grown = _peak_mb() - before
+        pairs = [(_seconds(theirs), ours() if turn else first) for turn in range(_REPEATS)]
     ratios = [stall / peer for peer, (stall, _) in pairs]
     return {
         "stall_s": round(statistics.median(stall for _, (stall, _) in pairs), 2),
@@ -96,14 +101,15 @@ def main() -> None:
     parser.add_argument("url")
     parser.add_argument("recipe", nargs="?", default="gpt2-small")
     arguments = parser.parse_args()
-    url = storage.join(arguments.url, f"benchmark-{os.getpid()}")
+    url = storage.join(arguments.url, f"benchmark-{uuid.uuid4().hex}")
     with tempfile.TemporaryDirectory() as out:
         recipe = load(arguments.recipe, [f"out={out}", "train.batch_size=32"])
-        write_synthetic_shards(Training.of(recipe), f"{recipe.out}/shards")
+        write_synthetic_shards(Training.of(recipe), RunFolder.at(out).shards)
         try:
-            print(json.dumps(finding_a_batch(recipe) | saving(recipe, url)))
+            print(json.dumps(time_first_batch(recipe) | time_saving(recipe, url)))
         finally:
-            storage.remove(url)
+            for path in storage.walk(url):
+                storage.remove(storage.join(url, path))
 
 
 if __name__ == "__main__":

@@ -20,9 +20,10 @@ def _padded(sequences: Sequence[Any], fill: int) -> Tensor:
 def peer_batch(
     kind: str, objective: Objective, vocabulary: Vocabulary, rows: Sequence[Row]
 ) -> dict[str, Tensor]:
-    """For the class of this `model_type`. A GPT's labels are its ids, which it shifts itself."""
+    """A batch for the class whose `model_type` is `kind`. A GPT shifts its own labels."""
     inputs, targets = zip(*map(objective.input_and_target, rows), strict=True)
-    ids, labels = _padded(inputs, vocabulary.pad or 0), _padded(targets, IGNORED)
+    ids = _padded(inputs, vocabulary.pad or 0)
+    labels = _padded(targets, IGNORED)
     mask = _padded([np.ones_like(sequence) for sequence in inputs], 0)
     if "gpt" in kind:
         return {"input_ids": ids, "labels": ids.masked_fill(mask == 0, IGNORED)}
@@ -31,9 +32,8 @@ def peer_batch(
         return batch | permuted(batch, [row["order"].tolist() for row in rows], vocabulary)
     if objective.pairs:
         firsts = [row["original"].tolist().index(vocabulary.eos) + 1 for row in rows]
-        batch["token_type_ids"] = (
-            torch.arange(ids.shape[1]) >= torch.tensor(firsts)[:, None]
-        ).long()
+        in_second = torch.arange(ids.shape[1]) >= torch.tensor(firsts)[:, None]
+        batch["token_type_ids"] = in_second.long()
         name = "next_sentence_label" if kind == "bert" else "sentence_order_label"
         batch[name] = torch.tensor([int(row["label"][0]) for row in rows])
     return batch
@@ -49,10 +49,11 @@ def permuted(
     mapping = torch.zeros(rows, max(1, *map(len, orders)), length)
     labels = torch.full(mapping.shape[:2], IGNORED)
     for row, order in enumerate(orders):
-        for turn, context in enumerate(order):
-            hidden[row, :, context] = 1
-            hidden[row, order[turn + 1 :], context] = 0
-            mapping[row, turn, context], labels[row, turn] = 1, ids[row, context]
+        for turn, position in enumerate(order):
+            hidden[row, :, position] = 1
+            hidden[row, order[turn + 1 :], position] = 0
+            mapping[row, turn, position] = 1
+            labels[row, turn] = ids[row, position]
     ends = (ids == vocabulary.eos).long()
     return {
         "attention_mask": batch["attention_mask"].float(),
@@ -69,7 +70,8 @@ def distillation_losses(
     """The soft, hard and cosine loss, in the plain way. `labels` stand where they are predicted."""
     inputs = dict(batch)
     labels = inputs.pop("labels")
-    real, last = labels != IGNORED, "hidden_states"
+    real = labels != IGNORED
+    last = "hidden_states"
     if student.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = student.prepare_decoder_input_ids_from_labels(labels)
         last = "decoder_hidden_states"

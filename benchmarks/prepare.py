@@ -6,6 +6,7 @@ that size. The peers need `pip install '.[benchmarks]'`.
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,6 @@ from pathlib import Path
 
 import psutil
 
-from data_prep.io import storage
 from data_prep.objectives.causal import NextToken
 from data_prep.readers.sources import find_sources
 from data_prep.settings import DataSettings, TokenizerSettings
@@ -30,14 +30,15 @@ _ROOT = Path(__file__).parent.parent
 
 
 def write_corpus(source: str, folder: Path, megabytes: int) -> int:
-    """Ten files of equal size. Returns the bytes of text."""
+    """Write ten files of equal size. Returns the bytes of text."""
     data = DataSettings.model_validate({"input": source})
     texts = cycle([t for file in find_sources(data, "out", print) for t in file.documents(data)])
     total = 0
     for number in range(_FILES):
         with open(folder / f"{number}.jsonl", "w", encoding="utf-8") as file:
             while total < (number + 1) * megabytes * 10**6 // _FILES:
-                total += len((text := f"{total} {next(texts)}").encode())  # each is distinct
+                text = f"{total} {next(texts)}"  # each is distinct
+                total += len(text.encode())
                 print(json.dumps({"text": text}, ensure_ascii=False), file=file)
     return total
 
@@ -50,9 +51,10 @@ def write_tokenizer(source: str, folder: Path, algorithm: str) -> None:
 
 
 def measure(command: list[str]) -> tuple[float, int, str]:
-    """Its seconds from start to exit, the peak of its processes' summed memory, and its output."""
+    """Run a command. Returns its seconds, its processes' peak summed megabytes, and its output."""
     with tempfile.TemporaryFile("w+") as errors:
-        began, peak = time.perf_counter(), 0
+        began = time.perf_counter()
+        peak = 0
         process = psutil.Popen(command, cwd=_ROOT, stdout=subprocess.PIPE, stderr=errors, text=True)
         while True:
             with suppress(subprocess.TimeoutExpired):
@@ -69,12 +71,15 @@ def measure(command: list[str]) -> tuple[float, int, str]:
 
 class Bench:
     def __init__(self, source: str, folder: Path, megabytes: int, processes: int) -> None:
-        self._source, self._folder, self._processes = source, folder, processes
+        self._source = source
+        self._folder = folder
+        self._processes = processes
         (folder / "corpus").mkdir()
         self.megabytes = write_corpus(source, folder / "corpus", megabytes) / 1e6
 
     def _tokenizer(self, algorithm: str) -> Path:
-        if not (folder := self._folder / algorithm).exists():
+        folder = self._folder / algorithm
+        if not folder.exists():
             write_tokenizer(self._source, folder, algorithm)
         return folder
 
@@ -85,20 +90,21 @@ class Bench:
         seconds, peak, _ = measure(
             [sys.executable, "lacuna.py", "prepare", RECIPES[family], *words]
         )
-        storage.remove(f"{self._folder}/out")
+        shutil.rmtree(self._folder / "out", ignore_errors=True)
         return seconds, peak
 
     def peer(self, name: str, algorithm: str) -> float:
-        """Its seconds without its imports, which ours are counted with."""
+        """A peer's seconds, without its imports. Lacuna's include them."""
         words = [name, self._folder / "corpus", self._tokenizer(algorithm), self._folder / "out"]
         command = [sys.executable, "-m", "benchmarks.prepare_peers", *words, self._processes]
         output = measure(list(map(str, command)))[2]
-        storage.remove(f"{self._folder}/out")
+        shutil.rmtree(self._folder / "out", ignore_errors=True)
         return float(output.split()[-1])
 
     def beside_peers(self, algorithm: str, peers: list[str]) -> dict[str, float]:
         """Megabytes a second. The machine drifts, so SentencePiece is timed around each side."""
-        raw, figures = [self.peer("sentencepiece", algorithm)], {}
+        raw = [self.peer("sentencepiece", algorithm)]
+        figures = {}
         for name in (*RECIPES, *peers):
             took = self.peer(name, algorithm) if name in peers else self.ours(name, algorithm)[0]
             raw.append(self.peer("sentencepiece", algorithm))
@@ -127,7 +133,8 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--peers", default="datatrove,datasets")
     arguments = parser.parse_intermixed_args()
-    if unknown := set(arguments.cases) - set(CASES):
+    unknown = set(arguments.cases) - set(CASES)
+    if unknown:
         parser.error(f"no such case: {', '.join(unknown)}")
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(arguments.corpus, Path(folder), arguments.mb, arguments.processes)

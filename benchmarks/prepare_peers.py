@@ -18,7 +18,8 @@ def _model(tokenizer: str) -> Any:
 
 def _encoding_seconds(tokenizer: str, file: Path) -> float:
     texts = [json.loads(line)["text"] for line in file.read_bytes().splitlines()]
-    model, began = _model(tokenizer), time.perf_counter()
+    model = _model(tokenizer)
+    began = time.perf_counter()
     for text in texts:
         model.encode(text, return_type="numpy")
     return time.perf_counter() - began
@@ -45,10 +46,11 @@ def datatrove(corpus: str, tokenizer: str, out: str, processes: int) -> float:
 
 
 def datasets(corpus: str, tokenizer: str, out: str, processes: int) -> float:
-    """With SentencePiece, which is its faster choice."""
+    """`datasets.map` with SentencePiece, which is faster there than `tokenizers`."""
     import datasets
 
-    model, began = _model(tokenizer), time.perf_counter()
+    model = _model(tokenizer)
+    began = time.perf_counter()
 
     def encode(batch: dict[str, Any]) -> dict[str, Any]:
         return {"ids": [model.encode(text, return_type="numpy") for text in batch["text"]]}

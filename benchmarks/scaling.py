@@ -33,6 +33,7 @@ from pipeline.run import log
 from pipeline.run.folder import RunFolder
 from training import worker
 from training.job import TrainJob
+from training.trial_events import StepTimed
 
 Figures = dict[str, Any]
 
@@ -50,10 +51,11 @@ _SIZES = {
     "bart, 53M": ["bart-tiny", *_SCALED, "model.layers=6", "train.batch_size=8"],
     "gpt2, 124M": ["gpt2-small", "train.batch_size=4"],
 }
-_EACH, _STEPS = 32, 3
-"""Sequences for each worker, and timed steps."""
-_SHORT = 8
-"""Ray's cost for each step would show most in short ones."""
+_STEPS = 3
+_ROWS = 32
+"""Sequences for each worker."""
+_FEW_ROWS = 8
+"""Ray's cost for each step would show most in short steps."""
 
 
 def _recipe(out: str, name: str, *words: str) -> Recipe:
@@ -62,31 +64,32 @@ def _recipe(out: str, name: str, *words: str) -> Recipe:
 
 def _job(recipe: Recipe, steps: int) -> TrainJob:
     run = RunFolder.at(recipe.out)
-    manifest = Manifest.load(run.shards) if run.has_shards else None
-    job = Training.of(recipe).job(
-        run, manifest or write_synthetic_shards(Training.of(recipe), run.shards)
-    )
+    if not run.has_shards:
+        write_synthetic_shards(Training.of(recipe), run.shards)
+    job = Training.of(recipe).job(run, Manifest.load(run.shards))
     return scale.trial_job(job, recipe.train.batch_size, steps)
 
 
-def _trial(recipe: Recipe, steps: int, ray: Any, work: Any = worker.time_steps) -> Figures:
-    size = recipe.train.batch_size
-    timed = partial(work, {str(size): _job(recipe, steps)})
-    events = ray_workers.errand(timed, recipe.cluster, recipe.out, ray)
-    return scale.summary(events, size) | {"events": events}
+def _events(recipe: Recipe, steps: int, ray: Any, work: Any = worker.time_steps) -> list[Any]:
+    jobs = {str(recipe.train.batch_size): _job(recipe, steps)}
+    return ray_workers.errand(partial(work, jobs), recipe.cluster, recipe.out, ray)
 
 
-def _scaled(out: str, workers: int, zero: int, each: int = _EACH) -> Recipe:
+def _trial(recipe: Recipe, steps: int, ray: Any) -> Figures:
+    return scale.summary(_events(recipe, steps, ray), recipe.train.batch_size)
+
+
+def _scaled(out: str, workers: int, zero: int, rows: int = _ROWS) -> Recipe:
     split = (
         f"cluster.workers={workers}",
-        f"train.batch_size={each * workers}",
+        f"train.batch_size={rows * workers}",
         f"train.zero={zero}",
     )
     return _recipe(out, "gpt2-tiny", *_SCALED, *split)
 
 
 def efficiency(out: str, ray: Any) -> Iterator[Figures]:
-    """The lone worker is timed before and after, since the machine's speed drifts."""
+    """Time two workers at each stage, and one before and after, since a machine's speed drifts."""
     before = _trial(_scaled(out, 1, 2), _STEPS, ray)["tokens_per_s"]
     pairs = {zero: _trial(_scaled(out, 2, zero), _STEPS, ray) for zero in (1, 2, 3)}
     after = _trial(_scaled(out, 1, 2), _STEPS, ray)["tokens_per_s"]
@@ -95,55 +98,67 @@ def efficiency(out: str, ray: Any) -> Iterator[Figures]:
         yield {"zero": zero, "efficiency": ratio, "alone": [before, after], **pair["shares"]}
 
 
-def _with_ray_s_time(jobs: dict[str, TrainJob], context: Any) -> None:
-    """Also emits, at each step, the CPU time of the driver and of Ray's own processes so far."""
-    emit, driver = context.emit, psutil.Process().parents()[1]
+def _time_steps_and_ray(jobs: dict[str, TrainJob], context: Any) -> None:
+    """Before each step's event, emit the clock and the CPU seconds of Ray and the driver so far."""
+    emit = context.emit
+    driver = psutil.Process().parents()[1]
     others = [p for p in (driver, *driver.children(True)) if "TrainWorker" not in str(p.cmdline())]
 
-    def counting(event: Figures) -> None:
-        seconds = 0.0
-        for process in others:
-            with suppress(psutil.Error):
-                seconds += sum(process.cpu_times()[:2])
-        emit(event | {"others_s": seconds, "at": time.perf_counter()})
+    def emit_with_times(event: Any) -> None:
+        if isinstance(event, StepTimed) and event.step > scale.WARM_UP:
+            cpu_s = 0.0
+            for process in others:
+                with suppress(psutil.Error):
+                    cpu_s += sum(process.cpu_times()[:2])
+            emit((time.perf_counter(), cpu_s))
+        emit(event)
 
-    context.emit = counting
+    context.emit = emit_with_times
     worker.time_steps(jobs, context)
 
 
 def overhead(out: str, ray: Any) -> Iterator[Figures]:
-    """Ray, torchrun, torchrun, Ray."""
-    recipe, times = _scaled(out, 2, 2, _SHORT), {"ray": [], "torchrun": []}  # type: ignore[var-annotated]
+    """Time the same steps under Ray, `torchrun`, `torchrun` and Ray, which cancels a drift."""
+    recipe = _scaled(out, 2, 2, _FEW_ROWS)
+    times: dict[str, list[float]] = {"ray": [], "torchrun": []}
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--master-addr=127.0.0.1", "-m", "benchmarks.scaling", f"--torchrun={out}"]
     for side in ("ray", "torchrun", "torchrun", "ray"):
         if side == "ray":
-            events = ours = _trial(recipe, 2 * _STEPS, ray, _with_ray_s_time)["events"][:-1]
+            events = _events(recipe, 2 * _STEPS, ray, _time_steps_and_ray)
+            times[side] += [step.step_s for step in scale.timed_steps(events)]
         else:
             environment = os.environ | ALLOCATOR | ray[0] | {"OMP_NUM_THREADS": "1"}
             subprocess.run(command, env=environment, check=True)
-            events = json.loads(Path(out, "events.json").read_text())[:-1]
-        times[side] += [event["step_s"] for event in events[scale.WARM_UP :]]
+            times[side] += json.loads(Path(out, "times.json").read_text())
     medians = {side: round(statistics.median(found), 3) for side, found in times.items()}
-    used, passed = (ours[-1][key] - ours[scale.WARM_UP][key] for key in ("others_s", "at"))
+    (began, cpu_before), *_, (ended, cpu_after) = [e for e in events if isinstance(e, tuple)]
+    busy_cores = (cpu_after - cpu_before) / (ended - began)
     yield {
         "step_s": medians,
         "range_s": {side: [round(min(t), 2), round(max(t), 2)] for side, t in times.items()},
         "ratio": round(medians["ray"] / medians["torchrun"], 3),
-        "share_of_two_cores_in_ray_and_driver": round(used / passed / 2, 4),
+        "share_of_two_cores_in_ray_and_driver": round(busy_cores / 2, 4),
     }
 
 
 def _under_torchrun(out: str) -> None:
-    events: list[Figures] = []
-    store = f"{out}/store-{os.getppid()}"
-    context = LocalContext(None, events.append, lambda _: store, int(os.environ["RANK"]), 2, 2)
-    worker.time_steps({"": _job(_scaled(out, 2, 2, _SHORT), 2 * _STEPS)}, context)
+    events: list[Any] = []
+    context = LocalContext(
+        emit=events.append,
+        broadcast=lambda _: f"{out}/store-{os.getppid()}",
+        rank=int(os.environ["RANK"]),
+        world_size=2,
+        local_world_size=2,
+    )
+    worker.time_steps({"": _job(_scaled(out, 2, 2, _FEW_ROWS), 2 * _STEPS)}, context)
     if not context.rank:
-        Path(out, "events.json").write_text(json.dumps(events))
+        times = [step.step_s for step in scale.timed_steps(events)]
+        Path(out, "times.json").write_text(json.dumps(times))
 
 
 def memory(out: str, ray: Any) -> Iterator[Figures]:
+    """Compare `plan`'s estimate with a worker's peak."""
     for size, words in _SIZES.items():
         for zero in (1, 3):
             recipe = _recipe(f"{out}/{size}", *words, "cluster.workers=2", f"train.zero={zero}")
@@ -154,13 +169,14 @@ def memory(out: str, ray: Any) -> Iterator[Figures]:
 
 
 def namespaces(out: str) -> Iterator[Figures]:
+    """Run `lacuna scale` on two Ray nodes, each in a network namespace."""
     from tests.rigs.nodes import running_cluster
     from tests.rigs.shell import Shell
 
     shell = Shell(Path(out), None)
     with running_cluster(shell) as cluster:
         words = [*_COMMON, *_SCALED, f"cluster.address={cluster.address}", "out=s3://lacuna/run"]
-        words += [f"train.batch_size={_EACH}", f"--steps={_STEPS}"]
+        words += [f"train.batch_size={_ROWS}", f"--steps={_STEPS}"]
         _, pair = shell.json("scale", "gpt2-tiny", *words)
         yield {"apart": cluster.apart, "efficiency": pair["efficiency"], **pair["shares"]}
 
@@ -175,18 +191,21 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.torchrun:
         return _under_torchrun(arguments.torchrun)
-    if unknown := set(arguments.cases) - set(cases):
+    unknown = set(arguments.cases) - set(cases)
+    if unknown:
         parser.error(f"no such case: {', '.join(unknown)}")
-    wanted, shown = arguments.cases or list(cases), os.fdopen(os.dup(1), "w", buffering=1)
+    wanted = arguments.cases or list(cases)
+    stdout = os.fdopen(os.dup(1), "w", buffering=1)  # a copy, which `log.silenced` leaves alone
 
     def run(name: str, *more: Any) -> None:
         with tempfile.TemporaryDirectory() as out:
             for figures in cases[name](out, *more):
-                print(json.dumps({"case": name} | figures), file=shown)
+                print(json.dumps({"case": name} | figures), file=stdout)
 
     if "namespaces" in wanted:
         run("namespaces")
-    if rest := [name for name in wanted if name != "namespaces"]:
+    rest = [name for name in wanted if name != "namespaces"]
+    if rest:
         with log.silenced(), ray_workers.joined(_scaled("unused", 2, 2).cluster) as ray:
             for name in rest:
                 run(name, ray)

@@ -14,11 +14,14 @@ import time
 from pathlib import Path
 
 import lacuna
+from data_prep.io.run_paths import RunPaths
 from pipeline.cli.sample import write_sample
 
 
-def _until(mark: Path, command: list[str], environment: dict[str, str]) -> float:
-    began, quiet = time.perf_counter(), subprocess.DEVNULL
+def _seconds_until(mark: Path, command: list[str], environment: dict[str, str]) -> float:
+    """Run a command, and return the seconds until it has written to the file `mark`."""
+    quiet = subprocess.DEVNULL
+    began = time.perf_counter()
     with subprocess.Popen(command, env=environment, stdout=quiet, stderr=quiet) as process:
         while not (mark.exists() and mark.stat().st_size):
             if process.poll() is not None:
@@ -32,7 +35,8 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--pairs", type=int, default=3)
     arguments = parser.parse_args()
-    compiled, command = str(arguments.compile).lower(), [sys.executable, "-P", lacuna.__file__]
+    compiled = str(arguments.compile).lower()
+    command = [sys.executable, "-P", lacuna.__file__]
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         # With this file in its home, the bare script's Ray asks no cloud where it is.
@@ -43,19 +47,20 @@ def main() -> None:
             "TORCHINDUCTOR_CACHE_DIR": f"{work}/kernels",
         }
         environment = os.environ | own
-        write_sample(text := f"{work}/text.jsonl")
+        text = f"{work}/text.jsonl"
+        write_sample(text)
         keys = [f"data.input={text}", "tokenizer.vocab_size=2000", f"train.compile={compiled}"]
         keys += ["train.steps=1", "train.batch_size=16"]
         subprocess.run([*command, "prepare", "gpt2-tiny", *keys, f"out={work}/data"], check=True)
         for pair in range(arguments.pairs):
-            run, mark = shutil.copytree(work / "data", work / f"run{pair}"), work / f"mark{pair}"
-            ours = _until(run / "metrics.jsonl", [*command, "train", str(run)], environment)
+            run = shutil.copytree(work / "data", work / f"run{pair}")
+            mark = work / f"mark{pair}"
+            metrics = Path(RunPaths.at(str(run)).metrics)
+            ours = _seconds_until(metrics, [*command, "train", str(run)], environment)
             bare = [sys.executable, "-m", "benchmarks.bare", str(mark), compiled]
-            theirs = _until(mark, bare, environment)
-            print(
-                json.dumps({"lacuna": ours, "bare": theirs, "ratio": round(ours / theirs, 2)}),
-                flush=True,
-            )
+            theirs = _seconds_until(mark, bare, environment)
+            figures = {"lacuna": ours, "bare": theirs, "ratio": round(ours / theirs, 2)}
+            print(json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":

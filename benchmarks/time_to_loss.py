@@ -15,17 +15,18 @@ from pathlib import Path
 
 import lacuna
 from benchmarks import trainer_script
+from data_prep.io.run_paths import RunPaths
 from data_prep.readers.sources import find_sources
 from data_prep.settings import DataSettings
 from pipeline.display import Display
 from pipeline.launch.capacity import ALLOCATOR
 from training.eval.lm import score
 
-_RATES, _SECONDS = (0.001, 0.003, 0.006), 600
+_RATES = (0.001, 0.003, 0.006)
 
 
 def _split(corpus: str, work: Path) -> None:
-    """Neither side trains on every hundredth document."""
+    """Hold out every hundredth document from both sides."""
     data = DataSettings.model_validate({"input": corpus})
     texts = (
         text for source in find_sources(data, str(work), print) for text in source.documents(data)
@@ -40,16 +41,18 @@ def _loss(model: str, work: Path) -> float:
     return round(score(model, DataSettings.model_validate(keys), Display())["loss"], 3)
 
 
-def _trainer(work: Path, like: str, lr: float) -> dict[str, float]:
-    """It is given the tokenizer, and Lacuna's allocator settings."""
+def _trainer(work: Path, like: str, lr: float, seconds: float) -> dict[str, float]:
+    """Train and score the peer, which is given the tokenizer and Lacuna's allocator settings."""
     import torch
 
     from training.kernels.machine import has_bf16
 
-    out, bf16 = work / f"trainer-{lr}", has_bf16(torch.device("cpu"))
-    if not (kept := out / "result.json").exists():
+    out = work / f"trainer-{lr}-{seconds:g}s"
+    kept = out / "result.json"
+    if not kept.exists():
+        bf16 = has_bf16(torch.device("cpu"))
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            arguments = str(work / "train.jsonl"), like, str(out), lr, _SECONDS, bf16
+            arguments = str(work / "train.jsonl"), like, str(out), lr, seconds, bf16
             result = pool.submit(trainer_script.train, *arguments).result()
         for file in Path(like).glob("tokenizer*"):
             (out / "model" / file.name).write_bytes(file.read_bytes())
@@ -63,17 +66,25 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("keys", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--rates", type=float, nargs="*", default=_RATES, help="the Trainer's")
+    parser.add_argument("--seconds", type=float, default=600, help="for each of the Trainer's runs")
     arguments = parser.parse_args()
-    (work := arguments.work).mkdir(parents=True, exist_ok=True)
+    work = arguments.work
+    mark = work / ".time-to-loss"
+    if not mark.exists() and any(work.glob("*")):
+        parser.error(f"{work} holds other files. Name a new folder.")
+    work.mkdir(parents=True, exist_ok=True)
+    mark.touch()
     _split(arguments.corpus, work)
     os.environ.update(ALLOCATOR)
     keys = dict(word.split("=", 1) for word in arguments.keys)
-    shutil.rmtree(out := work / "lacuna", ignore_errors=True)
+    out = work / "lacuna"
+    shutil.rmtree(out, ignore_errors=True)
     began = time.perf_counter()
     lacuna.run("gpt2-tiny", keys | {"data.input": work / "train.jsonl", "out": out})
-    seconds, model = time.perf_counter() - began, str(out / "model")
+    seconds = time.perf_counter() - began
+    model = RunPaths.at(str(out)).model
     ours = {"seconds": round(seconds), "loss": _loss(model, work)}
-    theirs = [_trainer(work, model, lr) for lr in arguments.rates]
+    theirs = [_trainer(work, model, lr, arguments.seconds) for lr in arguments.rates]
     best = min(theirs, key=lambda result: result["loss"])
     verdict = {"reached": ours["loss"] <= best["loss"], "time": round(seconds / best["seconds"], 2)}
     print(json.dumps({"lacuna": ours, "trainer": theirs} | verdict))

@@ -5,13 +5,14 @@ from itertools import chain
 from typing import Any
 
 SEQ_LEN, BATCH = 128, 16
-_TRIAL_SECONDS, _WARM_UP_SHARE = 10, 0.05
+_TRIAL_SECONDS = 10
+_WARM_UP_SHARE = 0.05
 
 
 def train(
     text: str, like: str, out: str, lr: float, seconds: float, may_use_bf16: bool
 ) -> dict[str, Any]:
-    """A model with the config and tokenizer of the folder `like`.
+    """Train a model with the config and tokenizer of the folder `like`.
 
     Its warm-up and linear decay follow the clock, since a shared machine's speed drifts. Short
     trials find the faster precision, and are not charged.
@@ -19,9 +20,9 @@ def train(
     began = time.perf_counter()
     import datasets
     import torch
-    import transformers as hf
+    import transformers
 
-    tokenizer = hf.AutoTokenizer.from_pretrained(like)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(like)
 
     def pack(batch: dict[str, list[str]]) -> dict[str, list[list[int]]]:
         encoded = tokenizer(batch["text"])["input_ids"]
@@ -40,20 +41,20 @@ def train(
             spent = (time.perf_counter() - start) / limit
             return max(0, min(spent / _WARM_UP_SHARE, (1 - spent) / (1 - _WARM_UP_SHARE)))
 
-        class Timed(hf.Trainer):
+        class Timed(transformers.Trainer):
             def create_scheduler(self, *_: Any, **__: Any) -> Any:
                 self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, share)
                 return self.lr_scheduler
 
-        class Stop(hf.TrainerCallback):
+        class Stop(transformers.TrainerCallback):
             def on_step_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
                 control.should_training_stop = not share()
 
-        hf.set_seed(0)
-        model = hf.AutoModelForCausalLM.from_config(
-            hf.AutoConfig.from_pretrained(like, use_cache=False)
+        transformers.set_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(like, use_cache=False)
         )
-        arguments = hf.TrainingArguments(
+        arguments = transformers.TrainingArguments(
             out,
             max_steps=10**9,
             per_device_train_batch_size=BATCH,

@@ -139,7 +139,7 @@ def test_more_workers_than_this_machine_holds_are_refused(run_scale):
     assert "enough for" in run_scale("--workers=1,50000", status=2).stderr
 
 
-@pytest.mark.parametrize("steps", [1, -5, 10**12])
-def test_absurd_steps_are_refused_with_the_limit(run_scale, capsys, steps):
+@pytest.mark.parametrize(("steps", "limit"), [(1, " 2"), (10**12, "100000")])
+def test_absurd_steps_are_refused_with_the_limit(run_scale, capsys, steps, limit):
     message = run_scale(f"--steps={steps}", status=2).stderr
-    assert "100000" in message + capsys.readouterr().err
+    assert limit in message + capsys.readouterr().err

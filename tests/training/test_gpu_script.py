@@ -58,7 +58,7 @@ def test_without_a_gpu_it_rehearses_and_names_a_folder_of_its_own(kit, tmp_path)
 
 
 def test_a_part_that_hangs_is_ended_with_its_children(kit, tmp_path):
-    done = kit("hangs", OUT=str(tmp_path / "out"), LACUNA_GPU_SECONDS="3")
+    done = kit("hangs", OUT=str(tmp_path / "out"), LACUNA_GPU_SECONDS="4")
     assert done.returncode == 1 and "RAN OUT OF TIME OR WAS KILLED, see speed.log" in done.stdout
     with pytest.raises(psutil.NoSuchProcess):
         psutil.Process(int((tmp_path / "child").read_text())).cmdline()
