@@ -1,9 +1,22 @@
 """The recipe keys that data preparation reads."""
 
 import codecs
-from typing import Any, Literal
+import locale
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from data_prep.errors import InputError
+
+_ISO_639_1 = """
+aa ab ae af ak am an ar as av ay az ba be bg bi bm bn bo br bs ca ce ch co cr cs cu cv cy da de dv
+dz ee el en eo es et eu fa ff fi fj fo fr fy ga gd gl gn gu gv ha he hi ho hr ht hu hy hz ia id ie
+ig ii ik io is it iu ja jv ka kg ki kj kk kl km kn ko kr ks ku kv kw ky la lb lg li ln lo lt lu lv
+mg mh mi mk ml mn mr ms mt my na nb nd ne ng nl nn no nr nv ny oc oj om or os pa pi pl ps pt qu rm
+rn ro ru rw sa sc sd se sg si sk sl sm sn so sq sr ss st su sv sw ta te tg th ti tk tl tn to tr ts
+tt tw ty ug uk ur uz ve vi vo wa wo xh yi yo za zh zu
+"""
+_MAX_SAMPLE_CHARS = 10**10
 
 
 class Settings(BaseModel):
@@ -49,7 +62,8 @@ class DataSettings(Settings):
     format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "wet", "tar"] = "auto"
     """Of the files, or of the members of archives."""
     text_field: str = Field("text", min_length=1)
-    """The text's field or column: a name, a dotted path, or a number if there is no header."""
+    """The text's field or column: a name, a dotted path, or a number if there is no header.
+    A task goes by usual names when it is unset."""
     pair_field: str | None = None
     """A task's second text, or its question. This and the next two go by usual names when unset."""
     label_field: list[str] = Field([])
@@ -81,16 +95,16 @@ class DataSettings(Settings):
     exclude: list[str] = Field([])
     """Evaluation files: documents that overlap them are dropped."""
     language: str = "en"
-    """The language code for the sentence splitter's abbreviations."""
-    seq_len: int = Field(128, ge=8)
+    """The ISO 639-1 code of the language, for the sentence splitter's abbreviations."""
+    seq_len: int = Field(128, ge=8, le=1 << 20)
     """Tokens in a training sequence."""
-    noised_copies: int = Field(4, ge=1)
+    noised_copies: int = Field(4, ge=1, le=10_000)
     """Stored copies of the corpus, each with its own noise and order."""
     max_documents: int | None = Field(None, ge=1)
     """Use only the first so many documents, for a quick trial."""
     holdout: float = Field(0.01, ge=0, lt=1)
     """The share of documents kept for validation."""
-    processes: int | None = Field(None, ge=1)
+    processes: int | None = Field(None, ge=1, le=1024)
     """Processes of the embedded Beam runner; one for each core when null."""
 
     @field_validator("encoding")
@@ -129,6 +143,15 @@ class DataSettings(Settings):
             raise ValueError("should be one character, or tab")
         return value
 
+    @model_validator(mode="after")
+    def _lengths_in_order(self) -> Self:
+        if self.max_chars and self.min_chars > self.max_chars:
+            raise ValueError(
+                f"data.min_chars={self.min_chars} is above data.max_chars={self.max_chars}, "
+                "which would drop every document. Lower it, or raise the other."
+            )
+        return self
+
     _lists = field_validator("label_field", "options_field", mode="before")(listed)
     _quotes = field_validator("quotes", mode="before")(auto_or_bool)
 
@@ -146,7 +169,7 @@ class DataSettings(Settings):
 
 
 class TokenizerSettings(Settings):
-    vocab_size: int = Field(8000, ge=300)
+    vocab_size: int = Field(8000, ge=300, le=1 << 21)
     """Pieces in the vocabulary, with 5 special tokens and 256 bytes among them."""
     algorithm: Literal["unigram", "bpe", "byte_bpe"] = "unigram"
     """The kind to train: one of SentencePiece's two, or byte-level BPE."""
@@ -154,3 +177,18 @@ class TokenizerSettings(Settings):
     """Characters of text to train on; 500 for each piece, and at least 2 million, when null."""
     path: str | None = None
     """Use this SentencePiece model, tokenizer folder or hub name, and train none."""
+
+
+def check_new_run(data: DataSettings, tokenizer: TokenizerSettings | None = None) -> None:
+    """Refuse values that earlier releases ran with, and that stored recipes may therefore hold."""
+    regional = {name.partition("_")[0] for name in locale.locale_alias if name[3:4] == "_"}
+    if data.language.partition("-")[0] not in {*_ISO_639_1.split(), *regional}:
+        raise InputError(
+            f"data.language cannot be {data.language!r}: it should be an ISO 639-1 code in lower "
+            "case, such as en, pt or zh. For a language that has none, name a related one."
+        )
+    if tokenizer and (tokenizer.sample_chars or 0) > _MAX_SAMPLE_CHARS:
+        raise InputError(
+            f"tokenizer.sample_chars cannot be {tokenizer.sample_chars}: the sample is held in "
+            f"memory, and the limit is {_MAX_SAMPLE_CHARS:,}."
+        )

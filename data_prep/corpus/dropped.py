@@ -9,7 +9,8 @@ from data_prep.io import ownership, storage
 from data_prep.readers import files
 from data_prep.readers.base import Record
 
-FOLDER, SAMPLE, BAD_RECORDS = "dropped", "sample.jsonl", "bad-records.jsonl"
+SAMPLE = "sample.jsonl"
+BAD_RECORDS = "bad-records.jsonl"
 FILE = ownership.File(lambda url: storage.read(url, 0, 10) == b'{"file": "')
 _SAMPLES = 20
 """For each reason."""

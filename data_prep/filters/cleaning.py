@@ -9,7 +9,7 @@ import numpy as np
 
 from data_prep.errors import InputError
 from data_prep.filters import words
-from data_prep.readers.base import Reading
+from data_prep.readers.base import Reading, is_blank
 from data_prep.readers.reading import records
 from data_prep.readers.sources import Source
 from data_prep.settings import DataSettings
@@ -38,7 +38,7 @@ def repaired(text: str) -> str:
 
 
 def reason_to_drop(text: str, data: DataSettings) -> str | None:
-    if not text or text.isspace():
+    if is_blank(text):
         return "empty"
     if len(text) < data.min_chars:
         return "too_short"

@@ -1,6 +1,7 @@
 """The members of zip files and tars, WebDataset's among them."""
 
 import io
+import json
 import posixpath
 import tarfile
 import zipfile
@@ -9,8 +10,8 @@ from itertools import groupby
 from typing import IO, Any, Self
 
 from data_prep.errors import InputError
-from data_prep.readers import files
-from data_prep.readers.base import Reading, Stream
+from data_prep.readers import files, formats
+from data_prep.readers.base import Reading, Stream, find_name
 
 Member = tuple[str, IO[bytes]]
 DAMAGE = (tarfile.TarError, zipfile.BadZipFile)
@@ -46,6 +47,7 @@ def of_zip(stream: Stream, url: str) -> Iterator[Member]:
         if "[Content_Types].xml" in archive.namelist() or "mimetype" in archive.namelist():
             raise InputError(f"{url} is an office document. Save it as text or CSV.")
         for info in sorted(archive.infolist(), key=lambda info: info.filename):
+            files.check_ratio(f"{url}, {info.filename}", info.compress_size, info.file_size)
             try:
                 member = None if info.is_dir() else archive.open(info)
             except (RuntimeError, NotImplementedError) as error:
@@ -56,32 +58,53 @@ def of_zip(stream: Stream, url: str) -> Iterator[Member]:
 
 
 def without_metadata(members: Iterator[Member], reading: Reading) -> Iterator[Member]:
-    """Where a WebDataset sample has a `KEY.txt`, its `KEY.json` only describes that."""
-
-    def key(member: Member) -> tuple[str, str]:
-        folder, name = posixpath.split(member[0])
-        return folder, name.partition(".")[0]
-
-    visible = (
-        (name, file)
-        for name, file in members
-        if not any(
-            part.startswith((".", "__MACOSX")) for part in posixpath.normpath(name).split("/")
-        )
-    )
-    for _, sample in groupby(visible, key):
-        held: list[Member] = []
+    """Leaves out hidden members, and those that describe the data or a WebDataset sample."""
+    is_tar = reading.found["format"] == "tar"
+    visible = (member for member in members if not _is_hidden(member[0]))
+    for _, sample in groupby(visible, _sample_key):
+        held: list[tuple[str, bytes]] = []
         has_text = False
         for name, file in sample:
+            if formats.describes_data(name, among_records=bool(reading.names)):
+                reading.leave_out(name)
+                continue
             suffix = posixpath.basename(name).partition(".")[2].lower()
             if suffix == "json":
-                if len(content := file.read(_HELD_BYTES)) < _HELD_BYTES:
-                    held.append((name, io.BytesIO(content)))
+                content = file.read(_HELD_BYTES)
+                if len(content) < _HELD_BYTES:
+                    held.append((name, content))
                     continue
                 file = _Joined(content, file)  # type: ignore[assignment]
             has_text |= suffix.removesuffix(".gz") in ("txt", "text", reading.data.text_field)
             yield name, file
-        yield from [] if has_text else held
+        for name, content in held:
+            if has_text and _describes_sample(content, reading.data.text_field, is_tar):
+                reading.leave_out(name)
+            else:
+                yield name, io.BytesIO(content)
+
+
+def _is_hidden(name: str) -> bool:
+    return any(part.startswith((".", "__MACOSX")) for part in posixpath.normpath(name).split("/"))
+
+
+def _sample_key(member: Member) -> tuple[str, str]:
+    folder, name = posixpath.split(member[0])
+    return folder, name.partition(".")[0]
+
+
+def _describes_sample(content: bytes, field: str, is_tar: bool) -> bool:
+    """Whether a `KEY.json` beside a `KEY.txt` is metadata, and not a file of documents."""
+    try:
+        value = json.loads(content)
+        records = value if isinstance(value, list) else [value]
+        names = [list(record) for record in records if isinstance(record, dict)]
+        has_text = any(find_name(field.partition(".")[0], each) is not None for each in names)
+    except (ValueError, RecursionError):
+        return False
+    if is_tar:
+        return isinstance(value, dict) or not has_text
+    return isinstance(value, dict) and not has_text
 
 
 class _Joined:

@@ -10,6 +10,9 @@ from data_prep.settings import DataSettings
 HEAD_BYTES = 1 << 20
 """A file's format, encoding and separator are found from this much of its start."""
 
+_MISSING = {"NaN", "nan", "<NA>", "#N/A", "NULL", "\\N"}
+"""What pandas, spreadsheets and databases write for a missing value."""
+
 Stream = io.BufferedReader
 
 
@@ -42,10 +45,16 @@ class Reading:
     everything: bool = False
     """Yield every string of every record, and not only the text field."""
     found: dict[str, Any] = field(default_factory=dict)
-    """The `format`, `encoding` and `separator`, and an archive's members that were `left_out`."""
+    """For the manifest: `format`, `encoding`, `guessed` (the same, if it was detected), `field`
+    or `unit`, `separator`, `totals` (rows left out), and an archive's members `left_out`."""
     lines: int = 0
     names: tuple[str, ...] = ()
     """Yield each record's `fields`, and each line of plain text. A header has one of these."""
+
+    def leave_out(self, member: str, count: int = 1) -> None:
+        """Count members of an archive that are not read, and keep the first one's name."""
+        before, first = self.found.get("left_out", (0, member))
+        self.found["left_out"] = before + count, first
 
 
 def find_name(wanted: str, names: list[str]) -> int | None:
@@ -59,6 +68,11 @@ def find_name(wanted: str, names: list[str]) -> int | None:
 
 def listing(names: list[str]) -> str:
     return ", ".join(repr(name[:30]) for name in names[:12]) or "none"
+
+
+def is_blank(text: str) -> bool:
+    """Whether a text is empty, all white space, or the mark of a missing value."""
+    return not text or text.isspace() or (len(text) < 8 and text.strip() in _MISSING)
 
 
 def is_unicode(text: str) -> bool:

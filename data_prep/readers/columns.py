@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any, BinaryIO
 
 from data_prep.errors import InputError
-from data_prep.readers import objects, text
+from data_prep.readers import files, objects, text
 from data_prep.readers.base import NoTextError, Reading, Record, find_name, listing
 
 _BATCH_ROWS = 64
@@ -39,7 +39,12 @@ def read(file: BinaryIO, reading: Reading, first: int, end: int | None) -> Itera
                 "Set data.text_field."
             )
         names = [names[column]]
+        reading.found["field"] = field
     groups = range(table.num_row_groups)
+    for index in groups[first:end]:
+        group = table.metadata.row_group(index)
+        packed = sum(group.column(i).total_compressed_size for i in range(group.num_columns))
+        files.check_ratio(reading.url, packed, group.total_byte_size)
     number = [0, *accumulate(table.metadata.row_group(i).num_rows for i in groups)][first]
     try:
         for batch in table.iter_batches(_BATCH_ROWS, groups[first:end], names, use_threads=False):

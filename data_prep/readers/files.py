@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
+from data_prep.errors import InputError
 from data_prep.io import scratch, storage
 from data_prep.readers.base import HEAD_BYTES, Stream
 
@@ -30,6 +31,8 @@ _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     rb"\xfd7zXZ\x00": lzma.LZMAFile,
 }
 _REMOTE_READ = 1 << 23
+MAX_RATIO, FREE_BYTES = 500, 1 << 27
+"""Only so many bytes in a row may be compressed by more than this ratio. Real text reaches 10."""
 
 
 class _Raw(io.RawIOBase):
@@ -37,6 +40,7 @@ class _Raw(io.RawIOBase):
 
     def __init__(self, file: Any) -> None:
         self._file = file
+        self.bytes_read = 0
 
     def readable(self) -> bool:
         return True
@@ -46,7 +50,41 @@ class _Raw(io.RawIOBase):
         while filled < len(buffer) and (chunk := self._file.read(len(buffer) - filled)):
             buffer[filled : filled + len(chunk)] = chunk
             filled += len(chunk)
+        self.bytes_read += filled
         return filled
+
+
+class _Unpacking:
+    """Decompresses a file. Where it expands too much, reads ahead to refuse it at once."""
+
+    def __init__(self, packed: Stream, decompressor: Callable[[Any], Any], url: str) -> None:
+        self._packed = _Raw(packed)
+        self._file = decompressor(self._packed)
+        self._url = url
+        self._ahead = io.BytesIO()
+
+    def read(self, size: int) -> bytes:
+        if chunk := self._ahead.read(size):
+            return chunk
+        self._ahead = io.BytesIO()
+        self._file.peek(1)  # so that what the decompressor buffers is not counted
+        start = self._packed.bytes_read
+        while self._ahead.write(self._file.read(HEAD_BYTES)):
+            packed = self._packed.bytes_read - start
+            if self._ahead.tell() <= MAX_RATIO * packed:
+                break
+            check_ratio(self._url, packed, self._ahead.tell())
+        self._ahead.seek(0)
+        return self._ahead.read(size)
+
+
+def check_ratio(url: str, packed: int, unpacked: int) -> None:
+    """Refuse a decompression bomb."""
+    if unpacked > max(FREE_BYTES, MAX_RATIO * packed):
+        raise InputError(
+            f"{url} unpacks to more than {MAX_RATIO} times its size, which is the limit above "
+            f"{FREE_BYTES >> 20} MiB. It only repeats itself. If that is meant, unpack it first."
+        )
 
 
 class _Range(io.RawIOBase):
@@ -99,12 +137,12 @@ def compression(head: bytes) -> Callable[[Any], Any] | None:
     return next((kind for mark, kind in _COMPRESSIONS.items() if re.match(mark, head)), None)
 
 
-def unpacked(stream: Stream) -> Stream:
+def unpacked(stream: Stream, url: str = "the file") -> Stream:
     """By its content, not by its name. Files that were joined with `cat` are read whole."""
     for _ in range(3):
         if not (kind := compression(head_of(stream))):
             break
-        stream = buffered(kind(stream))
+        stream = buffered(_Unpacking(stream, kind, url))
     return stream
 
 

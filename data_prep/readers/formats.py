@@ -1,14 +1,12 @@
 """Which format a file has, by its content and its name."""
 
 import io
-import json
 import posixpath
 import re
-from contextlib import suppress
 
 from data_prep.errors import InputError
 from data_prep.readers import files
-from data_prep.readers.base import HEAD_BYTES, Reading, find_name
+from data_prep.readers.base import HEAD_BYTES, Reading
 
 _NAMED = {
     **dict.fromkeys([".txt", ".text", ".md", ".rst", ""], "text"),
@@ -26,6 +24,15 @@ _MARKED = {
 }
 _UNREAD = re.compile(r"\.(arrow|feather|7z|rar|lz4|pdf|rtf|epub|od[st]|docx?|xlsx?)")
 _PACKED = re.compile(r"(\.(gz|gzip|zstd?|bz2|xz))+$")
+_METADATA = re.compile(
+    r"(dataset_infos?|dataset_dict|dataset-metadata|datapackage|croissant|state)\.json"
+    r"|_success|_metadata|_common_metadata|dummy_data\.zip"
+)
+_README = re.compile(r"(readme|licen[sc]e|copying|citation)(\.(md|txt|rst))?")
+_POINTERS = (b"version https://git-lfs.github.com/spec/", b"/annex/objects/")
+_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
+_JSON = re.compile(r'\s*(\[\s*\{|\{[ \t]*\n)\s*"[^"]*"\s*:')
+"""The start of an array of objects, or of an object that spans several lines."""
 
 
 def extension(url: str) -> str:
@@ -36,6 +43,17 @@ def extension(url: str) -> str:
 def is_usual(url: str) -> bool:
     """Whether a file that was only found in a folder or archive is taken for part of the corpus."""
     return extension(url) in _NAMED
+
+
+def holds_records(url: str) -> bool:
+    """Whether a file is named as anything that is read but plain text."""
+    return _NAMED.get(extension(url), "text") != "text"
+
+
+def describes_data(url: str, among_records: bool) -> bool:
+    """Whether a file is a data set's metadata. Among plain text, a README is a document."""
+    name = posixpath.basename(url).lower()
+    return bool(_METADATA.fullmatch(name) or (among_records and _README.fullmatch(name)))
 
 
 def may_lack_text(url: str) -> bool:
@@ -52,6 +70,11 @@ def check_name(url: str) -> None:
 
 def binary(name: str, head: bytes, reading: Reading) -> str | None:
     """The format, if it is one that is not decoded as a whole."""
+    if head.startswith(_POINTERS) and len(head) < 1024:
+        raise InputError(
+            f"{reading.url} is a Git LFS or git-annex pointer, and not the data that it stands "
+            "for. Fetch that with `git lfs pull` or `git annex get`."
+        )
     for mark, kind in _MARKED.items():
         if re.match(mark, head):
             return kind
@@ -69,29 +92,37 @@ def sample_of(head: bytes, encoding: str) -> str:
 
 
 def textual(name: str, sample: str, reading: Reading) -> str:
-    if (given := reading.data.format) != "auto":
+    """The format of a file that is decoded as a whole: text, table, jsonl or json."""
+    given = reading.data.format
+    if given != "auto":
         return "table" if given in ("csv", "tsv") else given
-    kind, field = _NAMED.get(extension(name), "text"), reading.data.text_field
-    first, _, rest = sample.lstrip().partition("\n")
-    record = None
-    with suppress(ValueError, RecursionError):
-        record = json.loads(first)
-    if reading.names and (kind == "json" or (kind == "text" and isinstance(record, dict))):
+    kind = _NAMED.get(extension(name), "text")
+    lines = [line for line in sample.lstrip().split("\n", 20)[:20] if line.strip()] or [""]
+    if kind == "text" and (reading.names or extension(name) not in (".md", ".rst")):
+        kind = _by_content(sample, lines, bool(extension(name)), reading)
+    if kind == "json" and reading.names:
         return "json"
-    if reading.names and kind == "text":
-        cells = first.casefold().split("\t")
-        named = any(name.casefold() in cells for name in reading.names if not name.isdecimal())
-        return "table" if named else kind
     if kind in ("json", "jsonl"):
-        is_array = first.startswith("[") and not (record and rest.strip() and kind == "jsonl")
-        return "json" if is_array or first.strip() == "{" else "jsonl"
-    if kind == "text" and extension(name) not in (".md", ".rst"):
-        if isinstance(record, dict) and find_name(field, list(record)) is not None:
-            return "jsonl"
-        # A spreadsheet's "Unicode text" is a table that is named .txt.
-        if "\t" in first and field.casefold() in first.casefold().split("\t"):
-            return "table"
+        first = lines[0].rstrip()
+        is_one_of_many = kind == "jsonl" and len(lines) > 1 and first.endswith("]")
+        is_array = first.startswith("[") and not is_one_of_many
+        return "json" if is_array or first == "{" else "jsonl"
     return kind
+
+
+def _by_content(sample: str, lines: list[str], has_extension: bool, reading: Reading) -> str:
+    """The format of a file whose name says that it is text, or says nothing."""
+    wanted = {name.casefold() for name in reading.names or [reading.data.text_field]}
+    objects = [line for line in lines if _OBJECT.match(line)]
+    has_field = any(f'"{name}"' in lines[0].casefold() for name in wanted)
+    if 2 * len(objects) > len(lines) or (has_field and _OBJECT.match(lines[0])):
+        return "jsonl"
+    if _JSON.match(sample):
+        return "json"
+    # A spreadsheet's "Unicode text" is a table that is named .txt.
+    cells = re.split("\t" if has_extension else "[\t,;]", lines[0].casefold())
+    is_header = any(cell in wanted and not cell.isdecimal() for cell in cells)
+    return "table" if is_header and (len(cells) > 1 or reading.names) else "text"
 
 
 def is_packed(url: str) -> bool:

@@ -4,6 +4,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
 from data_prep.errors import InputError
@@ -15,20 +16,58 @@ _NESTED = f"the JSON is nested more than {MAX_DEPTH} levels deep. Mend or remove
 _SPACE = re.compile(r"[ \t\n\ufeff]*")
 
 
-def read_lines(file: io.TextIOWrapper, reading: Reading) -> Iterator[Record]:
+Parsed = tuple[Record, Any]
+"""A record as it stands in the file, and its value unless it has a problem."""
+
+
+def read(file: io.TextIOWrapper, sample: str, kind: str, reading: Reading) -> Iterator[Record]:
+    """The records of a file whose `kind` is jsonl or json."""
+    parsed = _parse_lines(file, reading) if kind == "jsonl" else _parse_values(file, reading)
+    is_corpus = not (reading.names or reading.everything)
+    if is_corpus and reading.data.format == "auto" and sample.lstrip().startswith("{"):
+        first = list(islice(parsed, 2))
+        if len(first) == 1 and _is_column_wise(first[0][1]):
+            raise InputError(
+                f"{reading.url} holds one object of columns, and not an object for each document. "
+                "Save it as JSON Lines (in pandas: orient='records', lines=True). If it is one "
+                "document with a list of paragraphs, set data.format=json."
+            )
+        parsed = chain(first, parsed)
+    for raw, value in parsed:
+        if raw.problem:
+            yield raw
+        else:
+            yield from _records(value, raw, reading)
+
+
+def _is_column_wise(value: Any) -> bool:
+    """Whether it is a table as pandas' `to_json` or `datasets`' `to_dict` gives it."""
+    columns = list(value.values()) if isinstance(value, dict) else []
+    if not columns or not all(isinstance(column, list | dict) for column in columns):
+        return False
+    has_row_numbers = all(isinstance(c, list) or all(map(str.isdecimal, c)) for c in columns)
+    return has_row_numbers and len(set(map(len, columns))) == 1 and len(columns[0]) > 1
+
+
+def _parse_lines(file: io.TextIOWrapper, reading: Reading) -> Iterator[Parsed]:
     for line in text.lines(file, reading, reading.data.max_record_chars, cut=False):
         if line.problem:
-            yield line
+            yield line, None
         elif line.text and not line.text.isspace():
-            try:
-                value = json.loads(line.text)
-            except json.JSONDecodeError as error:
-                problem = f"{_broken(error)} at column {min(error.pos + 1, len(line.text))}"
-                yield line._replace(problem=f"{problem}. Each line must hold one JSON object.")
-            except (RecursionError, ValueError) as error:
-                yield line._replace(problem=str(error) if type(error) is ValueError else _NESTED)
-            else:
-                yield from _records(value, line, reading)
+            yield _parse_line(line)
+
+
+def _parse_line(line: Record) -> Parsed:
+    try:
+        return line, json.loads(line.text)
+    except json.JSONDecodeError as error:
+        column = min(error.pos + 1, len(line.text))
+        problem = f"{_broken(error)} at column {column}. Each line must hold one JSON object."
+    except RecursionError:
+        problem = _NESTED
+    except ValueError as error:
+        problem = str(error)
+    return line._replace(problem=problem), None
 
 
 def _broken(error: json.JSONDecodeError) -> str:
@@ -99,16 +138,16 @@ def text_in(record: Any, field: str) -> str:
     return value
 
 
-def read_values(file: io.TextIOWrapper, reading: Reading) -> Iterator[Record]:
+def _parse_values(file: io.TextIOWrapper, reading: Reading) -> Iterator[Parsed]:
     """Arrays or objects, one after another, in any layout. One item is held at a time."""
     scanner = _Scanner(file, reading)
     while mark := scanner.peek():
         if mark != "[":
-            yield from scanner.item(bare=False)
+            yield scanner.item(bare=False)
             continue
         scanner.at += 1
         while scanner.peek() != "]":
-            yield from scanner.item(bare=True)
+            yield scanner.item(bare=True)
             if (mark := scanner.peek()) not in (",", "]"):
                 raise scanner.error("a comma is missing" if mark else "the array is cut off")
             scanner.at += mark == ","
@@ -144,7 +183,7 @@ class _Scanner:
             if self.at < len(self._text) or not self._more():
                 return self._text[self.at : self.at + 1]
 
-    def item(self, bare: bool) -> Iterator[Record]:
+    def item(self, bare: bool) -> Parsed:
         """In an array, a `bare` string is a document too."""
         most = self._reading.data.max_record_chars
         value: Any
@@ -167,4 +206,4 @@ class _Scanner:
         self.at = end
         if bare and isinstance(value, str):
             value = {self._reading.data.text_field: value}
-        yield from [raw] if raw.problem else _records(value, raw, self._reading)
+        return raw, value

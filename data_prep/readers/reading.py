@@ -15,6 +15,8 @@ Span = tuple[int, int | None]
 WHOLE: Span = (0, None)
 
 _MOST_ARCHIVES = 3
+_OF_MEMBERS = ("guessed", "field", "unit")
+"""What was found of a member, and is reported for its archive."""
 _NOTHING = re.compile(rb"\n[ \t\r]{0,1000}\n")
 _LINE_END = re.compile(rb"\n")
 _SCAN = 1 << 16
@@ -35,7 +37,7 @@ def records(reading: Reading, span: Span = WHOLE) -> Iterator[Record]:
 
 
 def _read(stream: Stream, name: str, reading: Reading, depth: int) -> Iterator[Record]:
-    head = files.head_of(stream := files.unpacked(stream))
+    head = files.head_of(stream := files.unpacked(stream, reading.url))
     if kind := formats.binary(name, head, reading):
         reading.found["format"] = kind
     if kind == "parquet":
@@ -57,9 +59,11 @@ def _read_text(stream: Stream, head: bytes, name: str, reading: Reading) -> Iter
     reading.found |= {"format": kind, "encoding": encoding}
     if kind == "table":
         return tables.read(file, sample, reading) if sample.strip() else iter(())
-    return {"text": text.read, "jsonl": objects.read_lines, "json": objects.read_values}[kind](
-        file, reading
-    )
+    if kind == "text":
+        reading.found["unit"] = reading.data.text_unit
+        return text.read(file, reading)
+    reading.found["field"] = reading.data.text_field
+    return objects.read(file, sample, kind, reading)
 
 
 def _read_members(
@@ -81,9 +85,13 @@ def _read_members(
             read_any = True
         except NoTextError as error:
             lacking = error.with_traceback(None)
-            count, first = found.get("left_out", (0, name))
-            found["left_out"] = count + 1, first
-        found |= {key: inner.found[key] for key in ("guessed", "left_out") if key in inner.found}
+            reading.leave_out(name)
+        if "left_out" in inner.found:
+            count, first = inner.found["left_out"]
+            reading.leave_out(first, count)
+        if "totals" in inner.found:
+            found["totals"] = found.get("totals", 0) + inner.found["totals"]
+        found |= {key: inner.found[key] for key in _OF_MEMBERS if key in inner.found}
     if not read_any:
         raise lacking
 

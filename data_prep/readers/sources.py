@@ -1,15 +1,14 @@
 """Which files make up the corpus."""
 
 import glob
-import posixpath
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from data_prep.errors import InputError
 from data_prep.io import storage
-from data_prep.readers import formats
-from data_prep.readers.base import NoTextError, Reading, Record
+from data_prep.readers import formats, listing
+from data_prep.readers.base import NoTextError, Reading, Record, is_blank
 from data_prep.readers.reading import WHOLE, Span, lines_before, records, spans
 from data_prep.settings import DataSettings
 
@@ -51,7 +50,7 @@ class Source:
 
 
 def is_document(record: Record) -> bool:
-    return bool(record.text) and not record.problem and not record.text.isspace()
+    return not (record.problem or is_blank(record.text))
 
 
 def find_files(data: DataSettings, out: str, note: Callable[[str], None]) -> list[Source]:
@@ -59,7 +58,7 @@ def find_files(data: DataSettings, out: str, note: Callable[[str], None]) -> lis
     if not data.paths or not all(data.paths):
         raise InputError("data.input is not set. Name your text: data.input=my-text/")
     found = {
-        source.url: replace(source, entry=entry)
+        listing.real(source.url): replace(source, entry=entry)
         for entry, pattern in enumerate(data.paths)
         for source in expand(pattern, "data.input", data, out, note)
     }
@@ -69,14 +68,21 @@ def find_files(data: DataSettings, out: str, note: Callable[[str], None]) -> lis
 def find_sources(data: DataSettings, out: str, note: Callable[[str], None]) -> list[Source]:
     files = find_files(data, out, note)
     if not any(next(file.documents(data), None) for file in files):
-        skipped = ", or every record is bad" * (data.on_error == "skip")
-        raise InputError(
-            f"the corpus is empty: there is no text in {', '.join(data.paths)}{skipped}"
-        )
+        raise _empty_corpus(files, data)
     if data.max_documents is not None:
         return _first(files, data, data.max_documents)
     each = max(PART_BYTES, sum(file.size for file in files) // _MOST_PARTS)
     return [part for file in files for part in _split(file, data, each)]
+
+
+def _empty_corpus(files: list[Source], data: DataSettings) -> InputError:
+    message = f"the corpus is empty: there is no text in {', '.join(data.paths)}"
+    for file in files:
+        for record in file.records(Reading(file.url, data)):
+            if record.problem:
+                first = f"{record.place(file.url)}: {record.problem}"
+                return InputError(f"{message}, or every record is bad. The first is {first}")
+    return InputError(message)
 
 
 def _split(file: Source, data: DataSettings, each: int) -> Iterator[Source]:
@@ -89,77 +95,57 @@ def _split(file: Source, data: DataSettings, each: int) -> Iterator[Source]:
 def expand(
     pattern: str, key: str, data: DataSettings | None, out: str, note: Callable[[str], None]
 ) -> list[Source]:
-    """With `data`, tables and archives that a folder holds must have text to be taken."""
-    fs, local = storage.resolve(pattern)[0], storage.is_local(pattern)
+    """The files that one path names, without the parts of the run in `out` or of any other.
+
+    `data` is given for a corpus: then a folder's tables and archives must have text to be taken.
+    """
     try:
-        if (kind := storage.kind(pattern)) == "file":
+        kind = storage.kind(pattern)
+        if kind == "file":
             formats.check_name(pattern)
-            return [_source(storage.absolute(pattern), storage.call(pattern, _info))]
+            info = storage.call(pattern, lambda fs, path: fs.info(path))
+            return [_source(storage.absolute(pattern), info)]
         if not kind and not glob.has_magic(pattern):
             raise InputError(f"{key}: {pattern} does not exist")
-        named, inside = storage.call(pattern, lambda fs, path: _matches(fs, path, bool(kind)))
+        listed, outputs = listing.list_files(pattern, out)
     except OSError as error:
         raise InputError(f"{key}: cannot list {pattern}: {error}") from None
-
-    own = storage.absolute(out) + "/"
-    files, left_out, lacking = [], [], None
-    for name, info in sorted((inside | named).items()):
-        file = _source(name if local else fs.unstrip_protocol(name), info)
-        if file.url.startswith(own):
-            continue
-        if name in named:
-            formats.check_name(name)
-        elif not formats.is_usual(name):
-            left_out.append(file.url)
-            continue
-        elif data and formats.may_lack_text(name):
-            try:
-                next(records(Reading(file.url, data)), None)
-            except NoTextError as error:
-                note(f"Left out {(lacking := error)}")
-                continue
-        files.append(file)
-    if left_out:
-        note(
-            f"Left out {len(left_out)} file(s) not named as a format that is read, such as "
-            f"{left_out[0]}. A glob reads text files of any name."
+    if outputs and not listed:
+        raise InputError(
+            f"{key}: {pattern} holds only files that Lacuna wrote or would write, such as "
+            f"{outputs[0]}. If these are your data, move them or choose another out."
         )
-    if not files:
-        raise lacking or InputError(f"{key}: {pattern} matches no file that is named as text")
-    return files
 
-
-def _info(fs: Any, path: str) -> dict[str, Any]:
-    return fs.info(path)
-
-
-def _matches(fs: Any, path: str, is_folder: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The files that a pattern names, and those inside the folders that it names."""
-    matches = {path: {"type": "directory"}} if is_folder else fs.glob(path, detail=True)
-    named: dict[str, Any] = {}
-    inside: dict[str, Any] = {}
-    for match, info in matches.items():
-        if _is_folder(fs, match, info):
-            inside.update(_walk(fs, match))
-        elif not posixpath.basename(match).startswith("."):
-            named[match] = info
-    return named, inside
-
-
-def _is_folder(fs: Any, name: str, info: dict[str, Any]) -> bool:
-    return fs.isdir(name) if info.get("islink") else info["type"] == "directory"
-
-
-def _walk(fs: Any, folder: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Every file below a folder, through links, but for hidden ones."""
-    for info in fs.ls(folder, detail=True):
-        name = info["name"].rstrip("/")
-        if posixpath.basename(name).startswith(".") or name == folder.rstrip("/"):
+    has_records = not data or any(formats.holds_records(file.url) for file in listed)
+    files, descriptions, unusual = [], [], []
+    lacking = InputError(f"{key}: {pattern} matches no file that is named as text")
+    for url, info, is_named in listed:
+        if formats.describes_data(url, has_records):
+            descriptions.append(url)
             continue
-        if _is_folder(fs, name, info):
-            yield from _walk(fs, name)
-        else:
-            yield name, info
+        if is_named:
+            formats.check_name(url)
+        elif not formats.is_usual(url):
+            unusual.append(url)
+            continue
+        elif data and formats.may_lack_text(url):
+            try:
+                next(records(Reading(url, data)), None)
+            except NoTextError as error:
+                lacking = error
+                note(f"Left out {error}")
+                continue
+        files.append(_source(url, info))
+    for urls, why in (
+        (outputs, "where Lacuna writes its own"),
+        (descriptions, "that describe the data"),
+        (unusual, "not named as a format that is read (a glob takes any name)"),
+    ):
+        if urls:
+            note(f"Left out {len(urls):,} file(s) {why}, such as {urls[0]}.")
+    if not files:
+        raise lacking
+    return files
 
 
 def _source(url: str, info: dict[str, Any]) -> Source:

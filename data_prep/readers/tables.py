@@ -5,17 +5,21 @@ import io
 import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from data_prep.errors import InputError
 from data_prep.readers import text
-from data_prep.readers.base import NoTextError, Reading, Record, find_name, listing
+from data_prep.readers.base import HEAD_BYTES, NoTextError, Reading, Record, find_name, listing
 
 _SEPARATORS = ",;\t|"
 _NONE = "\x1f"
 """The separator of a table with one column."""
 _TITLE_ROWS = 50
+_CHUNK_LINES = 1 << 16
+_TOTAL = re.compile(
+    r"((grand |sub-?)?total[es]?|sum(me|a)?|gesamt|soma|totaal|итого|合计|总计|合計):?", re.I
+)
 
 
 class Layout(NamedTuple):
@@ -37,20 +41,34 @@ def read(file: io.TextIOWrapper, sample: str, reading: Reading) -> Iterator[Reco
         layout = _layout(start, reading)
     except ValueError as error:
         raise InputError(f"{reading.url}: {error}") from None
-    quoted = data.quotes
-    if quoted == "auto":
-        unsure = layout.separator[0] in ("\t", _NONE)
-        quoted = not unsure or _is_quoted(start[layout.above :], layout)
     reading.found["separator"] = layout.separator.replace(_NONE, "")
-    lines = text.lines(file, reading, data.max_record_chars, cut=False)
-    for raw, cells in _rows(islice(lines, layout.above, None), layout, quoted, reading):
+    reading.found["field"] = data.text_field
+    lines = islice(text.lines(file, reading, data.max_record_chars, cut=False), layout.above, None)
+    if data.quotes == "auto" and layout.separator[0] in ("\t", _NONE):
+        rows = _rows_with_or_without_quotes(lines, layout, reading)
+    else:
+        rows = _rows(lines, layout, bool(data.quotes), reading)
+    for raw, cells in rows:
         if raw.problem:
             yield raw
         elif reading.everything:
             yield from (Record(raw.number, cell) for cell in cells)
-        elif _is_filled(cells) and cells != layout.header:  # joined files repeat it
-            fields = _fields(cells, layout) if reading.names else None
-            yield Record(raw.number, cells[layout.column], fields=fields)
+        elif cells == layout.header or not (_is_filled(cells) or len(cells) == layout.width == 1):
+            continue  # joined files repeat their header
+        elif reading.names:
+            yield Record(raw.number, cells[layout.column], fields=_fields(cells, layout))
+        elif is_total(cells):
+            reading.found["totals"] = reading.found.get("totals", 0) + 1
+        else:
+            yield Record(raw.number, cells[layout.column])
+
+
+def is_total(cells: list[str]) -> bool:
+    """Whether a row is a spreadsheet's sum: a word such as `Total`, and then only numbers."""
+    filled = [cell.strip() for cell in cells if cell.strip()]
+    if len(cells) < 2 or not filled or not _TOTAL.fullmatch(filled[0]):
+        return False
+    return not any(character.isalpha() for cell in filled[1:] for character in cell)
 
 
 def _fields(cells: list[str], layout: Layout) -> dict[str, str]:
@@ -137,30 +155,68 @@ def _is_regular(start: list[str], layout: Layout) -> bool:
     return width == layout.width and share > 0.9
 
 
-def _is_quoted(start: list[str], layout: Layout) -> bool:
-    """Whether a writer put fields in quotes. Many TSV files have them only as text."""
-    plain = [row for row in _reader(start, layout.separator, quoted=False) if _is_filled(row)]
+def _rows_with_or_without_quotes(
+    lines: Iterator[Record], layout: Layout, reading: Reading
+) -> Iterator[tuple[Record, list[str]]]:
+    """The first stretch of the file that shows what its quotes are decides for all of it."""
+    first_kept = None
+    is_start = True
+    while chunk := _next_chunk(lines):
+        quoted = _is_quoted([line.text for line in chunk], layout, is_start)
+        if quoted and first_kept:
+            raise InputError(
+                f"{reading.url}: the quotes of line {first_kept} may be text, but later ones "
+                "enclose their fields. Set data.quotes=true, or false if all of them are text."
+            )
+        if quoted is not None:
+            yield from _rows(chain(chunk, lines), layout, quoted, reading)
+            return
+        first_kept = first_kept or next((line.number for line in chunk if '"' in line.text), None)
+        is_start = False
+        yield from _rows(iter(chunk), layout, False, reading)
+
+
+def _next_chunk(lines: Iterator[Record]) -> list[Record]:
+    """About a megabyte of lines, which does not end soon after its first quote."""
+    chunk: list[Record] = []
+    for _ in range(2):
+        chars = 0
+        for line in islice(lines, _CHUNK_LINES):
+            chunk.append(line)
+            chars += len(line.text)
+            if chars >= HEAD_BYTES:
+                break
+        if not any('"' in line.text for line in chunk):
+            break
+    return chunk
+
+
+def _is_quoted(lines: list[str], layout: Layout, is_start: bool) -> bool | None:
+    """Whether a writer put fields in quotes, or they are text. None if both readings fit."""
+    if not any('"' in line for line in lines):
+        return None
+    plain = [row for row in _reader(lines, layout.separator, quoted=False) if _is_filled(row)]
     rows: list[list[str]] = []
-    reader = _reader(start, layout.separator, strict=True)
+    reader = _reader(lines, layout.separator, strict=True)
     try:
         rows += filter(_is_filled, reader)
     except csv.Error:
-        if reader.line_num < len(start) or sum(map(len, start)) < 1 << 17:
+        if reader.line_num < len(lines) or sum(map(len, lines)) < 1 << 17:
             return False  # and not just where the sample was cut
     ragged = [sum(len(row) != layout.width for row in found) for found in (rows, plain)]
     if ragged[0] != ragged[1]:
         return ragged[0] < ragged[1]
-    if layout.width > 1 and len(rows) < len(plain):
-        return False  # quotes would swallow rows that are whole
+    if len(rows) < len(plain):
+        return layout.width == 1  # in a wider table, quotes would swallow rows that are whole
     cells = [cell for row in plain for cell in row]
     opened = [cell for cell in cells if cell.startswith('"')]
     # Such a writer quotes every field that holds a quote, and doubles that one.
-    if len(rows) == len(plain) and sum('"' in cell for cell in cells) > len(opened):
+    if sum('"' in cell for cell in cells) > len(opened):
         return False
     needed = '""|[,;\t]' if layout.separator == _NONE else '""'
-    always = all(row[layout.column].startswith('"') for row in plain if len(row) > layout.column)
-    wrapped = len(rows) < len(plain)
-    return always or wrapped or any(re.search(needed, cell[1:-1]) for cell in opened)
+    texts = [row[layout.column] for row in plain if len(row) > layout.column]
+    always = is_start and all(cell.startswith('"') for cell in texts)
+    return True if always or any(re.search(needed, cell[1:-1]) for cell in opened) else None
 
 
 def _rows(

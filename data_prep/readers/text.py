@@ -10,51 +10,41 @@ from data_prep.readers.base import HEAD_BYTES, Reading, Record, Stream, is_unico
 MAX_DOCUMENT_CHARS = 1 << 24
 """A longer document of a text file becomes several, to bound memory."""
 
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_PUNCTUATION = "\u2018\u2019\u201c\u201d\u2022\u2013\u2014\u2026\xa0".encode("cp1252")
-"""Quotes, dashes and their kin, which Windows' code pages share."""
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_MIN_CONFIDENCE = 0.03
+"""chardet gives a line of ordinary text 0.04 or more, and what it cannot place about 0.01."""
 
 
 def find_encoding(head: bytes, reading: Reading) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if reading.data.encoding != "auto":
+    """A byte-order mark's encoding, the user's, or UTF-8. chardet tells any other."""
+    has_mark = head.startswith(_BYTE_ORDER_MARKS)
+    if not has_mark and reading.data.encoding != "auto":
         return reading.data.encoding
-    if b"\0" not in head[:4096]:
-        sample = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(head)
-        sound = sample.encode(errors="ignore").decode()
-        # A few bad bytes among good UTF-8 are damage, and not another encoding.
-        if len(sample) - len(sound) <= len(sound) - len(sound.encode("ascii", "ignore")):
-            return "utf-8"
-        head = b"".join(line for line in head.splitlines(keepends=True) if not line.isascii())
-    reading.found["guessed"] = encoding = _guess(head, reading.url)
+    if not has_mark and _is_utf8(head):
+        return "utf-8"
+    import chardet
+
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(head, encoding_era=era, max_bytes=HEAD_BYTES, compat_names=False)
+    encoding = found["encoding"]
+    if not encoding or found["confidence"] < _MIN_CONFIDENCE:
+        raise InputError(
+            f"{reading.url} is not UTF-8 text, and its encoding cannot be told. If it is text, "
+            "set data.encoding, for example to cp1252 or utf-16-le."
+        )
+    if encoding in ("ascii", "utf-8", "utf-8-sig"):
+        return "utf-8"
+    if not has_mark:
+        reading.found["guessed"] = encoding
     return encoding
 
 
-def _guess(sample: bytes, url: str) -> str:
-    import chardet
-
-    if b"\0" not in sample and sample.translate(None, _PUNCTUATION).isascii():
-        return "cp1252"  # no letter tells the language, so chardet's guess would be chance
-    guesses = chardet.detect_all(sample[: 1 << 16], ignore_threshold=True)
-    odds = {codecs.lookup(g["encoding"]).name: g["confidence"] for g in guesses if g["encoding"]}
-    best = max(odds, key=odds.__getitem__, default=None)
-    if best and odds.get("cp1252", 0) >= 0.75 * odds[best]:
-        return "cp1252"  # far more common than the others that fit as well
-    if best and odds[best] >= 0.1:
-        return best
-    raise InputError(
-        f"{url} is not UTF-8 text, and its encoding cannot be told. If it is text, set "
-        "data.encoding, for example to cp1252 or utf-16-le."
-    )
+def _is_utf8(head: bytes) -> bool:
+    """Whether it is UTF-8 but for a few damaged bytes, which chardet would take for cp1252."""
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
+    invalid = text.count("\ufffd") - head.count("\ufffd".encode())
+    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
+    return invalid <= valid and head.count(0) <= 1 + len(head) // 20
 
 
 def decoded(stream: Stream, encoding: str) -> io.TextIOWrapper:

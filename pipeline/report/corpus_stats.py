@@ -1,7 +1,7 @@
 """A manifest's accounts, for the user to read."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich.table import Table
@@ -10,6 +10,21 @@ from rich.text import Text
 from data_prep.io import storage
 from data_prep.shards.manifest import Manifest
 from pipeline.run.folder import RunFolder
+
+File = dict[str, Any]
+"""An entry of a manifest's `sources`."""
+
+_MAX_GROUPS = 6
+_FORMATS = {
+    "text": "plain text",
+    "jsonl": "JSON Lines",
+    "json": "JSON",
+    "table": "table",
+    "parquet": "Parquet",
+    "wet": "WET",
+    "tar": "tar",
+    "zip": "zip",
+}
 
 
 def lines(entry: dict[str, Any]) -> Iterator[tuple[str, int | None, int]]:
@@ -38,17 +53,22 @@ def table(manifest: Manifest) -> Table:
 
 
 def notes(manifest: Manifest, run: RunFolder) -> Iterator[str]:
-    """What was guessed, left out or dropped, none of which may pass in silence."""
-    guessed: dict[str, list[str]] = {}
-    for file in manifest.sources:
-        guessed.setdefault(file.get("guessed", ""), []).append(file["url"])
-    for encoding, (first, *more) in guessed.items():
-        if encoding:
-            others = f" and {len(more):,} more" if more else ""
-            yield f"Read {first}{others} as {encoding}. If that is wrong, set data.encoding."
-    if partly := [file for file in manifest.sources if "left_out" in file]:
-        count, example = sum(file["left_out"][0] for file in partly), partly[0]["left_out"][1]
-        yield f"Left out {count:,} member(s) without text, such as {example} in {partly[0]['url']}."
+    """What was understood of the corpus, and what was guessed, left out or dropped."""
+    files = manifest.sources
+    for how, group in list(_grouped(files, _how_read).items())[:_MAX_GROUPS]:
+        documents = sum(file["read"]["documents"] for file in group)
+        yield f"Read {documents:,} document(s) from {_named(group)}: {how}."
+    for encoding, group in _grouped(files, lambda file: file.get("guessed")).items():
+        yield f"Read {_named(group)} as {encoding}. If that is wrong, set data.encoding."
+    if empty := [file for file in files if "read" in file and not file["read"]["documents"]]:
+        yield f"There is no document in {_named(empty)}."
+    if partly := [file for file in files if "left_out" in file]:
+        count = sum(file["left_out"][0] for file in partly)
+        example = f"{partly[0]['left_out'][1]} in {partly[0]['url']}"
+        yield f"Left out {count:,} member(s) without documents, such as {example}."
+    if summed := [file for file in files if "totals" in file]:
+        count = sum(file["totals"] for file in summed)
+        yield f"Left out {count:,} row(s) of totals in {_named(summed)}."
     reasons: Counter[str] = Counter()
     for entry in manifest.inputs:
         reasons.update({name: counts["documents"] for name, counts in entry["dropped"].items()})
@@ -56,5 +76,35 @@ def notes(manifest: Manifest, run: RunFolder) -> Iterator[str]:
             yield f"For its weight, {entry['path']} is repeated {entry['times']:,.0f} times a pass."
     if reasons:
         counted = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in reasons.items())
-        where = f" See {run.show(run.dropped)}."
-        yield f"Dropped: {counted}.{where * storage.exists(run.dropped)}"
+        where = f" See {run.show(run.dropped)}." if storage.exists(run.dropped) else ""
+        yield f"Dropped: {counted}.{where}"
+
+
+def _how_read(file: File) -> str | None:
+    """Such as `JSON Lines, field 'text', utf-8`. None if the manifest does not say."""
+    if "format" not in file or "read" not in file:
+        return None
+    parts = [_FORMATS[file["format"]]]
+    if file.get("separator"):
+        parts.append(f"separator {file['separator']!r}")
+    if "field" in file:
+        parts.append(f"field {file['field']!r}")
+    if "unit" in file:
+        parts.append(f"one for each {file['unit']} (data.text_unit)")
+    if "encoding" in file:
+        parts.append(file["encoding"])
+    return ", ".join(parts)
+
+
+def _grouped(files: list[File], key: Callable[[File], str | None]) -> dict[str, list[File]]:
+    """The files that have each key, the largest group first."""
+    groups: dict[str, list[File]] = {}
+    for file in files:
+        if name := key(file):
+            groups.setdefault(name, []).append(file)
+    return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+
+
+def _named(files: list[File]) -> str:
+    others = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
+    return files[0]["url"] + others

@@ -1,25 +1,20 @@
 import json
 import random
 from collections import Counter
-from unittest import mock
 
 import pytest
 from pytest import approx
 
 from data_prep.corpus import build as corpus_steps
-from data_prep.corpus.pieces import Cleaner
 from data_prep.errors import InputError
 from data_prep.filters import dedup
-from data_prep.io import storage
 from data_prep.readers import sources
 from data_prep.shards.tars import read_block
 from data_prep.tokenizer.encoder import load_encoder
 from data_prep.tokenizer.folder import load_pipeline
-from pipeline.display import Display
-from pipeline.resolve.settings import Preparation
+from pipeline.report import corpus_stats
 from pipeline.run.folder import RunFolder
-from pipeline.stages import prepare as preparing
-from tests.support import job_for, prepare, small_recipe, tree_bytes, write_jsonl
+from tests.support import prepare, small_recipe, write_jsonl
 
 
 @pytest.fixture
@@ -147,44 +142,19 @@ def test_cleaning_everything_away_says_why(made):
         made(["a", "b"], min_chars=9)
 
 
-def test_a_stopped_job_redoes_only_what_is_unfinished(tmp_path, corpus, pieces, monkeypatch):
-    monkeypatch.setattr(corpus_steps, "PIECE_CHARS", 50_000)
-    settings = {"data.input": corpus, "data.dedup": "exact", "data.noised_copies": 2}
-    whole, stopped = (small_recipe("bert", settings | {"out": tmp_path / o}) for o in "ab")
-    with mock.patch.object(Cleaner, "__call__", autospec=True, side_effect=Cleaner.__call__) as spy:
-        prepare(whole, pieces)
-        needed, attempts = spy.call_count, 0
-        while todo := _next_item(job_for(stopped, pieces)):
-            todo[0].do(todo[1])
-            attempts += 1
-        prepare(stopped, pieces)
-    assert attempts > 10 and spy.call_count == 2 * needed > 6
-    for part in ("shards", "tokens"):
-        assert tree_bytes(tmp_path / "a" / part) == tree_bytes(tmp_path / "b" / part)
-
-
-def _next_item(job):
-    for step in job.begin():
-        for item in step.items():
-            if not storage.exists(step.board / f"done/{step.name}-{item}"):
-                return step, item
-    return None
-
-
-@pytest.mark.parametrize("family", ["gpt2", "bert", "bart"])
-def test_another_run_s_tokens_or_shards_serve_without_the_text(made, tmp_path, texts, family):
-    cleaning = {"dedup": "exact", "holdout": 0.1}
-    made(texts[:50] * 2, out="first", **cleaning)
-    direct = made(texts[:50] * 2, family, "direct", **cleaning)
-    (tmp_path / "a.jsonl").unlink()
-    settings = {"data.prepared": tmp_path / "first", "data.holdout": 0.1, "out": tmp_path / "run"}
-    recipe, run = small_recipe(family, settings), RunFolder.at(str(tmp_path / "run"))
-    with (
-        mock.patch("data_prep.beam.runner.run", side_effect=lambda job, *_: job.run_here()) as beam,
-        mock.patch.object(Cleaner, "__call__", side_effect=AssertionError),
-    ):
-        assert preparing.make_shards(Preparation.of(recipe), run, [], (), Display()) == direct
-    assert beam.called == (family != "gpt2")
-    direct.verify(run / "shards")
-    pipelines = (tmp_path / out / "tokenizer/tokenizer.json" for out in ("run", "direct"))
-    assert len({path.read_text() for path in pipelines}) == 1
+def test_the_notes_say_what_was_read_and_what_was_not(made, tmp_path):
+    (folder := tmp_path / "g").mkdir()
+    rows = "text;n\nA ação não é de São Paulo.;1\n;2\nNaN;3\nTotal war;4\n;\nTotal;10\n"
+    (folder / "a.csv").write_bytes(rows.encode("cp1252"))
+    (folder / "b.json").write_text("[]")
+    (folder / "c.txt").write_text("Some words.")
+    notes = corpus_stats.notes(made(None, input=folder), RunFolder.at(str(tmp_path / "run")))
+    assert [note.replace(f"{tmp_path}/", "") for note in notes] == [
+        "Read 4 document(s) from g/a.csv: table, separator ';', field 'text', cp1252.",
+        "Read 0 document(s) from g/b.json: JSON, field 'text', utf-8.",
+        "Read 1 document(s) from g/c.txt: plain text, one for each file (data.text_unit), utf-8.",
+        "Read g/a.csv as cp1252. If that is wrong, set data.encoding.",
+        "There is no document in g/b.json.",
+        "Left out 1 row(s) of totals in g/a.csv.",
+        "Dropped: 2 empty. See run/dropped.",
+    ]

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data_prep.errors import InputError
-from data_prep.readers import sources
+from data_prep.readers import files, sources
 from data_prep.readers.base import Reading
 from data_prep.readers.files import zstd
 from data_prep.readers.sources import Source, find_sources
@@ -221,7 +221,6 @@ def test_text_units(tmp_path, unit, expected):
     [
         ("cp1252", "A ação não é de São Paulo, e custa 5 €."),
         ("cp1252", "It’s a dog’s life."),
-        ("cp1252", "“Wait…” — no."),
         ("cp1251", "Вчера вечером мы долго гуляли по старому городу и пили чай."),
         ("gb18030", "今天天气很好，我们一起去公园散步，然后回家吃饭。"),
         ("cp932", "今日はとても良い天気なので、公園へ散歩に行きました。"),
@@ -261,13 +260,13 @@ def test_a_bad_record_names_its_file_and_line(tmp_path, line, cause):
 
 
 def test_a_folder_gives_its_text_files_once_and_never_the_run(tmp_path):
-    for name in ("b.txt", "sub/a[1].txt", ".hidden.txt", "logo.png", "run/notes.txt", "list.csv"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+    for name in ("b.txt", "sub/a[1].txt", ".hidden.txt", "logo.png", "run/model/a.txt", "list.csv"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("words")
     notes, data = [], DataSettings(input=[str(tmp_path), f"{tmp_path}/*.txt"])
     found = find_sources(data, str(tmp_path / "run"), notes.append)
     assert [source.url for source in found] == [f"{tmp_path}/b.txt", f"{tmp_path}/sub/a[1].txt"]
-    assert "list.csv" in notes[0] and "logo.png" in notes[1]
+    assert "list.csv" in notes[0] and "logo.png" in notes[-1]
 
 
 def test_urls_and_max_documents():
@@ -276,3 +275,108 @@ def test_urls_and_max_documents():
     data = DataSettings(input="memory://corpus/*.jsonl", max_documents=7)
     found = [text for source in find_sources(data, "out", print) for text in source.documents(data)]
     assert found == TEXTS + TEXTS[:2]
+
+
+@pytest.mark.parametrize("records", [json.dumps([{"text": text} for text in TEXTS]), CLEAN])
+def test_documents_beside_a_text_of_the_same_name_are_no_metadata(tmp_path, records):
+    archive = zipped(**{"reviews.json": records, "reviews.txt": "About", "dataset_info.json": "{}"})
+    assert read(tmp_path, "a.zip", archive) == ["About", *TEXTS]
+    archive = tarred("reviews.json", records.encode()) + tarred("reviews.txt", b"About")
+    assert read(tmp_path, "a.tar", archive) == ["About", *TEXTS]
+
+
+def test_in_a_zip_an_object_is_metadata_only_if_it_has_no_text(tmp_path):
+    members = {"a.json": '{"id": 1}', "a.txt": "A", "b.json": '{"text": "C"}', "b.txt": "B"}
+    assert read(tmp_path, "a.zip", zipped(**members)) == ["A", "B", "C"]
+
+
+@pytest.mark.parametrize("name", ["part-00000", "dump.txt"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"body": "a"}\n{"body": "b"}\n',
+        '[{"body": "a"}, {"body": "b"}]',
+        '{\n "body": "a"\n}\n{\n "body": "b"\n}',
+    ],
+)
+def test_json_under_any_name_asks_for_its_field(tmp_path, name, content):
+    with pytest.raises(InputError, match=r"it has 'body'. Set data\.text_field"):
+        read(tmp_path, name, content)
+    assert read(tmp_path, name, content, text_field="body") == ["a", "b"]
+    assert read(tmp_path, name, content, format="text") == [content]
+
+
+def test_a_corpus_of_skipped_records_names_the_first(tmp_path):
+    (tmp_path / "part-00000").write_text('{"body": "a"}\n')
+    with pytest.raises(InputError, match=r"line 1: no field 'text'; it has 'body'"):
+        find_sources(DataSettings(input=str(tmp_path), on_error="skip"), "out", print)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl.gz", "a.parquet", "a.csv"])
+def test_a_git_lfs_pointer_is_called_one(tmp_path, name):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12\n"
+    with pytest.raises(InputError, match="git lfs pull"):
+        read(tmp_path, name, pointer, on_error="skip")
+
+
+@pytest.mark.parametrize("column", [["a", "b"], {"0": "a", "1": "b"}])
+@pytest.mark.parametrize("indent", [None, 1])
+def test_column_wise_json_is_refused(tmp_path, column, indent):
+    with pytest.raises(InputError, match=r"columns.*orient='records'"):
+        read(tmp_path, "a.json", json.dumps({"text": column, "title": column}, indent=indent))
+
+
+def test_a_list_of_paragraphs_is_no_column(tmp_path):
+    record = '{"text": ["a", "b"]}\n'
+    assert read(tmp_path, "a.json", record, format="json") == ["a\nb"]
+    assert read(tmp_path, "a.jsonl", record * 2) == ["a\nb"] * 2
+    assert read(tmp_path, "a.json", '{"id": 1, "text": ["a", "b"]}') == ["a\nb"]
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_tsv_whose_first_quote_comes_late_is_read_as_it_was_written(tmp_path, width):
+    texts = ["x" * 999] * 1100 + ['He said "no"', "two\nlines"]
+    content = table(([text, 1][:width] for text in ["text", *texts]), delimiter="\t")
+    assert read(tmp_path, "a.tsv", content) == texts
+
+
+def test_a_tsv_whose_quotes_turn_out_to_enclose_fields_is_refused(tmp_path):
+    content = 'text\tn\n"first"\t1\n' + f"{'x' * 999}\t1\n" * 2200 + '"a ""b"""\t1\n'
+    with pytest.raises(InputError, match=r"line 2 .*data\.quotes=true"):
+        read(tmp_path, "a.tsv", content)
+    assert read(tmp_path, "a.tsv", content, quotes=True)[::2201] == ["first", 'a "b"']
+
+
+@pytest.mark.parametrize("damage", [b"\0", b"\xe7"])
+@pytest.mark.parametrize("plain_lines", [0, 40_000])
+def test_one_damaged_byte_costs_one_record(tmp_path, damage, plain_lines):
+    texts = ["The opening is plain English."] * plain_lines + ["It’s a café in São Paulo."] * 500
+    content = "é\n".encode() + b"bad " + damage + b"\n" + "\n".join(texts).encode()
+    assert read(tmp_path, "a.txt", content, on_error="skip", text_unit="line") == ["é", *texts]
+
+
+@pytest.mark.parametrize("content", ["“Wait…” — no.".encode("cp1252"), bytes(range(256)) * 9])
+def test_an_encoding_that_cannot_be_told_is_asked_for(tmp_path, content):
+    with pytest.raises(InputError, match=r"cannot be told.*data\.encoding"):
+        read(tmp_path, "a.txt", content, on_error="skip")
+
+
+@pytest.mark.parametrize("unit", [b"a", b"\n", b"a\n"])
+def test_a_decompression_bomb_is_refused_before_any_of_it_is_read(tmp_path, monkeypatch, unit):
+    monkeypatch.setattr(files, "FREE_BYTES", 1 << 22)
+    block = unit * (1 << 20)
+    pyarrow.parquet.write_table(
+        pyarrow.table({"text": [block * 5]}), packed := io.BytesIO(), compression="zstd"
+    )
+    bombs = {f"a.txt.{suffix}": pack(block) * 50 for suffix, pack in PACKERS.items()}
+    bombs |= {"a.zip": zipped(**{"a.txt": block * 5}), "a.parquet": packed.getvalue()}
+    for name, content in bombs.items():
+        (tmp_path / name).write_bytes(content)
+        documents = Source(str(tmp_path / name), 0, "").documents(DataSettings(text_unit="line"))
+        with pytest.raises(InputError, match=rf"{name}.* 500 times its size.* 4 MiB"):
+            next(documents)
+
+
+def test_a_short_stretch_may_repeat_itself(tmp_path):
+    content = "a" * (3 << 20) + "b"
+    assert read(tmp_path, "a.txt.gz", gzip.compress(content.encode())) == [content]
