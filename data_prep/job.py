@@ -37,6 +37,8 @@ class PrepJob:
     folder: str
     prepared: str | None = None
     """A finished folder of clean tokens, to use in place of `sources`."""
+    resplit: bool = False
+    """Whether the sentences in those tokens must be found again, for another language."""
 
     def begin(self) -> list[Step]:
         """The steps that a runner must do, in their order."""
@@ -61,6 +63,7 @@ class PrepJob:
             self.tokenizer,
             self.vocabulary,
             self.folder,
+            self.resplit,
         )
         if self.steps:  # making this plan is what finishes the tokens
             self._sharding.board.forget("done/plan-select")

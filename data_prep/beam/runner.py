@@ -22,9 +22,17 @@ _ALIASES = {"direct": _EMBEDDED, "dask": _DASK}
 
 
 def run(
-    job: PrepJob, processes: int, options: Sequence[str], show: Callable[[Progress], None]
+    job: PrepJob,
+    processes: int,
+    options: Sequence[str],
+    show: Callable[[Progress], None],
+    environment: dict[str, str] | None = None,
 ) -> Manifest:
-    """`options` are Beam's own, and override the embedded runner's."""
+    """Run a job to its end.
+
+    `options` are Beam's own, and override the embedded runner's. That runner's workers get the
+    variables of `environment`, unless the user has set them.
+    """
     parsed = parse_options(options, processes)
     job.begin()
     finished: Future[None] = Future()
@@ -39,7 +47,9 @@ def run(
 
     on_dask = parsed.view_as(StandardOptions).runner == _DASK
     watching = (
-        dask.watched(parsed.get_all_options(), job.tokenizer) if on_dask else embedded.watched()
+        dask.watched(parsed.get_all_options(), job.tokenizer)
+        if on_dask
+        else embedded.watched(environment or {})
     )
     with watching as trouble:
         # A daemon, because the embedded runner cannot be cancelled.

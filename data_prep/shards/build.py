@@ -44,6 +44,8 @@ class Sharding:
     tokenizer: str
     vocabulary: Vocabulary
     folder: str
+    resplit: bool = False
+    """Whether to find the sentences again, though the tokens have them marked."""
 
     @cached_property
     def board(self) -> WorkDir:
@@ -124,12 +126,12 @@ class Sharding:
     def _marked(self, piece: str, lengths: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """A piece's tokens, with sentences marked if and only if the objective uses them."""
         tokens, objective = clean_tokens.read_tokens(self.tokens, piece), self.objective
-        if objective.uses_sentences == self._index.sentences:
+        if objective.uses_sentences == self._index.sentences and not self.resplit:
             return tokens
         if not objective.uses_sentences:
             return tokens & ~SENTENCE
         encoder = Lossless(storage.read(storage.join(self.tokenizer, PIECES)))
-        tokens, ids = tokens.copy(), tokens % WORD
+        tokens, ids = tokens & ~SENTENCE, tokens % WORD
         languages = [objective.language(entry, self.data.language) for entry in entries.tolist()]
         mark_sentences(
             tokens, lengths, encoder.ends(ids), encoder.decode_many(ids, lengths), languages

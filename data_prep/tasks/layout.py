@@ -1,15 +1,17 @@
 """The special tokens round a task's texts. They live in the tokenizer, so exports have them too."""
 
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import AddedToken, Encoding, Tokenizer, processors
 
 from data_prep.tasks.head import Style
 from data_prep.tokenizer import folder as tokenizers
+from data_prep.tokenizer.chunks import encode_in_chunks
 from data_prep.tokenizer.folder import Draft, Fitted
 
+_BATCHED_CHARS = 1 << 13
 _TEMPLATES = {
     "segments": ("bos $A eos", "bos $A eos $B:1 eos:1"),
     "doubled": ("bos $A eos", "bos $A eos eos $B eos"),
@@ -40,7 +42,7 @@ def for_task(draft: Draft, style: Style, writes: bool, tags: list[str]) -> Fitte
         for name in used
     ]
     pipeline.post_processor = processors.TemplateProcessing(single, pair, special)
-    return tokenizers.with_roles(pipeline, roles, tags[1:])
+    return tokenizers.with_roles(pipeline, roles, tags[1:], draft.markers)
 
 
 def unchanged(draft: Draft, decoder_start: int | None = None) -> Fitted:
@@ -48,9 +50,8 @@ def unchanged(draft: Draft, decoder_start: int | None = None) -> Fitted:
     pipeline, last = draft.plain(), next(iter(draft.roles.values()))
     roles = {"bos": last, "eos": last} | draft.roles
     start = None if decoder_start is None else pipeline.id_to_token(decoder_start)
-    return tokenizers.with_roles(
-        pipeline, roles, [start] if start not in (None, roles["eos"]) else []
-    )
+    tags = [start] if start not in (None, roles["eos"]) else []
+    return tokenizers.with_roles(pipeline, roles, tags, draft.markers)
 
 
 class Joined(NamedTuple):
@@ -58,6 +59,24 @@ class Joined(NamedTuple):
     segments: np.ndarray
     starts: list[int]
     """Where each text starts."""
+
+
+class _LongEncoding:
+    """Stands in for an `Encoding`, in a small part of its memory."""
+
+    def __init__(self, tokens: np.ndarray) -> None:
+        self._tokens = tokens
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    @property
+    def ids(self) -> list[int]:
+        return self._tokens[:, 0].tolist()
+
+    @property
+    def offsets(self) -> list[tuple[int, int]]:
+        return list(zip(self._tokens[:, 1].tolist(), self._tokens[:, 2].tolist(), strict=True))
 
 
 class Layout:
@@ -69,8 +88,22 @@ class Layout:
             2: _template(pipeline.encode("a", "b")),
         }
 
-    def encode(self, texts: list[str]) -> list[Encoding]:
-        return self._pipeline.encode_batch(texts, add_special_tokens=False)
+    def encode(self, texts: list[str]) -> list[Any]:
+        """Each text's `ids` and `offsets`, without special tokens."""
+        short = [text for text in texts if len(text) <= _BATCHED_CHARS]
+        encodings = iter(self._pipeline.encode_batch(short, add_special_tokens=False))
+        return [
+            next(encodings) if len(text) <= _BATCHED_CHARS else self._encode_long(text)
+            for text in texts
+        ]
+
+    def _encode_long(self, text: str) -> "_LongEncoding":
+        def encode(chunk: str) -> np.ndarray:
+            encoding = self._pipeline.encode(chunk, add_special_tokens=False)
+            offsets = np.array(encoding.offsets, np.int32).reshape(-1, 2)
+            return np.column_stack([np.array(encoding.ids, np.int32), offsets])
+
+        return _LongEncoding(np.concatenate(list(encode_in_chunks(encode, text))))
 
     def specials(self, texts: int) -> int:
         return sum(token is not None for token, _ in self._templates[texts])

@@ -9,11 +9,13 @@ import pyarrow as pa
 import sentencepiece
 
 from data_prep.io import storage
-from data_prep.objectives.base import Vocabulary
 from data_prep.tokenizer import folder as files
+from data_prep.tokenizer.chunks import encode_in_chunks
+from data_prep.tokenizer.special import special_tokens
 
-# SentencePiece's 32-bit scores stay exact over a chunk of this length.
 _CHUNK_CHARS = 8192
+# SentencePiece's 32-bit scores stay exact over a text of this length.
+_MAX_CHUNK_CHARS = 1 << 15
 # No piece spans a line end or the start of a run of spaces, so a cut there changes no id.
 _CUT = re.compile(r"\n|(?<=[^ ▁]) ")
 
@@ -37,7 +39,7 @@ class Encoder(Protocol):
 def load_encoder(folder: str) -> Encoder:
     if files.is_lossless(folder):
         return Lossless(storage.read(storage.join(folder, files.PIECES)))
-    return _Tokenizers(folder, files.vocabulary(folder))
+    return _Tokenizers(folder)
 
 
 class Lossless:
@@ -55,8 +57,18 @@ class Lossless:
         return len(piece)
 
     def encode(self, text: str) -> np.ndarray:
-        parts = [self._model.encode(chunk, return_type="numpy") for chunk in _chunks(text)]
+        parts = []
+        for chunk in _chunks(text):
+            if len(chunk) <= _MAX_CHUNK_CHARS:
+                parts.append(self._model.encode(chunk, return_type="numpy"))
+            else:  # it has no spaces to cut at
+                found = encode_in_chunks(self._ids_and_ends, chunk, _MAX_CHUNK_CHARS)
+                parts += [tokens[:, 0].copy() for tokens in found]
         return np.concatenate(parts, dtype=np.uint32, casting="unsafe")
+
+    def _ids_and_ends(self, text: str) -> np.ndarray:
+        ids = self._model.encode(text, return_type="numpy")
+        return np.stack([ids, self.ends(ids)], axis=1)
 
     def encode_many(self, texts: list[str]) -> Encoded:
         """Each distinct word is encoded once: most of a text is words that came before."""
@@ -110,38 +122,43 @@ def _chunks(text: str) -> Iterator[str]:
 
 
 class _Tokenizers:
-    def __init__(self, folder: str, vocabulary: Vocabulary) -> None:
+    """Any pipeline of the `tokenizers` library."""
+
+    def __init__(self, folder: str) -> None:
+        vocabulary = files.vocabulary(folder)
         self._pipeline = files.load_pipeline(folder)
         self._pipeline.encode_special_tokens = True
-        self._special = set(vocabulary.special) - ({vocabulary.unk} - {vocabulary.eos})
-
-    def encode(self, text: str) -> np.ndarray:
-        return self._with_ends(text)[0]
-
-    def encode_many(self, texts: list[str]) -> Encoded:
-        ids, ends, offset = [np.zeros(0, np.uint32)], [np.zeros(0, int)], 0
-        for text in texts:
-            found = self._with_ends(text)
-            ids.append(found[0])
-            ends.append(found[1] + offset)
-            offset += len(text)
-        return Encoded(
-            np.concatenate(ids), np.array(list(map(len, ids[1:])), int), np.concatenate(ends)
+        self._special = special_tokens(self._pipeline).keys() - (
+            {vocabulary.unk} - {vocabulary.eos}
         )
 
-    def _with_ends(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+    def encode(self, text: str) -> np.ndarray:
+        return self.encode_many([text]).ids
+
+    def encode_many(self, texts: list[str]) -> Encoded:
+        parts, lengths, offset = [np.zeros((0, 2), np.int32)], [], 0
+        for text in texts:
+            chunks = list(encode_in_chunks(self._ids_and_ends, text))
+            for tokens in chunks:
+                tokens[:, 1] += offset
+            parts += chunks
+            lengths.append(sum(map(len, chunks)))
+            offset += len(text)
+        ids, ends = (np.concatenate([part[:, column] for part in parts]) for column in (0, 1))
+        return Encoded(ids.view(np.uint32), np.array(lengths, int), ends)
+
+    def _ids_and_ends(self, text: str) -> np.ndarray:
         encoding = self._pipeline.encode(text, add_special_tokens=False)
-        if self._special.isdisjoint(found := encoding.ids):
-            return np.array(found, np.uint32), np.array([end for _, end in encoding.offsets], int)
-        tokens = list(self._tokens(text, 0))
-        ids, ends = np.array(tokens, dtype=np.int64).reshape(-1, 2).T
-        return ids.astype(np.uint32), ends
+        ids = encoding.ids
+        if self._special.isdisjoint(ids):
+            return np.array([ids, [end for _, end in encoding.offsets]], np.int32).T
+        return np.array(list(self._tokens(text, 0)), np.int32).reshape(-1, 2)
 
     def _tokens(self, text: str, offset: int) -> Iterator[tuple[int, int]]:
         encoding = self._pipeline.encode(text, add_special_tokens=False)
         for index, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if index in self._special and end - start > 1:
-                # A unigram vocabulary offers its special tokens as pieces: spell this one out.
+                # The first releases stored unigram tokenizers that offer special tokens as pieces.
                 yield from self._tokens(text[start : start + 1], offset + start)
                 yield from self._tokens(text[start + 1 : end], offset + start + 1)
             else:

@@ -1,7 +1,8 @@
 """A run's `tokenizer/` folder: the files that `AutoTokenizer` loads, and our own description."""
 
+import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ from tokenizers import AddedToken, Tokenizer, processors
 from data_prep.errors import InputError
 from data_prep.io import ownership, scratch, storage
 from data_prep.objectives.base import Objective, Vocabulary
-from data_prep.tokenizer import convert
+from data_prep.tokenizer import convert, special
+from data_prep.tokenizer.special import USUAL
 
 VERSION = 1
 DESCRIPTION = "lacuna.json"
@@ -27,7 +29,7 @@ FOLDER = ownership.Folder(
     lambda url: ownership.is_json_with(storage.join(url, DESCRIPTION), "version", "vocabulary"),
     DESCRIPTION,
 )
-USUAL = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>", "mask": "<mask>"}
+_MARKERS = "extra_special_tokens"
 
 
 @dataclass
@@ -39,6 +41,10 @@ class Draft:
     """The special token for each role that it has: bos, eos, pad, unk, mask."""
     pieces: bytes | None = None
     """The SentencePiece model, if it is one."""
+    other_roles: dict[str, str] = field(default_factory=dict)
+    """Those that Lacuna does not use but keeps, by their keys in the config: `cls_token`, ..."""
+    markers: list[str] = field(default_factory=list)
+    """Its special tokens without a role, which are found in a text."""
 
     def plain(self) -> Tokenizer:
         """A copy that neither pads nor cuts."""
@@ -104,8 +110,14 @@ def from_run(folder: str) -> Draft:
     if roles["bos"] == roles["eos"]:  # as in a packed stream
         known = (token for token in (USUAL["bos"], "[CLS]") if token in pipeline.get_vocab())
         roles["bos"] = next(known, roles["bos"])
-    has_pieces = storage.exists(pieces := storage.join(folder, PIECES))
-    return Draft(pipeline, roles, storage.read(pieces) if has_pieces else None)
+    has_pieces = storage.exists(url := storage.join(folder, PIECES))
+    pieces = storage.read(url) if has_pieces else None
+    return Draft(pipeline, roles, pieces, _other_roles(config), config.get(_MARKERS, []))
+
+
+def _other_roles(config: dict[str, Any]) -> dict[str, str]:
+    used = {f"{role}_token" for role in USUAL}
+    return {key: config[key] for key in sorted(config.keys() - used) if key.endswith("_token")}
 
 
 def _from_transformers(name: str, shown: str) -> Draft:
@@ -124,7 +136,14 @@ def _from_transformers(name: str, shown: str) -> Draft:
     tokens = loaded.special_tokens_map
     roles = {"bos": tokens.get("cls_token"), "eos": tokens.get("sep_token")}
     roles |= {role: tokens[f"{role}_token"] for role in USUAL if f"{role}_token" in tokens}
-    return Draft(pipeline, {role: token for role, token in roles.items() if token})
+    listed = list(map(str, loaded.extra_special_tokens))
+    markers = special.markers_of(pipeline, listed, named=tokens.values())
+    return Draft(
+        special.with_markers(pipeline, markers),
+        {role: token for role, token in roles.items() if token},
+        other_roles=_other_roles(tokens),
+        markers=markers,
+    )
 
 
 def fitted(draft: Draft, objective: Objective) -> Fitted:
@@ -147,26 +166,42 @@ def fitted(draft: Draft, objective: Objective) -> Fitted:
             {"id": role, "ids": [ids[role]], "tokens": [roles[role]]} for role in before + after
         ],
     )
-    return with_roles(pipeline, roles, objective.tags)
+    return with_roles(pipeline, roles, objective.tags, draft.markers)
 
 
-def with_roles(pipeline: Tokenizer, roles: dict[str, str], tags: list[str]) -> Fitted:
-    added, known = pipeline.get_added_tokens_decoder(), pipeline.get_vocab()
-    special = tuple(sorted(index for index, token in added.items() if token.special))
-    ids = {role: known[token] for role, token in roles.items()}
-    tagged = tuple(known[tag] for tag in tags)
-    return Fitted(pipeline, roles, Vocabulary(max(known.values()) + 1, special, tags=tagged, **ids))
+def with_roles(
+    pipeline: Tokenizer, roles: dict[str, str], tags: list[str], markers: list[str]
+) -> Fitted:
+    special.keep_typed_as_text(pipeline)
+    known = pipeline.get_vocab()
+    not_text = {*special.special_tokens(pipeline), *(known[marker] for marker in markers)}
+    vocabulary = Vocabulary(
+        size=max(known.values()) + 1,
+        special=tuple(sorted(not_text)),
+        tags=tuple(known[tag] for tag in tags),
+        **{role: known[token] for role, token in roles.items()},
+    )
+    return Fitted(pipeline, roles, vocabulary)
 
 
 def save(draft: Draft, objective: Objective, folder: str, origin: str) -> None:
     """`origin` says what it was made from, so that a later command can tell if it still fits."""
-    store(draft, fitted(draft, objective), objective.pairs, folder, origin)
+    _write(draft, fitted(draft, objective), objective.pairs, folder, origin, {})
 
 
 def store(
     draft: Draft, done: Fitted, segments: bool, folder: str, origin: str, **more: str
 ) -> None:
-    """`more` goes into the config."""
+    """Store a task model's tokenizer. `more` goes into the config.
+
+    Such a model takes no prompts, so `transformers` is told to read typed special tokens as text.
+    """
+    _write(draft, done, segments, folder, origin, more | {"split_special_tokens": True})
+
+
+def _write(
+    draft: Draft, done: Fitted, segments: bool, folder: str, origin: str, more: dict[str, Any]
+) -> None:
     pipeline, roles, known = done
     inputs = ["input_ids", *["token_type_ids"] * segments, "attention_mask"]
     FOLDER.begin(folder)
@@ -180,6 +215,8 @@ def store(
             "model_input_names": inputs,
             "clean_up_tokenization_spaces": False,
             **{f"{role}_token": roles[role] for role in sorted(roles)},
+            **draft.other_roles,
+            **({_MARKERS: draft.markers} if draft.markers else {}),
             **more,
         },
     )
@@ -195,15 +232,22 @@ def store(
     FOLDER.finish(folder)
 
 
-def holds(folder: str, draft: Draft, objective: Objective) -> bool:
-    """Whether the folder's tokenizer is the one that `save` would put there."""
-    pipeline, _, known = fitted(draft, objective)
-    return known == vocabulary(folder) and pipeline.to_str() == load_pipeline(folder).to_str()
+def splits_alike(first: Draft, second: Draft) -> bool:
+    """Whether two tokenizers give the same ids for any text without special tokens."""
+
+    def rules(draft: Draft) -> list[Any]:
+        described = json.loads(draft.pipeline.to_str())
+        found_in_text = [token for token in described["added_tokens"] if not token["special"]]
+        splits = special.without_cuts(described["pre_tokenizer"])
+        return [found_in_text, described["normalizer"], splits, described["model"]]
+
+    return rules(first) == rules(second)
 
 
 def _pieces_suffice(draft: Draft) -> bool:
     """SentencePiece is the faster encoder, but training must use the ids that the export gives."""
-    if not draft.pieces:
+    added = draft.pipeline.get_added_tokens_decoder().values()
+    if not draft.pieces or not all(token.special for token in added):
         return False
     model = pb.ModelProto.FromString(draft.pieces)
     return convert.converts_exactly(model) and len(model.pieces) == draft.pipeline.get_vocab_size()

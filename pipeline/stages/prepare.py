@@ -1,20 +1,20 @@
 """The first two stages: the tokenizer and the shards."""
 
-import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from types import ModuleType
 from typing import TypeVar
-from unittest import mock
 
 from data_prep import cache_keys, cache_keys_v1, host
 from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.job import PrepJob, Progress
-from data_prep.objectives.base import Objective, Vocabulary
+from data_prep.objectives.base import Vocabulary
 from data_prep.readers.sources import Source
 from data_prep.shards.manifest import Manifest
+from data_prep.shards.unknown import unknown_share
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.train import train_draft
 from pipeline.display import Display
@@ -27,7 +27,8 @@ from pipeline.stages import reuse
 T = TypeVar("T")
 
 # For the embedded workers, whose pieces then reuse each other's memory without page faults.
-_HEAP = capacity.ALLOCATOR | {"ARROW_DEFAULT_MEMORY_POOL": "system"}
+_WORKER_ENVIRONMENT = capacity.ALLOCATOR | {"ARROW_DEFAULT_MEMORY_POOL": "system"}
+_NOTABLE_UNKNOWN_SHARE = 0.01
 
 
 def make_shards(
@@ -37,16 +38,36 @@ def make_shards(
     options: Sequence[str],
     display: Display,
 ) -> Manifest:
-    prepared = None
-    if preparation.data.prepared:
-        vocabulary = reuse.take_tokenizer(preparation, run)
-        if manifest := reuse.take_shards(preparation, run, vocabulary, display):
-            return manifest
-        prepared = reuse.clean_tokens(preparation, display)
+    """Make the run's tokenizer and shards, or take them from `data.prepared`."""
+    data, _, objective, seed = preparation
+    reused = reuse.check(preparation, run) if data.prepared else None
+    if reused:
+        for warning in reused.warnings:
+            display.note(f"Warning: {warning}")
+        if not (run.has_trained and tokenizers.describe(run.tokenizer)):
+            tokenizers.save(reused.tokenizer, objective, run.tokenizer, "prepared")
+        vocabulary = tokenizers.vocabulary(run.tokenizer)
     else:
         vocabulary = tokenizer(preparation, run, sources, display)
-    data, objective, seed = preparation.data, preparation.objective, preparation.seed
-    job = PrepJob(sources, data, objective, seed, run.tokenizer, vocabulary, run.shards, prepared)
+
+    job = PrepJob(sources, data, objective, seed, run.tokenizer, vocabulary, run.shards)
+    if reused and reused.manifest:
+        display.note(f"Taking the shards of {reused.source.shown}.")
+        manifest = reused.manifest
+        reuse.copy_shards(manifest, reused.source, run)
+    else:
+        if reused:
+            display.note(f"Taking the tokenizer and the clean tokens of {reused.source.shown}.")
+            job = replace(job, prepared=reused.source.tokens, resplit=reused.resplit)
+        manifest = _run_job(job, options, display)
+        for note in corpus_stats.notes(manifest, run):
+            display.note(note)
+    for note in _warnings(manifest, run):
+        display.note(note)
+    return manifest
+
+
+def _run_job(job: PrepJob, options: Sequence[str], display: Display) -> Manifest:
     with display.bar("Shards") as update:
 
         def show(now: Progress) -> None:
@@ -54,16 +75,23 @@ def make_shards(
             remark = f"{now.done}/{now.items} {now.title}" if now.items else "starting the workers"
             update(done, 1000 * len(job.steps), remark)
 
-        with mock.patch.dict(os.environ, _HEAP | os.environ):
-            manifest = beam_runner().run(job, data.processes or host.cores(), options, show)
-    for note in corpus_stats.notes(manifest, run):
-        display.note(note)
+        processes = job.data.processes or host.cores()
+        return beam_runner().run(job, processes, options, show, _WORKER_ENVIRONMENT)
+
+
+def _warnings(manifest: Manifest, run: RunFolder) -> Iterator[str]:
     if manifest.holdout == "tail":
-        display.note(
+        yield (
             "There are too few documents to hold whole ones out, so the end of the text is. "
             "If your files hold many, set data.text_unit to block or line."
         )
-    return manifest
+    share = unknown_share(manifest, run.shards)
+    if share >= _NOTABLE_UNKNOWN_SHARE:
+        unknown = tokenizers.load_pipeline(run.tokenizer).id_to_token(manifest.vocabulary.unk)
+        yield (
+            f"Warning: {share:.0%} of the tokens are the unknown token {unknown}, so that text is "
+            "lost. Use a tokenizer or model that knows this script, or train a tokenizer."
+        )
 
 
 def beam_runner() -> ModuleType:
@@ -83,33 +111,25 @@ def tokenizer(
         return tokenizers.vocabulary(run.tokenizer)
     inputs = cache_keys.of_tokenizer(settings, objective, sources, data)
     origin = cache_keys.key_of(inputs)
-    origins = [origin]
-    if settings.path or data.on_error != "skip":  # the old key holds no limit on records
-        origins.append(cache_keys_v1.tokenizer_key(inputs))
-    has_same_origin = found is not None and found["origin"] in origins
+    stored = found["origin"] if found else None
+    is_old = stored == cache_keys_v1.tokenizer_key(inputs)
     if settings.path:
-        _import_tokenizer(settings.path, objective, run, origin, has_same_origin)
-    elif not has_same_origin:
+        try:  # a name may have come to mean another tokenizer, so it is always loaded again
+            draft = tokenizers.from_path(settings.path)
+        except InputError:
+            if storage.exists(settings.path) or not (is_old or stored == origin):
+                raise
+            return tokenizers.vocabulary(run.tokenizer)  # it is gone, and the run has a copy
+        if not (is_old and tokenizers.splits_alike(draft, tokenizers.from_path(run.tokenizer))):
+            tokenizers.save(draft, objective, run.tokenizer, origin)
+    elif stored != origin and not (is_old and data.on_error != "skip"):
+        # The first releases' key does not hold the limit by which long records are skipped.
         with display.bar("Tokenizer") as update:
             update(0, None, f"training on a sample of {len({s.url for s in sources}):,} file(s)")
             draft = _interruptibly(lambda: train_draft(sources, data, settings))
             tokenizers.save(draft, objective, run.tokenizer, origin)
             update(1, 1, f"{draft.pipeline.get_vocab_size():,} pieces")
     return tokenizers.vocabulary(run.tokenizer)
-
-
-def _import_tokenizer(
-    path: str, objective: Objective, run: RunFolder, origin: str, has_same_origin: bool
-) -> None:
-    """A name may have come to mean another tokenizer, so it is always loaded again."""
-    try:
-        draft = tokenizers.from_path(path)
-    except InputError:
-        if has_same_origin and not storage.exists(path):
-            return  # it is gone, and the run has its own copy
-        raise
-    if not (has_same_origin and tokenizers.holds(run.tokenizer, draft, objective)):
-        tokenizers.save(draft, objective, run.tokenizer, origin)
 
 
 def _interruptibly(work: Callable[[], T]) -> T:

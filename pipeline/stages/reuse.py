@@ -1,28 +1,82 @@
 """`data.prepared`: a run that takes another's tokenizer, and its shards or its clean tokens."""
 
-import json
+from typing import NamedTuple
 
 from data_prep.corpus.clean_tokens import Index
 from data_prep.errors import InputError
 from data_prep.io import storage
-from data_prep.objectives.base import Vocabulary
+from data_prep.objectives.custom import noiser_checksum
 from data_prep.settings import CLEANING, READING, DataSettings
 from data_prep.shards.manifest import FOLDER, Manifest
 from data_prep.tokenizer import folder as tokenizers
-from pipeline.display import Display
+from pipeline.resolve import inputs
 from pipeline.resolve.settings import Preparation
 from pipeline.run.folder import RunFolder
-
-_DONE_THERE = (*READING, *CLEANING, "max_documents")
-
-
-def _other(preparation: Preparation) -> RunFolder:
-    return RunFolder.at(str(preparation.data.prepared))
+from pipeline.run.provenance import Provenance
 
 
-def _origin(preparation: Preparation) -> RunFolder:
+class Reuse(NamedTuple):
+    """What a run can take from the one that `data.prepared` names."""
+
+    source: RunFolder
+    tokenizer: tokenizers.Draft
+    manifest: Manifest | None
+    """That of the source's shards, if they fit. Otherwise its clean tokens serve."""
+    resplit: bool
+    """Whether the sentences in those tokens were found for another language."""
+    warnings: list[str]
+
+
+def check(preparation: Preparation, run: RunFolder) -> Reuse:
+    """Find what can be reused, or raise. Nothing is written."""
+    other = RunFolder.at(str(preparation.data.prepared))
+    if other.url == run.url:
+        raise InputError("data.prepared names this very run. Name another, or set it to null.")
+    if not (other.has_shards or Index.find(other.tokens)):
+        raise InputError(f"data.prepared={other.shown} is not a run whose data is prepared")
+    if other.recipe().task.name:
+        raise InputError(f"data.prepared={other.shown} holds a task's examples, and no corpus")
+    origin = _origin(other)
+    theirs = Preparation.of(origin.recipe())
+    _check_keys(preparation, theirs.data, other)
+    warnings = _check_text(preparation.data, origin)
+    draft = _tokenizer(preparation, other)
+    if manifest := _fitting_shards(preparation, other, draft):
+        return Reuse(other, draft, manifest, False, warnings)
+
+    index = Index.find(origin.tokens)
+    if not index or not tokenizers.splits_alike(draft, tokenizers.from_run(origin.tokenizer)):
+        raise InputError(
+            f"the shards of data.prepared={other.shown} are for another objective, noiser, length, "
+            f"holdout or seed, and {origin.shown} no longer has their tokens. Use data.input."
+        )
+    entries = range(len(index.paths))
+    languages = [
+        [each.objective.language(entry, each.data.language) for entry in entries]
+        for each in (preparation, theirs)
+    ]
+    is_default = not preparation.objective.tags and preparation.data.language == "en"
+    resplit = preparation.objective.uses_sentences and languages[0] != languages[1]
+    resplit = resplit and not is_default
+    if resplit and not tokenizers.is_lossless(origin.tokenizer):
+        raise InputError(
+            f"{origin.shown} has split its sentences for the language {', '.join(languages[1])}, "
+            "and its tokenizer cannot give the text back. Use data.input, or that language."
+        )
+    return Reuse(origin, draft, None, resplit, warnings)
+
+
+def copy_shards(manifest: Manifest, source: RunFolder, run: RunFolder) -> None:
+    manifest.verify(source.shards)
+    FOLDER.begin(run.shards)
+    for shard in manifest.shards:
+        storage.copy(storage.join(source.shards, shard.name), storage.join(run.shards, shard.name))
+    manifest.save(run.shards)
+
+
+def _origin(run: RunFolder) -> RunFolder:
     """The run that read the text: `data.prepared` may name one that has reused it too."""
-    run, seen = _other(preparation), set()
+    seen = set()
     while (earlier := run.recipe().data.prepared) and run.url not in seen:
         seen.add(run.url)
         if not storage.exists(earlier):
@@ -31,19 +85,17 @@ def _origin(preparation: Preparation) -> RunFolder:
     return run
 
 
-def check(preparation: Preparation, run: RunFolder) -> None:
-    other = _other(preparation)
-    if other.url == run.url:
-        raise InputError("data.prepared names this very run. Name another, or set it to null.")
-    if not (other.has_shards or Index.find(other.tokens)):
-        raise InputError(f"data.prepared={other.shown} is not a run whose data is prepared")
-    ours, theirs, default = (
-        preparation.data,
-        _origin(preparation).recipe().data,
-        DataSettings.model_validate({}),
-    )
-    for key in _DONE_THERE:
-        if getattr(ours, key) not in (getattr(default, key), getattr(theirs, key)):
+def _check_keys(preparation: Preparation, theirs: DataSettings, other: RunFolder) -> None:
+    """Refuse a key for reading or cleaning that the other run did not use."""
+    ours = preparation.data
+    asked = set(ours.model_dump(exclude_defaults=True))
+    if not ours.model_fields_set.issuperset(READING):  # a stored recipe spells out every default
+        asked |= ours.model_fields_set
+    keys = [*READING, *CLEANING, "max_documents"]
+    if theirs.on_error == "skip":
+        keys.append("max_record_chars")
+    for key in keys:
+        if key in asked and getattr(ours, key) != getattr(theirs, key):
             raise InputError(
                 f"data.{key}={getattr(ours, key)} cannot hold: {other.shown} has read and cleaned "
                 f"its text with {getattr(theirs, key)}. Drop that key, or data.prepared."
@@ -53,58 +105,70 @@ def check(preparation: Preparation, run: RunFolder) -> None:
         raise InputError(f"objective.languages must name one for each of {', '.join(theirs.paths)}")
 
 
-def _splitting(draft: tokenizers.Draft) -> list[object]:
-    described = json.loads(draft.pipeline.to_str())
-    return [described[part] for part in ("normalizer", "pre_tokenizer", "model")]
+def _check_text(data: DataSettings, origin: RunFolder) -> list[str]:
+    """Warnings about text that the other run has not read. Raises if `data.input` asks for it."""
+    recipe = origin.recipe()
+    provenance = Provenance.find(origin)
+    read = provenance.inputs if provenance else {}
+    read = {key: read[key] for key in ("data.input", "data.exclude") if key in read}
+    changes = dict(inputs.changes(recipe, origin, read))
+    if not read and origin.has_shards and inputs.corpus_changed_in_size(recipe, origin):
+        changes["data.input has changed"] = True
 
-
-def take_tokenizer(preparation: Preparation, run: RunFolder) -> Vocabulary:
-    other = _other(preparation)
-    draft = tokenizers.from_run(other.tokenizer)
-    if path := preparation.tokenizer.path:
-        theirs, draft = draft, tokenizers.from_path(path)
-        if _splitting(draft) != _splitting(theirs):
+    warnings = []
+    is_same = _public(data.paths) == _public(recipe.data.paths)
+    if data.paths and not is_same:
+        warnings.append(f"data.input is not read, since data.prepared={data.prepared} replaces it.")
+    if changes:
+        what = f"since {origin.shown} was made, {'; '.join(changes)}."
+        if is_same and any(changes.values()):
             raise InputError(
-                f"data.prepared={other.shown} was tokenized with another tokenizer than {path}'s. "
-                "Use data.input instead."
+                f"{what} Set data.prepared=null to read it, or data.input=null not to."
             )
-    tokenizers.save(draft, preparation.objective, run.tokenizer, "prepared")
-    return tokenizers.vocabulary(run.tokenizer)
+        warnings.append(f"{what} This run takes the text as it was then.")
+    return warnings
 
 
-def take_shards(
-    preparation: Preparation, run: RunFolder, vocabulary: Vocabulary, display: Display
+def _tokenizer(preparation: Preparation, other: RunFolder) -> tokenizers.Draft:
+    theirs = tokenizers.from_run(other.tokenizer)
+    path = preparation.tokenizer.path
+    if not path:
+        return theirs
+    ours = tokenizers.from_path(path)
+    if not tokenizers.splits_alike(ours, theirs):
+        raise InputError(
+            f"data.prepared={other.shown} was tokenized with another tokenizer than {path}'s. "
+            "Use data.input instead."
+        )
+    return ours
+
+
+def _fitting_shards(
+    preparation: Preparation, other: RunFolder, draft: tokenizers.Draft
 ) -> Manifest | None:
-    """A copy of the other run's, if they are what this one would make."""
+    """The manifest of the other run's shards, if they are what this run would make."""
 
     def shape(of: Preparation) -> tuple[object, ...]:
-        copies = 1 if of.objective.online else of.data.noised_copies
+        copies = of.objective.stored_copies(of.data)
         return of.objective, of.seed, of.data.seq_len, of.data.holdout, of.data.language, copies
 
-    other = _other(preparation)
     if not other.has_shards or shape(preparation) != shape(Preparation.of(other.recipe())):
         return None
     manifest = Manifest.load(other.shards)
-    paths = [entry["path"] for entry in manifest.inputs]
-    weights = [entry["weight"] for entry in manifest.inputs if "weight" in entry] or None
-    names_them = list(map(storage.public, preparation.data.paths)) == paths
-    if manifest.vocabulary != vocabulary or (names_them and preparation.data.weights != weights):
+    if manifest.vocabulary != tokenizers.fitted(draft, preparation.objective).vocabulary:
         return None
-    display.note(f"Taking the shards of {other.shown}.")
-    manifest.verify_sizes(other.shards)
-    FOLDER.begin(run.shards)
-    for shard in manifest.shards:
-        storage.copy(storage.join(other.shards, shard.name), storage.join(run.shards, shard.name))
-    manifest.save(run.shards)
+    weights = [entry["weight"] for entry in manifest.inputs if "weight" in entry] or None
+    is_same = _public(preparation.data.paths) == [entry["path"] for entry in manifest.inputs]
+    if is_same and preparation.data.weights != weights:
+        return None
+    noiser = getattr(preparation.objective, "noiser", None)
+    if noiser and not preparation.objective.online:
+        provenance = Provenance.find(other)
+        files = provenance.inputs.get("objective.noiser", []) if provenance else []
+        if [file.sha256 for file in files] != [noiser_checksum(noiser)]:
+            return None
     return manifest
 
 
-def clean_tokens(preparation: Preparation, display: Display) -> str:
-    origin = _origin(preparation)
-    if not Index.find(origin.tokens):
-        raise InputError(
-            f"the shards of data.prepared={preparation.data.prepared} are for another objective, "
-            f"length, holdout or seed, and {origin.shown} has no tokens folder. Use data.input."
-        )
-    display.note(f"Taking the tokenizer and the clean tokens of {origin.shown}.")
-    return origin.tokens
+def _public(paths: list[str]) -> list[str]:
+    return list(map(storage.public, paths))
