@@ -87,9 +87,9 @@ def watched(context, device, job):
 def test_a_step_uses_fused_kernels_and_waits_only_for_the_norm(new_run, gpu):
     run = new_run("gpt2", WIDE, precision="bf16", micro_batch_size=4)
     [(operators, waits)] = gpu.call(watched, run.job)
-    assert any("flash_attention" in name or "cudnn_attention" in name for name in operators)
     assert "aten::_fused_adamw_" in operators
     if not HAS_GPU:
-        pytest.skip("only a GPU is waited for")
+        pytest.skip("a CPU has another attention kernel, and is never waited for")
+    assert any("flash_attention" in name or "cudnn_attention" in name for name in operators)
     ours = [line for line in waits if line.startswith(str(ROOT / "training"))]
     assert waits and len(ours) <= 1 and all("engine.py" in line for line in ours)
