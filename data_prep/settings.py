@@ -2,11 +2,12 @@
 
 import codecs
 import locale
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator, model_validator
 
 from data_prep.errors import InputError
+from data_prep.filters import FILTERS
 
 _ISO_639_1 = """
 aa ab ae af ak am an ar as av ay az ba be bg bi bm bn bo br bs ca ce ch co cr cs cu cv cy da de dv
@@ -28,7 +29,7 @@ class Settings(BaseModel):
 
 
 def auto_or_bool(value: Any) -> Any:
-    """One complaint, where pydantic would make one for each type."""
+    """Validate `auto | bool` with one message, where pydantic would give one for each type."""
     if str(value).lower() not in ("auto", "true", "false"):
         raise ValueError("should be auto, true or false")
     return value
@@ -41,16 +42,28 @@ def listed(value: Any) -> Any:
     return [] if value is None else value
 
 
+_FILTER_KEYS: dict[str, Any] = {
+    name: (field.annotation, field)
+    for kind in FILTERS.values()
+    for name, field in kind.model_fields.items()
+    if not field.exclude
+}
 READING = ("format", "text_field", "text_unit", "encoding", "separator", "quotes", "on_error")
-CLEANING = ("repair", "min_chars", "max_chars", "max_repetition", "dedup", "exclude")
+"""The keys that decide which documents are read."""
+CLEANING = ("repair", *_FILTER_KEYS, "dedup", "exclude")
+"""The keys that decide which of them are kept, and in what form."""
 
 
 class Weighted(Settings):
+    """An entry of `data.input` with its share of the training tokens."""
+
     path: str
     weight: float = Field(1, gt=0)
 
 
-class DataSettings(Settings):
+class _InputSettings(Settings):
+    """The keys of `data` that say which files are read, and how."""
+
     input: str | list[str | Weighted] | None = None
     """The corpus: a file, folder, glob or fsspec URL; or a list of them, or of `{path, weight}`."""
     prepared: str | None = None
@@ -58,22 +71,22 @@ class DataSettings(Settings):
     train: str | None = None
     """A task's examples to learn from: a file, folder or glob."""
     valid: str | None = None
-    """Those to score on; a `holdout` share of `train` when null."""
+    """A task's examples to score on; a `holdout` share of `train` when null."""
     format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "wet", "tar"] = "auto"
     """Of the files, or of the members of archives."""
     text_field: str = Field("text", min_length=1)
     """The text's field or column: a name, a dotted path, or a number if there is no header.
     A task goes by usual names when it is unset."""
     pair_field: str | None = None
-    """A task's second text, or its question. This and the next two go by usual names when unset."""
+    """A task's second text, or its question; found by its usual names when unset."""
     label_field: list[str] = Field([])
-    """Its label, tags, answer or target text; for `classify`, also one column for each label."""
+    """A task's label, tags, answer or target; for `classify`, also one column for each label."""
     options_field: list[str] = Field([])
     """For `choice`: the list of options, or one column for each."""
     text_unit: Literal["file", "block", "line"] = "file"
     """One document of a text file: the whole `file`, a `block` between blank lines, or a `line`."""
     encoding: str = "auto"
-    """The encoding of files that have no byte-order mark."""
+    """The encoding of files that have no byte-order mark; `auto` is UTF-8, or else a guess."""
     separator: str | None = None
     """A table's separator, or `tab`; found when null."""
     quotes: Literal["auto"] | bool = "auto"
@@ -84,14 +97,19 @@ class DataSettings(Settings):
     """A longer record is a bad one. Plain text has no limit."""
     repair: bool = False
     """Mend garbled Unicode, drop control characters, and compose accents (NFC)."""
-    min_chars: int = Field(0, ge=0)
-    """Drop shorter documents."""
-    max_chars: int | None = Field(None, ge=1)
-    """Drop longer documents."""
-    max_repetition: float | None = Field(None, ge=0, le=1)
-    """Drop documents of which more than this share repeats itself; 0.3 suits web text."""
+
+
+if TYPE_CHECKING:
+    _FilterSettings = _InputSettings
+else:
+    _FilterSettings = create_model("_FilterSettings", __base__=_InputSettings, **_FILTER_KEYS)
+
+
+class DataSettings(_FilterSettings):
+    """The `data` section: the keys above, those of each filter, and these."""
+
     dedup: Literal["none", "exact", "near"] = "none"
-    """Keep only the first of a document's copies."""
+    """Keep only the first of a document's duplicates."""
     exclude: list[str] = Field([])
     """Evaluation files: documents that overlap them are dropped."""
     language: str = "en"
@@ -144,12 +162,9 @@ class DataSettings(Settings):
         return value
 
     @model_validator(mode="after")
-    def _lengths_in_order(self) -> Self:
-        if self.max_chars and self.min_chars > self.max_chars:
-            raise ValueError(
-                f"data.min_chars={self.min_chars} is above data.max_chars={self.max_chars}, "
-                "which would drop every document. Lower it, or raise the other."
-            )
+    def _filters_accept(self) -> Self:
+        for kind in FILTERS.values():
+            kind.model_validate(dict(self))
         return self
 
     _lists = field_validator("label_field", "options_field", mode="before")(listed)
@@ -162,7 +177,7 @@ class DataSettings(Settings):
 
     @property
     def weights(self) -> list[float] | None:
-        """None unless some entry has one."""
+        """The weight of each entry of `input`, or None unless some entry has one."""
         if not isinstance(self.input, list) or all(isinstance(e, str) for e in self.input):
             return None
         return [1.0 if isinstance(entry, str) else entry.weight for entry in self.input]

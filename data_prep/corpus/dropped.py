@@ -1,6 +1,7 @@
 """A run's `dropped/` folder: every bad record, and a sample of what cleaning dropped."""
 
 import json
+import math
 from collections import Counter
 from contextlib import ExitStack
 from typing import IO, Any
@@ -12,15 +13,15 @@ from data_prep.readers.base import Record
 SAMPLE = "sample.jsonl"
 BAD_RECORDS = "bad-records.jsonl"
 FILE = ownership.File(lambda url: storage.read(url, 0, 10) == b'{"file": "')
-_SAMPLES = 20
-"""For each reason."""
+_SAMPLES_PER_REASON = 20
 
 
 class BadRecords:
-    """Those of one part of the corpus."""
+    """Writes the bad records of one part of the corpus to a work file, and counts them."""
 
     def __init__(self, url: str, stack: ExitStack) -> None:
-        self._url, self._stack = url, stack
+        self._url = url
+        self._stack = stack
         self._file: IO[str] | None = None
         self.counts: Counter[int] = Counter()
 
@@ -40,19 +41,22 @@ def write(
     urls: list[str],
     before: list[dict[int, int]],
 ) -> None:
-    """Samples and files of bad records come with their part, whose lines count on from `before`."""
+    """Replace the folder's two files.
+
+    Each of `samples` and of the work files in `bad` comes with the number of its part of the
+    corpus. `before[part][file]` is the number of that file's lines in earlier parts.
+    """
 
     def line(part: int, entry: dict[str, Any]) -> bytes:
         place = {"file": urls[entry["file"]], "line": before[part][entry["file"]] + entry["number"]}
         rest = {k: v for k, v in entry.items() if k not in ("file", "number") and v is not None}
-        return (json.dumps(place | rest, ensure_ascii=False) + "\n").encode(
-            errors="backslashreplace"
-        )
+        text = json.dumps(place | rest, ensure_ascii=False) + "\n"
+        return text.encode(errors="backslashreplace")
 
     chosen = []
     for reason in sorted({entry["reason"] for _, entry in samples}):
         found = [sample for sample in samples if sample[1]["reason"] == reason]
-        chosen += found[:: -(-len(found) // _SAMPLES)]
+        chosen += found[:: math.ceil(len(found) / _SAMPLES_PER_REASON)]
     for name in (SAMPLE, BAD_RECORDS):
         FILE.remove(storage.join(folder, name))
     if chosen:

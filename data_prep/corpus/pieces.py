@@ -1,6 +1,8 @@
 """The work on one piece of the corpus: clean it, tokenize it, and note what was dropped."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,13 +10,12 @@ import numpy as np
 from data_prep.corpus.clean_tokens import DOCUMENT, WORD
 from data_prep.corpus.sentences import mark_sentences
 from data_prep.corpus.stats import KEPT, CorpusStats
-from data_prep.filters import cleaning, dedup, words
+from data_prep.filters import Filter, cleaning, dedup, words
 from data_prep.settings import DataSettings
 from data_prep.tokenizer.encoder import Encoder, Lossless
 
 SAMPLE_CHARS = 1000
-_SAMPLES = 3
-"""For each reason, in each piece."""
+_SAMPLES_PER_REASON = 3
 
 
 class Document(NamedTuple):
@@ -25,16 +26,18 @@ class Document(NamedTuple):
 
 
 class Samples:
+    """The first few documents of a piece that were dropped for each reason."""
+
     def __init__(self) -> None:
         self.found: list[dict[str, Any]] = []
-        self._counts: dict[str, int] = {}
+        self._counts: Counter[str] = Counter()
 
     def wants(self, reason: str) -> bool:
-        return self._counts.get(reason, 0) < _SAMPLES
+        return self._counts[reason] < _SAMPLES_PER_REASON
 
     def add(self, reason: str, document: Document) -> None:
         if self.wants(reason):
-            self._counts[reason] = self._counts.get(reason, 0) + 1
+            self._counts[reason] += 1
             text = document.text[:SAMPLE_CHARS]
             self.found.append({"reason": reason, **document._asdict(), "text": text})
 
@@ -43,57 +46,63 @@ class Cleaned(NamedTuple):
     documents: np.ndarray
     tokens: np.ndarray
     bands: list[np.ndarray]
-    """Each document's MinHash keys, if near copies are looked for."""
+    """Each document's MinHash keys, if near duplicates are looked for."""
     accounts: CorpusStats
     samples: Samples
 
 
 @dataclass(frozen=True)
 class Cleaner:
+    """Repairs, filters and tokenizes the documents of one piece after another."""
+
     data: DataSettings
     seed: int
     encoder: Encoder
     word_starts: np.ndarray
     evaluation: np.ndarray | None
 
+    @cached_property
+    def _filters(self) -> list[Filter]:
+        return cleaning.filters_for(self.data, self.evaluation)
+
     def __call__(self, documents: list[Document], languages: dict[int, str] | None) -> Cleaned:
         """Sentences are marked if each file's language is given."""
-        data, accounts, samples = self.data, CorpusStats(), Samples()
         kept, bands, dropped = [], [], []
         for document in documents:
-            if data.repair:
+            if self.data.repair:
                 document = document._replace(text=cleaning.repaired(document.text))
-            reason = cleaning.reason_to_drop(document.text, data)
-            if not reason and (self.evaluation is not None or data.dedup == "near"):
-                hashes = words.word_hashes(document.text)
-                if self.evaluation is not None and cleaning.overlaps(hashes, self.evaluation):
-                    reason = "evaluation_overlap"
-                elif data.dedup == "near":
-                    bands.append(dedup.band_keys(hashes))
+            reason = cleaning.first_reason(document.text, self._filters)
             if reason:
                 dropped.append((reason, document))
-            else:
-                kept.append(document)
+                continue
+            kept.append(document)
+            if self.data.dedup == "near":
+                bands.append(dedup.band_keys(words.word_hashes(document.text)))
 
+        stats = CorpusStats()
+        samples = Samples()
         lengths = self.encoder.encode_many([document.text for _, document in dropped]).lengths
         for (reason, document), length in zip(dropped, lengths.tolist(), strict=True):
-            accounts.add(document.file, reason, 1, length)
+            stats.add(document.file, reason, 1, length)
             samples.add(reason, document)
-        tokens, lengths = self._marked(kept, languages)
+        tokens, lengths = self._tokenize(kept, languages)
         rows = []
         for document, length in zip(kept, lengths.tolist(), strict=True):
-            accounts.add(document.file, KEPT if length else "empty", 1, length)
+            stats.add(document.file, KEPT if length else "empty", 1, length)
             if length:  # a tokenizer may drop all of a text's characters
                 digest = dedup.text_hash(document.text, self.seed)
                 rows.append((digest, document.number, length, document.file))
         bands = [keys for keys, length in zip(bands, lengths, strict=False) if length]
-        return Cleaned(np.array(rows, DOCUMENT), tokens, bands, accounts, samples)
+        return Cleaned(np.array(rows, DOCUMENT), tokens, bands, stats, samples)
 
-    def _marked(
+    def _tokenize(
         self, kept: list[Document], languages: dict[int, str] | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        ids, lengths, ends = self.encoder.encode_many(texts := [document.text for document in kept])
-        marked = np.arange(len(self.word_starts), dtype=np.uint32) | self.word_starts * WORD
+        """The tokens, with the starts of words and sentences marked, and each document's count."""
+        texts = [document.text for document in kept]
+        ids, lengths, ends = self.encoder.encode_many(texts)
+        marked = np.arange(len(self.word_starts), dtype=np.uint32)
+        marked[self.word_starts] |= WORD
         tokens = marked.take(ids)
         if languages is not None:
             ends = self.encoder.ends(ids) if isinstance(self.encoder, Lossless) else ends

@@ -1,4 +1,4 @@
-"""What is done to one document by itself: repair, and the reasons to drop it."""
+"""Repairs a document, and puts it through the filters."""
 
 import re
 from collections.abc import Iterable
@@ -8,17 +8,13 @@ from typing import Any
 import numpy as np
 
 from data_prep.errors import InputError
-from data_prep.filters import words
-from data_prep.readers.base import Reading, is_blank
+from data_prep.filters import FILTERS, Filter, overlap
+from data_prep.readers.base import Reading
 from data_prep.readers.reading import records
 from data_prep.readers.sources import Source
 from data_prep.settings import DataSettings
 
 _PLAIN = re.compile(r"[ -~\t\n]*")
-_SAME_CHARACTER = re.compile(r"(\S)\1{19,}")
-_REPEATED_WORDS = 5
-_LONG, _SHORT = 13, 8
-"""A document overlaps an evaluation text if they share 13 words in a row, or all of 8 or more."""
 
 
 @cache
@@ -37,50 +33,31 @@ def repaired(text: str) -> str:
     return text if _PLAIN.fullmatch(text) else ftfy.fix_text(text, _repairs())
 
 
+def filters_for(data: DataSettings, evaluation: np.ndarray | None = None) -> list[Filter]:
+    """Every filter with its settings. Without `evaluation_hashes`, nothing overlaps."""
+    settings = dict(data) | {"evaluation": evaluation}
+    return [kind.model_validate(settings) for kind in FILTERS.values()]
+
+
+def first_reason(text: str, filters: list[Filter]) -> str | None:
+    return next(filter(None, (each.reason(text) for each in filters)), None)
+
+
 def reason_to_drop(text: str, data: DataSettings) -> str | None:
-    if is_blank(text):
-        return "empty"
-    if len(text) < data.min_chars:
-        return "too_short"
-    if data.max_chars and len(text) > data.max_chars:
-        return "too_long"
-    if data.max_repetition is not None and repetition(text) > data.max_repetition:
-        return "repetitive"
-    return None
-
-
-def repetition(text: str) -> float:
-    """The greatest share that repeats what came before: as lines, runs of words or characters."""
-    lines = [line for line in map(str.strip, text.split("\n")) if line]
-    runs = words.shingles(words.word_hashes(text), _REPEATED_WORDS)
-    return max(
-        1 - sum(map(len, set(lines))) / sum(map(len, lines)),
-        1 - len(np.unique(runs)) / len(runs) if len(runs) else 0,
-        sum(len(match[0]) for match in _SAME_CHARACTER.finditer(text)) / len(text),
-    )
+    return first_reason(text, filters_for(data))
 
 
 def evaluation_hashes(files: Iterable[Source], data: DataSettings) -> np.ndarray:
-    """Of every string in the files, whatever their columns are named; sorted."""
-    reading = DataSettings.model_validate({"max_record_chars": data.max_record_chars})
+    """The sorted n-gram hashes of every string in the files, in whichever field it stands."""
+    defaults = DataSettings.model_validate({"max_record_chars": data.max_record_chars})
     found = [np.zeros(0, np.uint64)]
     for file in files:
         before = len(found)
-        for record in records(Reading(file.url, reading, everything=True)):
+        for record in records(Reading(file.url, defaults, everything=True)):
             if record.problem:
                 raise InputError(f"data.exclude: {record.place(file.url)}: {record.problem}")
             text = repaired(record.text) if data.repair else record.text
-            found.append(words.shingles(words.word_hashes(text), _LONG))
+            found.append(overlap.ngram_hashes(text))
         if not any(map(len, found[before:])):
             raise InputError(f"data.exclude: there is no text in {file.url}")
     return np.unique(np.concatenate(found))
-
-
-def overlaps(hashes: np.ndarray, evaluation: np.ndarray) -> bool:
-    """`hashes` are a document's words. A shorter evaluation text counts if it is all of them."""
-    for length, runs in enumerate(words.runs(hashes, _LONG), 1):
-        if length >= _SHORT or length == len(hashes):
-            runs = np.sort(runs)
-            if (evaluation[evaluation.searchsorted(runs) % len(evaluation)] == runs).any():
-                return True
-    return False

@@ -1,8 +1,9 @@
-"""A text's words and runs of words, as numbers. Case and punctuation do not count."""
+"""Hashes of a text's words and word n-grams. Case and punctuation do not count."""
 
 import re
 import zlib
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -13,20 +14,22 @@ _WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]+|[\u0900-\u0963\u0966-\u
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
+@lru_cache(1)  # several filters ask for the same document's
 def word_hashes(text: str) -> np.ndarray:
     words = _WORD.findall(text.lower())
     return scrambled(np.fromiter(map(zlib.crc32, map(str.encode, words)), np.uint64, len(words)))
 
 
 def scrambled(values: np.ndarray) -> np.ndarray:
+    """Mix the bits of each 64-bit value."""
     values = (values + np.uint64(1)) * _ODD
     values ^= values >> np.uint64(29)
     values *= _ODD
     return values ^ values >> np.uint64(32)
 
 
-def runs(words: np.ndarray, longest: int) -> Iterator[np.ndarray]:
-    """A hash for each run of 1 word, then of 2, and so on, as far as the text has any."""
+def ngrams(words: np.ndarray, longest: int) -> Iterator[np.ndarray]:
+    """The hashes of all 1-grams, then of all 2-grams, and so on, as far as the text has any."""
     hashes = words
     for length in range(1, min(longest, len(words)) + 1):
         yield hashes
@@ -34,5 +37,5 @@ def runs(words: np.ndarray, longest: int) -> Iterator[np.ndarray]:
 
 
 def shingles(words: np.ndarray, length: int) -> np.ndarray:
-    """Of runs of `length` words; of all words together if there are fewer."""
-    return [words, *runs(words, length)][-1]
+    """The hashes of the n-grams of one length, or of the whole text if it is shorter."""
+    return [words, *ngrams(words, length)][-1]

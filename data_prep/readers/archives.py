@@ -1,4 +1,4 @@
-"""The members of zip files and tars, WebDataset's among them."""
+"""Lists the members of zip files and tars, WebDataset shards among them."""
 
 import io
 import json
@@ -19,7 +19,7 @@ _HELD_BYTES = 1 << 24
 
 
 class _Checked(tarfile.TarInfo):
-    """`tarfile` takes a missing or damaged header for the archive's end."""
+    """Raises on a missing or damaged header, which `tarfile` takes for the archive's end."""
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Self:
@@ -36,7 +36,8 @@ def of_tar(stream: Stream) -> Iterator[Member]:
         with tarfile.open(fileobj=stream, mode="r|", bufsize=512, tarinfo=_Checked) as archive:
             while info := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
-                if info.isfile() and (file := archive.extractfile(info)):
+                file = archive.extractfile(info) if info.isfile() else None
+                if file:
                     yield info.name, file
         while (ahead := stream.peek(1)).startswith(b"\0"):
             stream.read(len(ahead) - len(ahead.lstrip(b"\0")))
@@ -108,8 +109,11 @@ def _describes_sample(content: bytes, field: str, is_tar: bool) -> bool:
 
 
 class _Joined:
+    """A file whose start has been read already, made whole again."""
+
     def __init__(self, start: bytes, rest: IO[bytes]) -> None:
-        self._start, self._rest = io.BytesIO(start), rest
+        self._start = io.BytesIO(start)
+        self._rest = rest
 
     def read(self, size: int) -> bytes:
         return self._start.read(size) or self._rest.read(size)

@@ -10,13 +10,12 @@ from data_prep.settings import DataSettings
 HEAD_BYTES = 1 << 20
 """A file's format, encoding and separator are found from this much of its start."""
 
-_MISSING = {"NaN", "nan", "<NA>", "#N/A", "NULL", "\\N"}
-"""What pandas, spreadsheets and databases write for a missing value."""
-
 Stream = io.BufferedReader
 
 
 class Record(NamedTuple):
+    """A line, row or object of a file."""
+
     number: int
     text: str
     problem: str | None = None
@@ -26,9 +25,10 @@ class Record(NamedTuple):
     member: str = ""
     """Its file within an archive."""
     fields: dict[str, Any] | None = None
-    """All of them, where the reading has `names` and the file is not plain text."""
+    """All of its fields, if the reading has `names` and the file is not plain text."""
 
     def place(self, url: str) -> str:
+        """Where it stands, for a message."""
         return ", ".join(filter(None, [url, self.member, f"{self.unit} {self.number}"]))
 
 
@@ -49,7 +49,8 @@ class Reading:
     or `unit`, `separator`, `totals` (rows left out), and an archive's members `left_out`."""
     lines: int = 0
     names: tuple[str, ...] = ()
-    """Yield each record's `fields`, and each line of plain text. A header has one of these."""
+    """For a task's file: the names that a header may have. With any, records come with their
+    `fields`, and plain text comes line by line."""
 
     def leave_out(self, member: str, count: int = 1) -> None:
         """Count members of an archive that are not read, and keep the first one's name."""
@@ -58,7 +59,7 @@ class Reading:
 
 
 def find_name(wanted: str, names: list[str]) -> int | None:
-    """The place of a column or field. Letter case and spaces count only where they must."""
+    """The index of a field. Letter case and outer spaces count only to tell two names apart."""
     loose = [i for i, name in enumerate(names) if name.strip().casefold() == wanted.casefold()]
     exact = [i for i, name in enumerate(names) if name == wanted]
     if len(exact or loose) > 1:
@@ -67,15 +68,12 @@ def find_name(wanted: str, names: list[str]) -> int | None:
 
 
 def listing(names: list[str]) -> str:
+    """The first few names, for a message."""
     return ", ".join(repr(name[:30]) for name in names[:12]) or "none"
 
 
-def is_blank(text: str) -> bool:
-    """Whether a text is empty, all white space, or the mark of a missing value."""
-    return not text or text.isspace() or (len(text) < 8 and text.strip() in _MISSING)
-
-
 def is_unicode(text: str) -> bool:
+    """Whether it has no lone surrogate, as undecodable bytes and broken escapes leave."""
     try:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:

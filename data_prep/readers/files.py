@@ -1,4 +1,4 @@
-"""A file's bytes, unpacked."""
+"""Opens a local or remote file as a stream of bytes, and decompresses it."""
 
 import bz2
 import gzip
@@ -31,12 +31,13 @@ _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     rb"\xfd7zXZ\x00": lzma.LZMAFile,
 }
 _REMOTE_READ = 1 << 23
-MAX_RATIO, FREE_BYTES = 500, 1 << 27
-"""Only so many bytes in a row may be compressed by more than this ratio. Real text reaches 10."""
+MAX_RATIO = 500
+FREE_BYTES = 1 << 27
+"""Only so many bytes in a row may be compressed by more than `MAX_RATIO`."""
 
 
 class _Raw(io.RawIOBase):
-    """Any readable file, as one whose whole head `BufferedReader` can peek at."""
+    """Wraps a file so that each read is filled, and `BufferedReader` can peek at a whole head."""
 
     def __init__(self, file: Any) -> None:
         self._file = file
@@ -64,8 +65,9 @@ class _Unpacking:
         self._ahead = io.BytesIO()
 
     def read(self, size: int) -> bytes:
-        if chunk := self._ahead.read(size):
-            return chunk
+        return self._ahead.read(size) or self._read_ahead().read(size)
+
+    def _read_ahead(self) -> io.BytesIO:
         self._ahead = io.BytesIO()
         self._file.peek(1)  # so that what the decompressor buffers is not counted
         start = self._packed.bytes_read
@@ -75,7 +77,7 @@ class _Unpacking:
                 break
             check_ratio(self._url, packed, self._ahead.tell())
         self._ahead.seek(0)
-        return self._ahead.read(size)
+        return self._ahead
 
 
 def check_ratio(url: str, packed: int, unpacked: int) -> None:
@@ -88,10 +90,12 @@ def check_ratio(url: str, packed: int, unpacked: int) -> None:
 
 
 class _Range(io.RawIOBase):
-    """Part of a file, by ranged reads, each of which outlasts an outage."""
+    """A range of a file's bytes, read by requests that are retried through an outage."""
 
     def __init__(self, url: str, start: int, end: int) -> None:
-        self._url, self._start, self._end, self._at = url, start, end, start
+        self._url = url
+        self._start = self._at = start
+        self._end = end
 
     def readable(self) -> bool:
         return True
@@ -138,9 +142,10 @@ def compression(head: bytes) -> Callable[[Any], Any] | None:
 
 
 def unpacked(stream: Stream, url: str = "the file") -> Stream:
-    """By its content, not by its name. Files that were joined with `cat` are read whole."""
+    """Decompressed by its content, not its name. Files joined with `cat` are read whole."""
     for _ in range(3):
-        if not (kind := compression(head_of(stream))):
+        kind = compression(head_of(stream))
+        if not kind:
             break
         stream = buffered(_Unpacking(stream, kind, url))
     return stream
@@ -148,6 +153,7 @@ def unpacked(stream: Stream, url: str = "the file") -> Stream:
 
 @contextmanager
 def seekable(stream: Stream) -> Iterator[BinaryIO]:
+    """The stream itself, or a temporary copy if it cannot seek."""
     if stream.seekable():
         yield stream
         return

@@ -1,4 +1,4 @@
-"""Which format a file has, by its content and its name."""
+"""Tells a file's format from its content and its name."""
 
 import io
 import posixpath
@@ -36,6 +36,7 @@ _JSON = re.compile(r'\s*(\[\s*\{|\{[ \t]*\n)\s*"[^"]*"\s*:')
 
 
 def extension(url: str) -> str:
+    """The one before any of compression, in lower case."""
     name = url.partition("?")[0] if files.is_web(url) else url
     return posixpath.splitext(_PACKED.sub("", name.lower()))[1]
 
@@ -57,6 +58,7 @@ def describes_data(url: str, among_records: bool) -> bool:
 
 
 def may_lack_text(url: str) -> bool:
+    """Whether it is named as a table or archive, which a folder may hold for other purposes."""
     return _NAMED.get(extension(url)) in ("table", "parquet", "tar", "zip")
 
 
@@ -126,5 +128,5 @@ def _by_content(sample: str, lines: list[str], has_extension: bool, reading: Rea
 
 
 def is_packed(url: str) -> bool:
-    """By its name."""
+    """Whether its name says that a file is compressed."""
     return bool(_PACKED.search(url.lower())) or extension(url) in (".zip", ".tgz", ".parquet")

@@ -1,4 +1,4 @@
-"""Which files make up the corpus."""
+"""Finds the files of a corpus, and splits them into the parts that workers read."""
 
 import glob
 from collections.abc import Callable, Iterator
@@ -6,15 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from data_prep.errors import InputError
+from data_prep.filters.empty import is_blank
 from data_prep.io import storage
-from data_prep.readers import formats, listing
-from data_prep.readers.base import NoTextError, Reading, Record, is_blank
-from data_prep.readers.reading import WHOLE, Span, lines_before, records, spans
+from data_prep.readers import folders, formats, spans
+from data_prep.readers.base import NoTextError, Reading, Record
+from data_prep.readers.reading import records
+from data_prep.readers.spans import WHOLE, Span
 from data_prep.settings import DataSettings
 
 PART_BYTES = 6 << 20
 """A file is split into parts of this size, where its format allows."""
-_MOST_PARTS = 20_000
+_MAX_PARTS = 20_000
 
 
 @dataclass(frozen=True)
@@ -32,18 +34,20 @@ class Source:
     span: Span = WHOLE
 
     def records(self, reading: Reading) -> Iterator[Record]:
-        """Bad ones too, if they are to be skipped."""
-        left = self.limit
+        """A bad record is an error, unless `data.on_error` is `skip`: then it is yielded."""
+        documents = 0
         for record in records(reading, self.span):
             if record.problem and reading.data.on_error == "stop":
-                number = record.number + lines_before(reading, self.span)
+                number = record.number + spans.lines_before(reading, self.span)
                 raise InputError(
                     f"{record._replace(number=number).place(self.url)}: {record.problem} "
                     "To set bad records aside and go on, use data.on_error=skip."
                 )
             yield record
-            if left and is_document(record) and not (left := left - 1):
-                return
+            if self.limit and is_document(record):
+                documents += 1
+                if documents == self.limit:
+                    return
 
     def documents(self, data: DataSettings) -> Iterator[str]:
         return (r.text for r in self.records(Reading(self.url, data)) if is_document(r))
@@ -54,11 +58,11 @@ def is_document(record: Record) -> bool:
 
 
 def find_files(data: DataSettings, out: str, note: Callable[[str], None]) -> list[Source]:
-    """Each once: in the order of `data.input`, and by name within an entry."""
+    """The files of `data.input`, each once: in its order, and by name within an entry."""
     if not data.paths or not all(data.paths):
         raise InputError("data.input is not set. Name your text: data.input=my-text/")
     found = {
-        listing.real(source.url): replace(source, entry=entry)
+        folders.real(source.url): replace(source, entry=entry)
         for entry, pattern in enumerate(data.paths)
         for source in expand(pattern, "data.input", data, out, note)
     }
@@ -66,12 +70,13 @@ def find_files(data: DataSettings, out: str, note: Callable[[str], None]) -> lis
 
 
 def find_sources(data: DataSettings, out: str, note: Callable[[str], None]) -> list[Source]:
+    """The corpus as parts to read. It must hold a document."""
     files = find_files(data, out, note)
     if not any(next(file.documents(data), None) for file in files):
         raise _empty_corpus(files, data)
     if data.max_documents is not None:
         return _first(files, data, data.max_documents)
-    each = max(PART_BYTES, sum(file.size for file in files) // _MOST_PARTS)
+    each = max(PART_BYTES, sum(file.size for file in files) // _MAX_PARTS)
     return [part for file in files for part in _split(file, data, each)]
 
 
@@ -86,7 +91,7 @@ def _empty_corpus(files: list[Source], data: DataSettings) -> InputError:
 
 
 def _split(file: Source, data: DataSettings, each: int) -> Iterator[Source]:
-    found = spans(Reading(file.url, data), file.size, each)
+    found = spans.split(Reading(file.url, data), file.size, each)
     for number, span in enumerate(found):
         size = file.size * (number + 1) // len(found) - file.size * number // len(found)
         yield replace(file, size=size, span=span)
@@ -107,7 +112,7 @@ def expand(
             return [_source(storage.absolute(pattern), info)]
         if not kind and not glob.has_magic(pattern):
             raise InputError(f"{key}: {pattern} does not exist")
-        listed, outputs = listing.list_files(pattern, out)
+        listed, outputs = folders.list_files(pattern, out)
     except OSError as error:
         raise InputError(f"{key}: cannot list {pattern}: {error}") from None
     if outputs and not listed:
@@ -154,12 +159,13 @@ def _source(url: str, info: dict[str, Any]) -> Source:
 
 
 def _first(sources: list[Source], data: DataSettings, wanted: int) -> list[Source]:
-    """With weights, each entry of `data.input` gives its share of them."""
+    """The files that hold the first documents. With weights, each entry gives its share."""
     weights = data.weights or [1]
     left = [max(1, round(wanted * weight / sum(weights))) for weight in weights]
     kept = []
     for source in sources:
-        if left[entry := source.entry if data.weights else 0]:
+        entry = source.entry if data.weights else 0
+        if left[entry]:
             kept.append(replace(source, limit=left[entry]))
             left[entry] -= sum(1 for _ in kept[-1].documents(data))
     return kept

@@ -1,4 +1,4 @@
-"""CSV and TSV, as people and spreadsheets save them."""
+"""Reads CSV and TSV, as people and spreadsheets save them."""
 
 import csv
 import io
@@ -23,11 +23,14 @@ _TOTAL = re.compile(
 
 
 class Layout(NamedTuple):
+    """What the start of a table says of its shape."""
+
     separator: str
     """With a space after it, if the header has one there."""
     header: list[str]
-    """Empty if it has none."""
+    """Empty if the table has none."""
     column: int
+    """The index of the text."""
     width: int
     above: int
     """The lines up to the header's end."""
@@ -94,23 +97,10 @@ def _reader(lines: Iterable[str], separator: str, quoted: bool = True, strict: b
 
 
 def _layout(start: list[str], reading: Reading) -> Layout:
-    field, given = reading.data.text_field, reading.data.separator
-    separators = given or ("\t" if reading.data.format == "tsv" else _SEPARATORS)
-    headers = []
-    for separator in separators:
-        reader, fullest = _reader(start[:_TITLE_ROWS], separator), 0
-        for cells in reader:
-            filled = sum(map(bool, cells))
-            # Below a row that is as full, the word is a value and not a name.
-            if fullest < max(2, filled) and (column := _text_column(cells, reading)) is not None:
-                headers.append(Layout(separator, cells, column, len(cells), reader.line_num))
-            fullest = max(fullest, filled)
-    if reading.names:
-        for header in headers:
-            if twice := [
-                n for n, count in Counter(_bare(header.header)).items() if n and count > 1
-            ]:
-                raise ValueError(f"more than one column is named {twice[0]!r}. Rename the others.")
+    """Find the header, which may stand below a title, and the separator that gives it."""
+    field = reading.data.text_field
+    separators = reading.data.separator or ("\t" if reading.data.format == "tsv" else _SEPARATORS)
+    headers = [header for each in separators for header in _headers(start, each, reading)]
     if headers and not reading.everything:
         best = min(headers, key=lambda header: (header.above, -header.width))
         if best.width == 1:  # or a title, if a wider table follows
@@ -132,6 +122,22 @@ def _layout(start: list[str], reading: Reading) -> Layout:
         f"{where}: no column is named {wanted}; its first row has {listing(names)}. "
         "Set data.text_field to a column's name, or to its number from 1 if there is no header."
     )
+
+
+def _headers(start: list[str], separator: str, reading: Reading) -> Iterator[Layout]:
+    """The rows that may be the header: they name the text, and no row above is as full."""
+    reader = _reader(start[:_TITLE_ROWS], separator)
+    fullest = 0
+    for cells in reader:
+        filled = sum(map(bool, cells))
+        column = _text_column(cells, reading) if fullest < max(2, filled) else None
+        fullest = max(fullest, filled)
+        if column is None:
+            continue
+        twice = [name for name, count in Counter(_bare(cells)).items() if name and count > 1]
+        if twice and reading.names:
+            raise ValueError(f"more than one column is named {twice[0]!r}. Rename the others.")
+        yield Layout(separator, cells, column, len(cells), reader.line_num)
 
 
 def _usual_width(start: list[str], separator: str) -> tuple[int, float]:
@@ -177,7 +183,7 @@ def _rows_with_or_without_quotes(
 
 
 def _next_chunk(lines: Iterator[Record]) -> list[Record]:
-    """About a megabyte of lines, which does not end soon after its first quote."""
+    """About a megabyte of lines, and a second one after it if the first holds a quote."""
     chunk: list[Record] = []
     for _ in range(2):
         chars = 0
@@ -222,25 +228,29 @@ def _is_quoted(lines: list[str], layout: Layout, is_start: bool) -> bool | None:
 def _rows(
     lines: Iterator[Record], layout: Layout, quoted: bool, reading: Reading
 ) -> Iterator[tuple[Record, list[str]]]:
-    """Of a bad row only the first line is taken, so that a stray quote swallows no other."""
+    """Each row's first line, and its cells.
+
+    The lines after a bad row's first are read again, so that a stray quote swallows no row.
+    """
     again: deque[Record] = deque()
     taken: list[Record] = []
-    most = reading.data.max_record_chars
+    limit = reading.data.max_record_chars
 
     def feed() -> Iterator[str]:
         chars = 0
         while line := again.popleft() if again else next(lines, None):
-            chars = len(line.text) + chars * bool(taken)
+            chars = chars + len(line.text) if taken else len(line.text)
             taken.append(line)
-            if line.problem or chars > most:
-                raise ValueError(line.problem or text.too_large(most))
+            if line.problem or chars > limit:
+                raise ValueError(line.problem or text.too_large(limit))
             yield line.text
 
     reader = _reader(feed(), layout.separator, quoted, strict=True)
     while True:
         taken.clear()
         try:
-            if (cells := next(reader, None)) is None:
+            cells = next(reader, None)
+            if cells is None:
                 return
             _check_width(cells, layout, reading)
         except (csv.Error, ValueError) as error:

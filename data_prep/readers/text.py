@@ -1,4 +1,4 @@
-"""Bytes as lines, and the documents of plain text."""
+"""Decodes bytes into lines, and reads the documents of plain text."""
 
 import codecs
 import io
@@ -48,13 +48,14 @@ def _is_utf8(head: bytes) -> bool:
 
 
 def decoded(stream: Stream, encoding: str) -> io.TextIOWrapper:
-    """Only LF, CRLF and CR end a line: U+2028 and its kin are text."""
+    """The stream as text. Only LF, CRLF and CR end a line: U+2028 and its kin do not."""
     file = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     file._CHUNK_SIZE = HEAD_BYTES  # type: ignore[attr-defined]  # each is one read of the storage
     return file
 
 
 def undecodable(text: str, encoding: str) -> str | None:
+    """A record's problem, if it has a NUL or bytes that did not decode."""
     if "\0" in text or not is_unicode(text):
         return (
             f"this is not {encoding} text. If it is text, set data.encoding, for example to "
@@ -63,25 +64,27 @@ def undecodable(text: str, encoding: str) -> str | None:
     return None
 
 
-def lines(file: io.TextIOWrapper, reading: Reading, most: int, cut: bool) -> Iterator[Record]:
-    """A line above `most` characters is a bad record, unless it may be `cut` into several."""
+def lines(file: io.TextIOWrapper, reading: Reading, limit: int, cut: bool) -> Iterator[Record]:
+    """A line above `limit` characters is a bad record, unless it may be `cut` into several."""
     number = 1
-    while line := file.readline(most):
-        if len(line) == most and not cut and not line.endswith("\n"):
-            yield Record(number, line[:1000], too_large(most))
+    while line := file.readline(limit):
+        if len(line) == limit and not cut and not line.endswith("\n"):
+            yield Record(number, line[:1000], too_large(limit))
             while line and not line.endswith("\n"):
                 line = file.readline(1 << 20)
         else:  # a byte-order mark may stand on any line: files get joined
             yield Record(number, line.removeprefix("\ufeff"), undecodable(line, file.encoding))
-        number += line.endswith("\n")
+        if line.endswith("\n"):
+            number += 1
     reading.lines = number - 1
 
 
-def too_large(most: int) -> str:
-    return f"the record is longer than data.max_record_chars={most}. Split it, or raise that."
+def too_large(limit: int) -> str:
+    return f"the record is longer than data.max_record_chars={limit}. Split it, or raise that."
 
 
 def read(file: io.TextIOWrapper, reading: Reading) -> Iterator[Record]:
+    """The documents of plain text, by `data.text_unit`."""
     if reading.names:
         yield from lines(file, reading, reading.data.max_record_chars, cut=False)
         return
@@ -91,7 +94,8 @@ def read(file: io.TextIOWrapper, reading: Reading) -> Iterator[Record]:
 
     def take() -> Iterator[Record]:
         nonlocal chars
-        text, chars = "".join(held), 0
+        text = "".join(held)
+        chars = 0
         held.clear()
         if text and not text.isspace():
             yield Record(first, text if unit == "file" else text.removesuffix("\n"))

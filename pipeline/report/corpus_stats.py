@@ -1,4 +1,4 @@
-"""A manifest's accounts, for the user to read."""
+"""Shows what a manifest says of the corpus: what was read, dropped and kept."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,16 +15,7 @@ File = dict[str, Any]
 """An entry of a manifest's `sources`."""
 
 _MAX_GROUPS = 6
-_FORMATS = {
-    "text": "plain text",
-    "jsonl": "JSON Lines",
-    "json": "JSON",
-    "table": "table",
-    "parquet": "Parquet",
-    "wet": "WET",
-    "tar": "tar",
-    "zip": "zip",
-}
+_FORMATS = {"text": "plain text", "jsonl": "JSON Lines", "json": "JSON", "wet": "WET"}
 
 
 def lines(entry: dict[str, Any]) -> Iterator[tuple[str, int | None, int]]:
@@ -44,11 +35,11 @@ def table(manifest: Manifest) -> Table:
     for name in ("Documents", "Tokens"):
         shown.add_column(name, justify="right", no_wrap=True)
     for entry in manifest.inputs:
-        for number, (label, documents, tokens) in enumerate(lines(entry)):
-            source = Text("" if number else entry["path"])
-            shown.add_row(
-                source, label, "" if documents is None else f"{documents:,}", f"{tokens:,}"
-            )
+        source = entry["path"]
+        for label, documents, tokens in lines(entry):
+            count = "" if documents is None else f"{documents:,}"
+            shown.add_row(Text(source), label, count, f"{tokens:,}")
+            source = ""
     return shown
 
 
@@ -60,13 +51,16 @@ def notes(manifest: Manifest, run: RunFolder) -> Iterator[str]:
         yield f"Read {documents:,} document(s) from {_named(group)}: {how}."
     for encoding, group in _grouped(files, lambda file: file.get("guessed")).items():
         yield f"Read {_named(group)} as {encoding}. If that is wrong, set data.encoding."
-    if empty := [file for file in files if "read" in file and not file["read"]["documents"]]:
+    empty = [file for file in files if "read" in file and not file["read"]["documents"]]
+    if empty:
         yield f"There is no document in {_named(empty)}."
-    if partly := [file for file in files if "left_out" in file]:
+    partly = [file for file in files if "left_out" in file]
+    if partly:
         count = sum(file["left_out"][0] for file in partly)
         example = f"{partly[0]['left_out'][1]} in {partly[0]['url']}"
         yield f"Left out {count:,} member(s) without documents, such as {example}."
-    if summed := [file for file in files if "totals" in file]:
+    summed = [file for file in files if "totals" in file]
+    if summed:
         count = sum(file["totals"] for file in summed)
         yield f"Left out {count:,} row(s) of totals in {_named(summed)}."
     reasons: Counter[str] = Counter()
@@ -84,7 +78,7 @@ def _how_read(file: File) -> str | None:
     """Such as `JSON Lines, field 'text', utf-8`. None if the manifest does not say."""
     if "format" not in file or "read" not in file:
         return None
-    parts = [_FORMATS[file["format"]]]
+    parts = [_FORMATS.get(file["format"], file["format"])]
     if file.get("separator"):
         parts.append(f"separator {file['separator']!r}")
     if "field" in file:
@@ -100,7 +94,8 @@ def _grouped(files: list[File], key: Callable[[File], str | None]) -> dict[str, 
     """The files that have each key, the largest group first."""
     groups: dict[str, list[File]] = {}
     for file in files:
-        if name := key(file):
+        name = key(file)
+        if name:
             groups.setdefault(name, []).append(file)
     return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
 

@@ -1,20 +1,25 @@
 import json
 import random
+import shutil
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
 from pytest import approx
 
-from data_prep.corpus import build as corpus_steps
+from data_prep import cache_keys
+from data_prep.corpus import build
 from data_prep.errors import InputError
 from data_prep.filters import dedup
 from data_prep.readers import sources
+from data_prep.settings import DataSettings
 from data_prep.shards.tars import read_block
 from data_prep.tokenizer.encoder import load_encoder
 from data_prep.tokenizer.folder import load_pipeline
 from pipeline.report import corpus_stats
 from pipeline.run.folder import RunFolder
-from tests.support import prepare, small_recipe, write_jsonl
+from tests.support import ROOT, prepare, small_recipe, write_jsonl
 
 
 @pytest.fixture
@@ -80,8 +85,8 @@ def test_repair_mends_what_is_broken_and_no_more(made, tmp_path):
     assert text == "café é “so” &amp; ，\ufffd"
 
 
-def test_near_copies_are_found_in_any_piece_and_bucket(made, monkeypatch, texts):
-    monkeypatch.setattr(corpus_steps, "PIECE_CHARS", 50_000)
+def test_near_duplicates_are_found_in_any_piece_and_bucket(made, monkeypatch, texts):
+    monkeypatch.setattr(build, "PIECE_CHARS", 50_000)
     monkeypatch.setattr(dedup, "KEYS_IN_BUCKET", 4000)
     rng, words = random.Random(0), " ".join(texts).split()
     originals = [
@@ -131,7 +136,7 @@ def test_sources_are_mixed_by_weight(made, tmp_path, family, weight, loses):
     assert ("mix" in dropped(manifest)) == loses
 
 
-def test_copies_stay_together_in_a_corpus_too_small_for_chance(made, tmp_path):
+def test_duplicates_stay_together_in_a_corpus_too_small_for_chance(made, tmp_path):
     manifest = made([f"{letter} " * 99 for letter in "abcde"] * 2, holdout=0.001)
     train, valid = (set(stored_text(tmp_path, s)) for s in (manifest.train[0], manifest.valid))
     assert train & valid == {" "} and len(valid) == 2
@@ -158,3 +163,28 @@ def test_the_notes_say_what_was_read_and_what_was_not(made, tmp_path):
         "Left out 1 row(s) of totals in g/a.csv.",
         "Dropped: 2 empty. See run/dropped.",
     ]
+
+
+def test_a_new_filter_is_one_file_and_one_line(tmp_path):
+    shutil.copytree(ROOT / "data_prep", tmp_path / "data_prep")
+    (tmp_path / "data_prep/filters/digits.py").write_text(
+        "from data_prep.filters.base import Filter\n"
+        "class Digits(Filter):\n"
+        "    drop_digits: bool = False\n"
+        "    def reason(self, text):\n"
+        "        return 'digits' if self.drop_digits and text.isdecimal() else None\n"
+    )
+    with open(tmp_path / "data_prep/filters/__init__.py", "a") as table:
+        table.write("from data_prep.filters.digits import Digits\nFILTERS['digits'] = Digits\n")
+    program = (
+        "from data_prep.cache_keys import key_of, of_tokens\n"
+        "from data_prep.filters.cleaning import reason_to_drop\n"
+        "from data_prep.settings import DataSettings\n"
+        "for data in (DataSettings(), DataSettings(drop_digits=True)):\n"
+        "    print(reason_to_drop('12', data), key_of(of_tokens([], [], data, None, 0, '')))\n"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    off, on = map(str.split, printed.splitlines())
+    today = cache_keys.key_of(cache_keys.of_tokens([], [], DataSettings(), None, 0, ""))
+    assert off == ["None", today]
+    assert on[0] == "digits" and on[1] != today

@@ -1,4 +1,4 @@
-"""JSON: an object on each line, or an array of them."""
+"""Reads JSON: an object on each line, or arrays of objects."""
 
 import io
 import json
@@ -102,30 +102,36 @@ def _inner(value: Any) -> list[Any]:
 def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
-        if not (level := [v for each in level for v in _inner(each) if type(v) in (dict, list)]):
+        level = [v for each in level for v in _inner(each) if type(v) in (dict, list)]
+        if not level:
             return False
     return True
 
 
 def strings(value: Any) -> list[str]:
-    found, waiting = [], [value]
+    """Every string within a JSON value."""
+    found = []
+    waiting = [value]
     while waiting:
-        if isinstance(each := waiting.pop(), str):
+        each = waiting.pop()
+        if isinstance(each, str):
             found.append(each)
         waiting += _inner(each)
     return found
 
 
 def text_in(record: Any, field: str) -> str:
-    """`field` may be a dotted path, and may hold a list of paragraphs."""
+    """A record's text. `field` may be a dotted path, and may hold a list of paragraphs."""
     if not isinstance(record, dict):
         raise ValueError(f'each record must be one JSON object, like {{"{field}": "..."}}.')
-    if type(value := record.get(field)) is str:
+    value: Any = record.get(field)
+    if type(value) is str:
         return value
     value = record
     for name in [field] if find_name(field, list(record)) is not None else field.split("."):
         names = list(value) if isinstance(value, dict) else []
-        if (index := find_name(name, names)) is None:
+        index = find_name(name, names)
+        if index is None:
             raise ValueError(f"no field {name!r}; it has {listing(names)}. Set data.text_field.")
         value = value[names[index]]
     if isinstance(value, list) and all(isinstance(each, str) for each in value):
@@ -148,17 +154,24 @@ def _parse_values(file: io.TextIOWrapper, reading: Reading) -> Iterator[Parsed]:
         scanner.at += 1
         while scanner.peek() != "]":
             yield scanner.item(bare=True)
-            if (mark := scanner.peek()) not in (",", "]"):
+            mark = scanner.peek()
+            if mark not in (",", "]"):
                 raise scanner.error("a comma is missing" if mark else "the array is cut off")
-            scanner.at += mark == ","
+            if mark == ",":
+                scanner.at += 1
         scanner.at += 1
 
 
 class _Scanner:
+    """Parses a file's JSON values one by one, holding little more than the current one."""
+
     def __init__(self, file: io.TextIOWrapper, reading: Reading) -> None:
-        self._file, self._reading, self._decoder = file, reading, json.JSONDecoder()
-        self._text, self.at = "", 0
-        self._line, self._counted = 1, 0
+        self._file = file
+        self._reading = reading
+        self._decoder = json.JSONDecoder()
+        self._text = ""
+        self.at = self._counted = 0
+        self._line = 1
 
     def line(self) -> int:
         self._line += self._text.count("\n", self._counted, self.at)
@@ -166,7 +179,7 @@ class _Scanner:
         return self._line
 
     def error(self, problem: str) -> InputError:
-        """Nothing tells where the next record starts, so it cannot be skipped."""
+        """An error of the whole file: nothing tells where the next record would start."""
         return InputError(f"{self._reading.url}, line {self.line()}: {problem}")
 
     def _more(self) -> bool:
@@ -184,19 +197,20 @@ class _Scanner:
                 return self._text[self.at : self.at + 1]
 
     def item(self, bare: bool) -> Parsed:
-        """In an array, a `bare` string is a document too."""
-        most = self._reading.data.max_record_chars
+        """The next value. With `bare`, as within an array, a string is a document too."""
+        limit = self._reading.data.max_record_chars
         value: Any
         while True:
             try:
                 value, end = self._decoder.raw_decode(self._text, self.at)
                 break
             except json.JSONDecodeError as error:
-                offset, open_ended = error.pos - self.at, error.msg.startswith("Unterminated")
+                offset = error.pos - self.at
+                open_ended = error.msg.startswith("Unterminated")
                 if (open_ended or len(self._text) - error.pos < 16) and self._more():
                     continue
-                if len(self._text) - self.at > most:
-                    raise self.error(text.too_large(most)) from None
+                if len(self._text) - self.at > limit:
+                    raise self.error(text.too_large(limit)) from None
                 self.at += offset
                 raise self.error(_broken(error)) from None
             except (RecursionError, ValueError) as error:

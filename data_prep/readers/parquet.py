@@ -1,11 +1,10 @@
-"""Parquet."""
+"""Reads Parquet files."""
 
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import Any, BinaryIO
 
 from data_prep.errors import InputError
-from data_prep.readers import files, objects, text
+from data_prep.readers import files, json_records, text
 from data_prep.readers.base import NoTextError, Reading, Record, find_name, listing
 
 _BATCH_ROWS = 64
@@ -21,19 +20,22 @@ def _open(file: BinaryIO, url: str) -> Any:
 
 
 def group_sizes(file: BinaryIO, url: str) -> list[int]:
-    described = _open(file, url).metadata
-    return [described.row_group(i).total_byte_size for i in range(described.num_row_groups)]
+    """The uncompressed bytes of each row group."""
+    metadata = _open(file, url).metadata
+    return [metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups)]
 
 
 def read(file: BinaryIO, reading: Reading, first: int, end: int | None) -> Iterator[Record]:
-    """The row groups from `first` to `end`."""
+    """The rows of the row groups from `first` to `end`."""
     import pyarrow
 
-    table, field = _open(file, reading.url), reading.data.text_field
+    table = _open(file, reading.url)
+    field = reading.data.text_field
     names = table.schema_arrow.names
     if not (reading.everything or reading.names):
         found = (find_name(name, names) for name in (field, field.partition(".")[0]))
-        if (column := next((index for index in found if index is not None), None)) is None:
+        column = next((index for index in found if index is not None), None)
+        if column is None:
             raise NoTextError(
                 f"{reading.url}: no column is named {field!r}; it has {listing(names)}. "
                 "Set data.text_field."
@@ -45,11 +47,12 @@ def read(file: BinaryIO, reading: Reading, first: int, end: int | None) -> Itera
         group = table.metadata.row_group(index)
         packed = sum(group.column(i).total_compressed_size for i in range(group.num_columns))
         files.check_ratio(reading.url, packed, group.total_byte_size)
-    number = [0, *accumulate(table.metadata.row_group(i).num_rows for i in groups)][first]
+    number = sum(table.metadata.row_group(index).num_rows for index in groups[:first])
     try:
         for batch in table.iter_batches(_BATCH_ROWS, groups[first:end], names, use_threads=False):
             for row in batch.to_pylist():
-                yield from _records(number := number + 1, row, reading)
+                number += 1
+                yield from _records(number, row, reading)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{reading.url} is damaged after row {number}: {error}") from None
 
@@ -58,12 +61,17 @@ def _records(number: int, row: dict[str, Any], reading: Reading) -> list[Record]
     if reading.names:
         return [Record(number, "", unit="row", fields=row)]
     if reading.everything:
-        return [Record(number, each, unit="row") for each in objects.strings(row)]
-    [(name, value)], most = row.items(), reading.data.max_record_chars
+        return [Record(number, each, unit="row") for each in json_records.strings(row)]
+    [(name, value)] = row.items()
+    limit = reading.data.max_record_chars
     try:
-        value = value.decode() if isinstance(value, bytes) else "" if value is None else value
-        if len(found := objects.text_in({name: value}, reading.data.text_field)) > most:
-            raise ValueError(text.too_large(most))
+        if isinstance(value, bytes):
+            value = value.decode()
+        found = json_records.text_in(
+            {name: "" if value is None else value}, reading.data.text_field
+        )
+        if len(found) > limit:
+            raise ValueError(text.too_large(limit))
     except ValueError as error:
-        return [Record(number, str(value)[:most], str(error), "row")]
+        return [Record(number, str(value)[:limit], str(error), "row")]
     return [Record(number, found, unit="row")]

@@ -1,4 +1,4 @@
-"""Common Crawl's WET files."""
+"""Reads Common Crawl's WET files."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,8 @@ def read(stream: Stream, reading: Reading) -> Iterator[Record]:
     from warcio.archiveiterator import ArchiveIterator
     from warcio.exceptions import ArchiveLoadFailed
 
-    number, most = 0, reading.data.max_record_chars
+    number = 0
+    limit = reading.data.max_record_chars
     records = ArchiveIterator(stream, no_record_parse=True)
     try:
         for number, record in enumerate(records, 1):
@@ -20,8 +21,8 @@ def read(stream: Stream, reading: Reading) -> Iterator[Record]:
                 raise NoTextError(f"{where} is a web page, not its text. Use the WET files.")
             if record.length is None or record.rec_headers.get_header("Content-Length") is None:
                 raise InputError(f"{where} is cut off or damaged: it has no length")
-            if record.rec_type == "conversion" and record.length > 4 * most:
-                yield Record(number, "", text.too_large(most), "record")
+            if record.rec_type == "conversion" and record.length > 4 * limit:
+                yield Record(number, "", text.too_large(limit), "record")
             elif record.rec_type == "conversion":
                 content = record.raw_stream.read()
                 records.read_to_end()
