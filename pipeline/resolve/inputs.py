@@ -57,8 +57,17 @@ def changes(recipe: Recipe, run: RunFolder, before: Inputs) -> Iterator[tuple[st
 
 def corpus_changed_in_size(recipe: Recipe, run: RunFolder) -> bool:
     """For a run of an earlier release, which knows only the sizes of its files."""
-    now = [file.size for file in _listed(recipe, run).get("data.input", ())]
-    then = [source["size"] for source in Manifest.load(run.shards).sources]
+    files = _listed(recipe, run).get("data.input", [])
+    listed = {file.url for file in files}
+
+    def is_left_out_now(url: str) -> bool:  # such as a README, which that release read as text
+        return url not in listed and storage.is_local(url) and storage.exists(url)
+
+    sources = Manifest.load(run.shards).sources
+    now = [file.size for file in files]
+    then = [source["size"] for source in sources]
+    if any(source["url"] in listed for source in sources):  # the corpus has not moved
+        then = [source["size"] for source in sources if not is_left_out_now(source["url"])]
     if recipe.data.max_documents:
         return bool(now) and not set(then) <= set(now)
     return bool(now) and now != then

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from data_prep.errors import InputError
 from data_prep.objectives.custom import load_noiser
 from data_prep.readers.sources import Source, expand, find_sources
+from data_prep.settings import check_new_run
 from data_prep.tokenizer import folder as tokenizers
 from pipeline.display import Display
 from pipeline.recipe.schema import Recipe
@@ -40,6 +41,8 @@ def resolve(recipe: Recipe, display: Display, reads_data: bool = True) -> Resolv
     run = RunFolder.at(recipe.out)
     outputs.check_place(run)
     found = Provenance.find(run)
+    if not run.is_run:
+        check_new_run(recipe.data, recipe.tokenizer)
     recipe = architecture.with_shape(recipe, run, note=display.note)
     task_data = None
     if recipe.task.name:

@@ -155,3 +155,8 @@ def test_shards_that_cannot_fit_are_refused(project, commands, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 0, 9))
     assert "the disk of run has" in commands(*pretrain(), status=2).stderr
     assert not (project / "run").exists()
+
+
+def test_an_unknown_language_is_refused_for_a_new_run(project, commands):
+    assert "data.language" in commands(*pretrain("data.language=englsh"), status=2).stderr
+    assert not (project / "run").exists()
