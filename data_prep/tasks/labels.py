@@ -1,8 +1,7 @@
-"""A task's labels: which there are, and each example's as numbers."""
+"""Labels as the numbers that a model learns, and a file's labels matched to a model's."""
 
-import math
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,137 +9,119 @@ from data_prep.errors import InputError
 from data_prep.readers.base import listing
 from data_prep.tasks.fields import Example
 from data_prep.tasks.head import Head
-from data_prep.tasks.settings import TaskSettings
 
 
-def head_for(task: TaskSettings, examples: Sequence[Example]) -> Head:
-    name, labels = str(task.name), [example.label for example in examples]
-    if name not in ("classify", "tag"):
-        unanswerable = not all(labels) if task.unanswerable is None else task.unanswerable
-        return Head(task=name, unanswerable=name == "qa" and unanswerable)
-    kind: str = "single" if name == "tag" else task.kind
-    if kind == "auto" and not task.labels:
-        _check_doubts(examples)
-    if kind == "auto":
-        kind = "single" if task.labels and isinstance(labels[0], str) else _kind(labels)
-    if isinstance(labels[0], dict):
-        return Head(task=name, labels=tuple(labels[0]), kind=kind)
-    if kind == "regression":
-        return Head(task=name, labels=("score",), kind=kind)
-    found = {each for label in labels for each in _names(label)}
-    names = task.labels or sorted(found, key=lambda each: (_number(each) or 0, each))
-    if len(names) < 1 + (kind == "single"):
-        raise InputError(f"data.train has only the label {listing(names)}. It needs two or more.")
-    return Head(task=name, labels=tuple(names), kind=kind)
+def names_in(label: str | list[str] | dict[str, str]) -> list[str]:
+    if isinstance(label, dict):
+        return list(label.values())
+    return [label] if isinstance(label, str) else label
 
 
-def _check_doubts(examples: Sequence[Example]) -> None:
-    """A slip in one cell would make a class of its own, or turn all numbers into classes."""
-    firsts = {e.label: e.place for e in reversed(examples) if isinstance(e.label, str)}
-    numbers = sum(isinstance(e.label, str) and _number(e.label) is not None for e in examples)
-    seen: dict[str, str] = {}
-    for name, place in firsts.items():
-        bare = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
-        if (other := seen.setdefault(bare, name)) != name:
-            doubt = f"may be a misspelling of {other[:40]!r}, or that of this"
-        elif "," in name and _number(name) is not None:
-            doubt = "may be a fraction or two labels"
-        elif _number(name) is None and 2 * numbers > len(examples) and len(firsts) > 2:
-            doubt = "is no number, as most are"
-        else:
-            continue
-        raise InputError(
-            f"{place}: the label {name[:40]!r} {doubt}. Mend it, or set task.kind to single, "
-            "multi or regression."
-        )
-
-
-def counted(head: Head, examples: Sequence[Example]) -> str:
-    """What the labels were taken for, to show to the user."""
-    if head.kind == "regression":
-        return f"The model learns a number for {listing([*head.labels])}."
-    labels = Labels(head, by_index=True)
-    found = [labels.of(example) for example in examples]
-    if head.kind == "single":
-        counts = np.bincount(np.concatenate(found), minlength=head.outputs)
-    else:
-        counts = np.sum(found, 0)
-    shown = [f"{name[:30]!r} ({n:,.0f})" for name, n in zip(head.labels, counts, strict=True)]
-    return f"{head.outputs} labels: {', '.join(shown[:12])}{', …' * (len(shown) > 12)}."
-
-
-def _names(label: str | list[str] | dict[str, str]) -> list[str]:
-    return (
-        list(label.values())
-        if isinstance(label, dict)
-        else [label]
-        if isinstance(label, str)
-        else label
-    )
-
-
-def _kind(labels: list[str | list[str] | dict[str, str]]) -> str:
-    numbers = [_number(name) for label in labels for name in _names(label)]
-    if any(isinstance(label, list) for label in labels):
-        return "multi"
-    if isinstance(labels[0], dict):
-        return "regression" if None not in numbers and {*numbers} - {0, 1} else "multi"
-    fractions = None not in numbers and any(number and number % 1 for number in numbers)
-    return "regression" if fractions else "single"
-
-
-def _number(name: str) -> float | None:
+def number_of(name: str) -> float | None:
+    """The name as a number that fits a float32, if it is one."""
     try:
-        return (
-            value
-            if math.isfinite(value := float(name.replace(",", "."))) and abs(value) < 1e38
-            else None
-        )
+        value = float(name.replace(",", "."))
     except ValueError:
         return None
+    return value if abs(value) < 1e38 else None
+
+
+def numbers_to(count: int) -> list[str]:
+    return [str(number) for number in range(count)]
+
+
+def sorted_names(examples: Sequence[Example]) -> list[str]:
+    found = {name for example in examples for name in names_in(example.label)}
+    return sorted(found, key=lambda name: (number_of(name) or 0, name))
+
+
+def by_number(names: Sequence[str]) -> dict[str, str]:
+    """The name that each number from 0 stands for; none if the names are numbers themselves."""
+    if any(name.lstrip("-").isdecimal() for name in names):
+        return {}
+    return dict(zip(numbers_to(len(names)), names, strict=True))
+
+
+def rename(examples: Sequence[Example], mapping: Mapping[str, str]) -> None:
+    """Replace the names in the examples' labels."""
+    for example in examples if mapping else ():
+        if isinstance(example.label, str):
+            example.label = mapping.get(example.label, example.label)
+        elif isinstance(example.label, list):
+            example.label = [mapping.get(name, name) for name in example.label]
+
+
+def named(head: Head, names: Sequence[str]) -> Head:
+    """The head with these names for its labels, if those are only numbers that index them."""
+    own = by_number(names)
+    numbers = [label.removeprefix("LABEL_") for label in head.labels]
+    if not all(number in own for number in numbers):
+        return head
+    return replace(head, labels=tuple(own[number] for number in numbers))
+
+
+def matched(names: Sequence[str], head: Head) -> dict[str, str]:
+    """The model's label for each of a file's names, where they can only be matched by order."""
+    own = {label.lower(): label for label in head.labels}
+    if all(name.lower() in own for name in names):
+        return {}
+    if head.is_numbered:
+        numbered = {label.removeprefix("LABEL_"): label for label in head.labels}
+        return {name: numbered[str(n)] for n, name in enumerate(names) if str(n) in numbered}
+    pairs = dict(zip(names, head.labels, strict=False))
+    agrees = all(own.get(name.lower(), label) == label for name, label in pairs.items())
+    return pairs if agrees and len(names) == len(head.labels) else {}
 
 
 class Labels:
+    """Turns an example's label into the target of a head."""
+
     def __init__(self, head: Head, by_index: bool) -> None:
         """With `by_index`, a number stands for the label of that index, as in GLUE's files."""
         self._head = head
-        numbered = by_index and not any(name.lstrip("-").isdecimal() for name in head.labels)
-        spellings = [
-            map(str, range(len(head.labels))) if numbered else [],
-            map(str.lower, head.labels),
-        ]
-        self._index = {name: n for names in spellings for n, name in enumerate(names)}
-        self._exact = {name: n for n, name in enumerate(head.labels)}
+        self._exact = {name: index for index, name in enumerate(head.labels)}
+        self._loose = {name.lower(): index for name, index in self._exact.items()}
+        if by_index:
+            self._loose |= {number: int(number) for number in by_number(head.labels)}
 
     def of(self, example: Example) -> np.ndarray:
         """Indexes, or a float for each output."""
-        head, label = self._head, example.label
+        head = self._head
+        names = names_in(example.label)
         if head.kind == "single":
-            if head.task == "classify" and not isinstance(label, str):
+            if not (example.words or isinstance(example.label, str)):
                 raise InputError(f"{example.place}: it has several labels, and the model takes one")
-            return np.array([self._find(name, example) for name in _names(label)], np.int64)
-        if isinstance(label, dict):
-            label = [label.get(name, "") for name in head.labels]
-        elif head.kind == "multi":
-            chosen = [self._find(name, example) for name in _names(label)]
-            return np.isin(np.arange(head.outputs), chosen).astype(np.float32)
-        numbers = [_number({"true": "1", "false": "0"}.get(name, name)) for name in _names(label)]
+            return np.array([self._find(name, example) for name in names], np.int64)
+        if not isinstance(example.label, dict):
+            if head.kind == "multi":
+                chosen = [self._find(name, example) for name in names]
+                return np.isin(np.arange(head.outputs), chosen).astype(np.float32)
+        elif list(example.label) != numbers_to(len(names)):  # its values are not by position
+            names = [example.label.get(name, "") for name in head.labels]
+        numbers = [number_of({"true": "1", "false": "0"}.get(name, name)) for name in names]
         if None in numbers or len(numbers) != head.outputs:
             raise InputError(
-                f"{example.place}: {listing(_names(label))} should be {head.outputs} number(s)"
+                f"{example.place}: {listing(names)} should be {head.outputs} number(s)"
             )
         return np.array(numbers, np.float32)
 
     def _find(self, name: str, example: Example) -> int:
-        if (index := self._exact.get(name, self._index.get(name.lower()))) is None:
+        index = self._exact.get(name, self._loose.get(name.lower()))
+        if index is None:
             raise InputError(
                 f"{example.place}: unknown label {name[:40]!r}. The labels are "
-                f"{listing([*self._head.labels])}. Mend the record, or train with task.labels."
+                f"{listing([*self._head.labels])}. Mend the record, or set task.labels."
             )
         return index
 
+    def check(self, examples: Sequence[Example]) -> None:
+        """Raise for the first example whose label the head does not have."""
+        for example in examples if self._head.labels else ():
+            self.of(example)
+
     def fits(self, examples: Sequence[Example]) -> bool:
         try:
-            return all(self.of(example) is not None for example in examples)
+            self.check(examples)
         except InputError:
             return False
+        return True

@@ -1,109 +1,174 @@
-"""The examples of a task's files."""
+"""Reads a task's files. Fields are chosen once for each file, and labels once for all of them."""
 
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, groupby
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from data_prep.errors import InputError
-from data_prep.readers import formats
-from data_prep.readers.base import NoTextError, Reading, Record
-from data_prep.readers.reading import records
+from data_prep.readers.base import listing
 from data_prep.readers.sources import expand
 from data_prep.settings import DataSettings
-from data_prep.tasks.fields import Example, Fields
+from data_prep.tasks.base import Task
+from data_prep.tasks.fields import Example, Fields, Values, get
+from data_prep.tasks.files import BAD, EMPTY, Entry, LeftOut
+from data_prep.tasks.head import Head
+from data_prep.tasks.labels import by_number, matched, numbers_to, rename
+from data_prep.tasks.registry import TASKS
 from data_prep.tasks.settings import TaskSettings
 
-_COLUMNS = re.compile(r"[ \t]+")
+
+@dataclass
+class Dataset:
+    """The files that one key names, as they were understood."""
+
+    key: str
+    """Where the user named them."""
+    task: Task
+    files: list[str] = field(default_factory=list)
+    records: list[Example | LeftOut] = field(default_factory=list)
+    fields: dict[str, list[str]] = field(default_factory=dict)
+    """The fields that were read for each key of the recipe's `data` section."""
+    names: list[str] = field(default_factory=list)
+    """The labels in order, if `task.labels` or the files' metadata give them."""
+
+    @property
+    def examples(self) -> list[Example]:
+        return [record for record in self.records if isinstance(record, Example)]
+
+    @property
+    def labelled(self) -> list[Example]:
+        return [example for example in self.examples if example.label is not None]
+
+    @property
+    def left_out(self) -> list[LeftOut]:
+        return [record for record in self.records if isinstance(record, LeftOut)]
+
+    def first(self, count: int | None) -> list[Example | LeftOut]:
+        """The records that come before the example after so many."""
+        indexes = [n for n, record in enumerate(self.records) if isinstance(record, Example)]
+        return self.records[: indexes[count]] if count and count < len(indexes) else self.records
+
+    def head(self) -> Head:
+        """What a new model needs to learn these examples."""
+        return self.task.head(self.labelled, self.names)
+
+    def match(self, head: Head) -> None:
+        """Give the examples a model's labels, where it calls them otherwise than the files do."""
+        mapping = matched(self.names, head)
+        rename(self.examples, mapping)
+        if mapping:
+            pairs = [f"{name!r} as {label!r}" for name, label in mapping.items()]
+            self.task.notes.append(f"By their order, it takes {', '.join(pairs[:12])}.")
 
 
-def read_examples(
+def read_dataset(
     pattern: str,
     key: str,
     data: DataSettings,
-    task: TaskSettings,
+    settings: TaskSettings,
     note: Callable[[str], None],
     labelled: bool = True,
-) -> list[Example]:
-    """`key` says where the user named the files."""
-    fields, examples, problems = Fields(data, task, labelled), [], []
-    for source in expand(pattern, key, None, os.devnull, note):
-        for found in _read(source.url, fields):
-            if isinstance(found, Example):
-                examples.append(found)
-            elif data.on_error == "skip":
-                problems.append(found)
-            else:
-                raise InputError(found)
-    if not examples:
-        raise InputError(problems[0] if problems else f"{key}: {pattern} holds no example")
-    if problems:
-        note(f"Skipped {len(problems):,} bad record(s) of {key}. The first: {problems[0]}")
-    return examples
+    head: Head | None = None,
+) -> Dataset:
+    """Read all examples. Unless `labelled`, they may lack labels. `head` is the model's own."""
+    if head and head.labels:
+        settings = settings.model_copy(update={"kind": head.kind})
+    task = TASKS[str(settings.name)](data, settings)
+    dataset = Dataset(key, task, names=list(settings.labels) if task.has_classes else [])
+    dataset.files = [source.url for source in expand(pattern, key, None, os.devnull, note)]
+    for url in dataset.files:
+        try:
+            dataset.records += _read_file(dataset, url, labelled)
+        except ValueError as error:
+            raise InputError(f"{url}: {error}") from None
+    _read_labels(dataset, dataset.names or (head.labels if head else ()))
+    bad = [record for record in dataset.left_out if record.reason == BAD]
+    if bad and (data.on_error == "stop" or not dataset.examples):
+        raise InputError(f"{bad[0].place}: {bad[0].problem}")
+    if not dataset.examples:
+        raise InputError(f"{key}: {pattern} holds no example")
+    if labelled and not dataset.labelled:
+        raise InputError(f"{key}: no example of {pattern} has a gold label")
+    return dataset
 
 
-def _read(url: str, fields: Fields) -> Iterator[Example | str]:
-    """Each example, or what is wrong with a record."""
-    first, rest = _opened(url, fields)
-    if fields.task.name == "tag" and first and first.fields is None and not first.problem:
-        yield from _conll(url, chain([first], rest), fields)
-        return
-    for record in chain(filter(None, [first]), rest):
-        if record.problem:
-            yield f"{record.place(url)}: {record.problem}"
-        elif record.fields is not None or record.text.strip():
-            line = record.text.removesuffix("\n")
-            cells = {str(number): cell for number, cell in enumerate(line.split("\t"), 1)}
-            plain = cells if fields.data.text_field.isdecimal() else {"text": line}
-            try:
-                named = plain if record.fields is None else record.fields
-                yield from fields.examples(named, record.place(url))
-            except ValueError as error:
-                yield str(error)
+def _read_file(dataset: Dataset, url: str, labelled: bool) -> list[Example | LeftOut]:
+    """The file's examples with their raw labels."""
+    task = dataset.task
+    file = task.open(url)
+    if file.guessed_encoding:
+        task.notes.append(f"Read as {file.guessed_encoding}. If it is not, set data.encoding.")
+    entries = list(task.entries(file))
+    records = [entry.values for entry in entries if isinstance(entry, Entry)]
+    if not records:
+        return [entry for entry in entries if isinstance(entry, LeftOut)]
+    fields = Fields(url, records)
+    task.choose_fields(fields)
+    if not labelled and not any(map(fields.is_filled, fields.chosen["label_field"])):
+        if task.data.label_field and not any(map(fields.exists, task.data.label_field)):
+            task.notes.append(f"Warning: {url} has no field {listing(task.data.label_field)}.")
+        del fields.chosen["label_field"]
+    if len(records) == 1 and not task.needs_names:
+        _check_not_by_column(url, records[0], fields)
+    for key, names in fields.chosen.items():
+        dataset.fields[key] = list(dict.fromkeys([*dataset.fields.get(key, ()), *names]))
+    found = [_example(task, e, fields) if isinstance(e, Entry) else e for e in entries]
+    label_fields = fields.chosen.get("label_field", [])
+    if task.has_classes and len(label_fields) == 1:
+        examples = [each for each in found if isinstance(each, Example)]
+        _name_numbers(dataset, examples, file.label_names(label_fields[0]))
+    return found
 
 
-def _opened(url: str, fields: Fields) -> tuple[Record | None, Iterator[Record]]:
-    def start(data: DataSettings) -> tuple[Record | None, Iterator[Record]]:
-        rest = records(Reading(url, data, names=fields.headers))
-        return next(rest, None), rest
-
-    data, tags = fields.data, fields.task.name == "tag"
-    as_lines = data.model_copy(update={"format": "text"})
+def _example(task: Task, entry: Entry, fields: Fields) -> Example | LeftOut:
     try:
-        first, rest = start(as_lines if tags and data.text_field.isdecimal() else data)
-    except NoTextError:
-        if not (tags and formats.extension(url) in (".tsv", ".tab")):
-            raise
-        first, rest = start(as_lines)  # CoNLL, under a table's name
-    return first, rest
+        example = task.example(entry.place, entry.values, fields)
+        if example is None:
+            return LeftOut(entry.place, EMPTY)
+        example.id = get(entry.values, "id", get(entry.values, "idx"))
+        if "label_field" in fields.chosen:
+            example.label = task.raw_label(example, entry.values, fields)
+    except ValueError as error:
+        return LeftOut(entry.place, BAD, str(error))
+    return example
 
 
-def _conll(url: str, lines: Iterable[Record], fields: Fields) -> Iterator[Example | str]:
-    """A word on each line, first unless a key says otherwise, with its tag last."""
-    data, universal = fields.data, formats.extension(url) == ".conllu"
-    word = int(data.text_field) - 1 if data.text_field.isdecimal() else 1 * universal
-    given = [int(name) - 1 for name in data.label_field if name.isdecimal()]
-    tag = given[0] if given else 3 if universal else -1
-    for is_blank, group in groupby(lines, lambda line: not (line.problem or line.text.strip())):
-        sentence = [] if is_blank else [line for line in group if not _is_remark(line, universal)]
-        if not sentence:
-            continue
-        texts = [line.text.strip(" \t\n") for line in sentence]
-        rows = [text.split("\t") if "\t" in text else _COLUMNS.split(text) for text in texts]
-        tagged = fields.labelled or len(rows[0]) > max(word + 1, tag)
-        width = max(*map(len, rows), word + 1, *[2, tag + 1] * tagged)
-        for line, row in zip(sentence, rows, strict=True):
-            if line.problem or len(row) < width:
-                problem = line.problem or f"it has {len(row)} column(s), and needs {width}"
-                yield f"{line.place(url)}: {problem}"
-                break
-        else:
-            words, tags = ([row[column].strip() for row in rows] for column in (word, tag * tagged))
-            label = tags if tagged else None
-            yield Example(sentence[0].place(url), " ".join(words), words=words, label=label)
+def _check_not_by_column(url: str, values: Values, fields: Fields) -> None:
+    """A file's only record may be a whole table, with a list or an object for each column."""
+    columns = [get(values, name) for names in fields.chosen.values() for name in names]
+    sizes = {len(column) if isinstance(column, list | dict) else 0 for column in columns}
+    if len(sizes) == 1 and min(sizes) > 1:
+        raise InputError(
+            f"{url} holds its examples column by column. Write one JSON object for each, as "
+            "pandas does with to_json(orient='records', lines=True)."
+        )
 
 
-def _is_remark(line: Record, universal: bool) -> bool:
-    """A document's mark, a comment, or CoNLL-U's line for several words. `#` may be a word."""
-    pattern = r"-DOCSTART-|# *\S+ *=|# newdoc|# newpar" + r"|#|\d+[-.]\d+\t" * universal
-    return not line.problem and bool(re.match(pattern, line.text))
+def _name_numbers(dataset: Dataset, examples: Sequence[Example], names: list[str]) -> None:
+    """Apply the names from a file's metadata, unless `task.labels` gives others."""
+    given = dataset.task.settings.labels
+    if names and given and names != given:
+        dataset.task.notes.append(
+            f"Warning: task.labels overrules the file's own names for its numbers, "
+            f"which are {listing(names)}."
+        )
+    elif names and len(set(names)) == len(names):
+        for example in examples:
+            if example.label == "-1":  # as `datasets` writes a missing label
+                example.label = None
+        rename(examples, dict(zip(numbers_to(len(names)), names, strict=True)))
+        dataset.names += [name for name in names if name not in dataset.names]
+
+
+def _read_labels(dataset: Dataset, known: Sequence[str]) -> None:
+    """Replace the raw labels with final ones."""
+    if not dataset.labelled:
+        return
+    read = dataset.task.label_reader(dataset.labelled, known)
+    for index, record in enumerate(dataset.records):
+        if isinstance(record, Example) and record.label is not None:
+            try:
+                record.label = read(record)
+            except ValueError as error:
+                dataset.records[index] = LeftOut(record.place, BAD, str(error))
+    rename(dataset.examples, by_number(dataset.names))

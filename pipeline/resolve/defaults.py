@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from data_prep.errors import InputError
-from data_prep.tasks.settings import NAMES, SEQ_LEN
+from data_prep.tasks.registry import TASKS
 from pipeline.recipe.files import Tree, nearest, overridden, read_tree
 from pipeline.recipe.schema import NO_TEACHER, Recipe, from_tree, with_sections
 from pipeline.run.folder import RunFolder
@@ -16,8 +16,6 @@ from training.families import FAMILIES
 
 Describe = Callable[[str, str], Described]
 """Takes a MODEL, and the folder of the run that will hold its copy."""
-
-_BATCH = {"classify": 32, "tag": 32, "qa": 16, "choice": 8, "summarize": 8, "translate": 32}
 
 
 def describer(run: RunFolder, with_head: bool) -> Describe:
@@ -55,7 +53,7 @@ def is_derived(tree: Tree) -> bool:
     return bool(tree.get("teacher") or tree["task"].get("name") or tree["data"].get("train"))
 
 
-def check_task(name: object, known: Sequence[str] = NAMES) -> None:
+def check_task(name: object, known: Sequence[str] = tuple(TASKS)) -> None:
     if name not in known:
         hint = nearest(str(name), known) or f" These work: {', '.join(known)}."
         raise InputError(f"there is no task {name!r}.{hint}")
@@ -137,9 +135,9 @@ def _student(model: Tree, family: str, teacher: Architecture) -> int:
 
 def _task_defaults(name: str, hidden: int, arch: Architecture) -> dict[str, Tree]:
     lr = _rounded(5e-5 * (768 / max(hidden, 128)) ** 1.5)  # narrower models take larger steps
-    train = {"batch_size": _BATCH[name], "lr": lr, "decay": "linear", "final_lr_share": 0}
+    train = {"batch_size": TASKS[name].batch_size, "lr": lr, "decay": "linear", "final_lr_share": 0}
     return {
-        "data": {"seq_len": min(SEQ_LEN[name], arch.positions), "holdout": 0.1},
+        "data": {"seq_len": min(TASKS[name].seq_len, arch.positions), "holdout": 0.1},
         "train": train | {"checkpoint_every": 500, "keep_checkpoints": 2, "eval_every": 500},
     }
 

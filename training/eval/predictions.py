@@ -1,11 +1,19 @@
 """The JSON Lines file of predictions that `eval --predictions` and a fine-tuning run write."""
 
 import json
+import os
 import posixpath
+import re
+from collections.abc import Sequence
 from typing import Any
 
+from data_prep.errors import InputError
 from data_prep.io import ownership, storage
+from data_prep.readers.sources import expand
+from data_prep.tasks.fields import Example
+from data_prep.tasks.files import LeftOut
 
+_PLACE = re.compile(r"(.*), (line|row|record) (\d+)", re.DOTALL)
 _DETAILS = ({"probabilities"}, {"words"}, {"index", "option"}, {"start"})
 """The fields that stand beside `prediction`, for each task that has any."""
 
@@ -29,8 +37,34 @@ def _is_from_an_earlier_release(url: str) -> bool:
 FILE = ownership.File(_is_from_an_earlier_release, has_receipt=True)
 
 
-def write(url: str, records: list[dict[str, Any]]) -> None:
-    FILE.write(url, _serialised(records))
+def check(url: str, inputs: str) -> None:
+    """Raise unless predictions may be written to the URL. `inputs` names the files to score."""
+    for source in expand(inputs, "FILE", None, os.devnull, lambda _: None):
+        if _real(source.url) == _real(url):
+            raise InputError(f"--predictions {url} is one of the files to score. Name another.")
+    FILE.check(url)
+
+
+def _real(url: str) -> str:
+    url = storage.absolute(url)
+    return os.path.realpath(url) if storage.is_local(url) else url
+
+
+def write(url: str, records: Sequence[Example | LeftOut], found: list[dict[str, Any]]) -> None:
+    """Write a line for each record. `found` holds the prediction for each example among them."""
+    places = [_PLACE.findall(record.place)[0] for record in records]
+    has_several_files = len({place[0] for place in places}) > 1
+    waiting = iter(found)
+    lines = []
+    for record, (file, unit, number) in zip(records, places, strict=True):
+        if isinstance(record, LeftOut):
+            line = {"prediction": None, "left_out": record.reason}
+        else:
+            line = next(waiting) if record.id is None else {"id": record.id} | next(waiting)
+        if has_several_files:
+            line = line | {"file": storage.public(file)}
+        lines.append(line | {unit: int(number)})
+    FILE.write(url, _serialised(lines))
 
 
 def _serialised(records: list[dict[str, Any]]) -> bytes:

@@ -5,65 +5,104 @@ from dataclasses import replace
 from typing import Any
 
 from data_prep.settings import DataSettings
+from data_prep.tasks import summary
 from data_prep.tasks.fields import Example
-from data_prep.tasks.labels import Labels
-from data_prep.tasks.reading import read_examples
+from data_prep.tasks.files import LeftOut
+from data_prep.tasks.head import Head
+from data_prep.tasks.labels import Labels, named
+from data_prep.tasks.reading import read_dataset
+from data_prep.tasks.registry import TASKS
 from data_prep.tasks.settings import TaskSettings
 from training.eval import predictions as predictions_file
-from training.export.importing import read_model
+from training.export.huggingface import TASK
+from training.export.importing import read_config, read_model
 from training.progress import Reporter
 
 
 def evaluate(
     name: str, data: DataSettings, task: TaskSettings, predictions: str | None, reporter: Reporter
 ) -> dict[str, Any]:
+    """Read `data.input`, show what was understood of it, and score the model on it."""
     file = str(data.input)
     if predictions:
-        predictions_file.FILE.check(predictions)
-    if (head := read_model(name)[1].head) and head.task == task.name == "classify":
-        task = task.model_copy(update={"kind": head.kind})
-    examples = _read(file, data, task, reporter, labelled=not predictions)
-    if predictions and any(example.label is not None for example in examples):
-        examples = _read(file, data, task, reporter, labelled=True)
-    if head and head.labels and head.task == task.name and examples[0].label is not None:
-        labels = Labels(head, by_index=True)
-        for example in examples:
-            labels.of(example)
+        predictions_file.check(predictions, file)
+    head = read_model(name)[1].head
+    if head and head.task != task.name:
+        head = None  # refused when the model is loaded, unless it writes text for either task
+    dataset = read_dataset(file, "FILE", data, task, reporter.note, not predictions, head)
+    if head and head.labels:
+        if dataset.task.needs_names:
+            head = named(head, dataset.names)
+        dataset.match(head)
+        Labels(head, by_index=True).check(dataset.labelled)
+    reporter.note(summary.describe_files(dataset))
     seq_len = data.seq_len if "seq_len" in data.model_fields_set else None
-    return score(name, examples, task, seq_len, data.language, predictions, reporter)
-
-
-def _read(
-    file: str, data: DataSettings, task: TaskSettings, reporter: Reporter, labelled: bool
-) -> list[Example]:
-    return read_examples(file, "FILE", data, task, reporter.note, labelled)[: data.max_documents]
+    records = dataset.first(data.max_documents)
+    return score(name, records, task, seq_len, data.language, predictions, reporter, head)
 
 
 def score(
     name: str,
-    examples: Sequence[Example],
+    records: Sequence[Example | LeftOut],
     task: TaskSettings,
     seq_len: int | None,
     language: str,
     predictions: str | None,
     reporter: Reporter,
+    head: Head | None = None,
 ) -> dict[str, Any]:
+    """Predict every example, and score those that have a gold label.
+
+    A `head` gives other names to the model's labels.
+    """
     from training.eval.metrics import measure
     from training.inference.predict import Predictor
 
     predictor = Predictor.load(name, task, seq_len)
+    labels = (head or predictor.head).labels
+    predictor.head = head = replace(predictor.head, task=str(task.name), labels=labels)
+    examples = [record for record in records if isinstance(record, Example)]
+    labelled = [example for example in examples if example.label is not None]
+    lacks_names = _describe_labels(name, head, task, labelled, reporter)
+    first, *_ = predictor.encoder.parts(examples, None)
+    reporter.note(summary.describe_rows(predictor.encoder, first, examples))
+
     with reporter.bar("Scoring") as update:
         found = predictor.predict(
             examples, lambda done, total: update(done, total, f"{done:,}/{total:,} sequences")
         )
     if predictions:
-        ids = ({} if example.id is None else {"id": example.id} for example in examples)
-        predictions_file.write(predictions, [a | b for a, b in zip(ids, found, strict=True)])
-    counts = {"examples": len(examples), "cut": len(predictor.encoder.cut)}
-    if examples[0].label is None:
+        predictions_file.write(predictions, records, found)
+    counts = {"examples": len(labelled or examples), "cut": len(predictor.encoder.cut)}
+    if len(records) > counts["examples"]:
+        counts["left_out"] = len(records) - counts["examples"]
+    if not labelled:
         return counts
-    head = replace(predictor.head, task=str(task.name))
-    return counts | measure(head, examples, found, language)
+    scored = [each for each, e in zip(found, examples, strict=True) if e.label is not None]
+    scores = measure(head, labelled, scored, language)
+    return counts | ({"accuracy": scores["accuracy"]} if lacks_names else scores)
+
+
+def _describe_labels(
+    name: str, head: Head, task: TaskSettings, examples: Sequence[Example], reporter: Reporter
+) -> bool:
+    """Show how the examples' labels meet the model's. True if only accuracy can be scored."""
+    if not (examples and head.labels):
+        without = sum(example.label == [] for example in examples)
+        if without and task.unanswerable is None and not head.unanswerable:
+            reporter.note(
+                f"Warning: {without:,} questions have no answer, but {name} is not known to have "
+                "learnt that. If it was trained on SQuAD 2.0, set task.unanswerable=true."
+            )
+        return False
+    reporter.note(summary.describe_labels(head, examples))
+    # Lacuna sorts a model's labels, unless it was told the order of the data set's numbers.
+    knows_order = TASK in read_config(name) and list(head.labels) != sorted(head.labels)
+    is_doubtful = head.is_numbered or (summary.has_numbers_for(head, examples) and not knows_order)
+    lacks_names = TASKS[head.task].needs_names and is_doubtful
+    if lacks_names:
+        reporter.note(summary.ASK_FOR_NAMES)
+    return lacks_names
 
 
 def describe(scores: dict[str, Any], between: str) -> str:

@@ -2,7 +2,8 @@
 
 from tokenizers import Tokenizer
 
-from data_prep.tasks import layout
+from data_prep.tasks.layout import Layout
+from data_prep.tasks.registry import TASKS
 from data_prep.tasks.rows import Encoder
 from data_prep.tasks.settings import TaskSettings
 from data_prep.tokenizer import folder as tokenizers
@@ -18,14 +19,17 @@ def encoder_for(
     task: TaskSettings,
     seq_len: int,
 ) -> Encoder:
+    layout = Layout(tokenizer.pipeline)
     return Encoder(
-        task,
-        seq_len,
-        layout.Layout(tokenizer.pipeline),
-        tokenizer.vocabulary,
+        task=task,
+        seq_len=seq_len,
+        make_rows=TASKS[str(task.name)].rows,
+        layout=layout,
+        input_layout=Layout(source) if source else layout,
+        input_tokenizer=source or tokenizer.pipeline,
+        vocabulary=tokenizer.vocabulary,
         one_stack=not arch.encoder_layers,
         reads_at_end=arch.relative or not arch.encoder_layers,
-        source=source and layout.Layout(source),
         starts_target=bool(arch.encoder_layers and not tokenizer.vocabulary.tags),
     )
 
