@@ -1,5 +1,6 @@
 """A whole preparation: the user's files, or another run's clean tokens, to finished shards."""
 
+import posixpath
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ class Progress(NamedTuple):
 
 @dataclass
 class PrepJob:
+    """It is pickled to a runner's workers once `begin` has been called."""
+
     sources: list[Source]
     data: DataSettings
     objective: Objective
@@ -40,53 +43,60 @@ class PrepJob:
     resplit: bool = False
     """Whether the sentences in those tokens must be found again, for another language."""
 
+    @property
+    def run(self) -> RunPaths:
+        return RunPaths.at(posixpath.dirname(self.folder))
+
     def begin(self) -> list[Step]:
-        """The steps that a runner must do, in their order."""
-        data, run = self.data, self.folder.rpartition("/")[0]
-        self._tokens, self.steps, finish = self.prepared or f"{run}/tokens", [], None
-        if self.prepared and (index := Index.find(self.prepared)):
-            same = list(map(storage.public, data.paths)) == index.paths
-            key, weights = index.key, data.weights if same else index.weights
+        """Clear away stale work, and give the steps that a runner must do, in their order."""
+        self.steps: list[Step] = []
+        weights = self.data.weights
+        finish_tokens = None
+        index = Index.find(self.prepared) if self.prepared else None
+        if index:
+            key = index.key
             self.bytes = sum(file["size"] for file in index.files)
+            if list(map(storage.public, self.data.paths)) != index.paths:
+                weights = index.weights
         else:
-            corpus = self._corpus(run)
-            self.steps, finish = corpus.begin(), corpus.finish
-            key, weights = corpus.key, data.weights
+            corpus = self._corpus()
+            key = corpus.key
             self.bytes = sum(source.size for source in self.sources)
+            self.steps = corpus.begin()
+            finish_tokens = corpus.finish
         self._sharding = Sharding(
-            self._tokens,
+            self.prepared or self.run.tokens,
             key,
-            data,
+            self.data,
             weights,
             self.objective,
             self.seed,
-            self.tokenizer,
             self.vocabulary,
-            self.folder,
+            self.run,
             self.resplit,
         )
         if self.steps:  # making this plan is what finishes the tokens
-            self._sharding.board.forget("done/plan-select")
-        self.steps += self._sharding.begin(finish)
-        self._sharding.board.forget("error")
+            self._sharding.work_dir.forget("done/plan-select")
+        self.steps += self._sharding.begin(finish_tokens)
+        self._sharding.work_dir.forget("error")
         return self.steps
 
-    def _corpus(self, run: str) -> Corpus:
-        data, languages = self.data, None
-        excluded = [
-            f for p in data.exclude for f in expand(p, "data.exclude", None, run, lambda _: None)
-        ]
-        if self.objective.uses_sentences or not tokenizers.is_lossless(self.tokenizer):
+    def _corpus(self) -> Corpus:
+        data = self.data
+        excluded = []
+        for pattern in data.exclude:
+            excluded += expand(pattern, "data.exclude", None, self.run.url, lambda _: None)
+        languages = None
+        if self.objective.uses_sentences or not tokenizers.is_lossless(self.run.tokenizer):
             languages = [self.objective.language(n, data.language) for n in range(len(data.paths))]
-        folders = self.tokenizer, self._tokens, RunPaths.at(run).dropped
-        return Corpus(self.sources, excluded, data, languages, self.seed, *folders)
+        return Corpus(self.sources, excluded, data, languages, self.seed, self.run)
 
     @property
     def _error(self) -> str:
-        return self._sharding.board / "error"
+        return self._sharding.work_dir / "error"
 
     def run_here(self) -> Manifest:
-        """All of the work in this process, for a corpus too small to be worth a runner."""
+        """Do all of the work in this process, for a corpus too small to be worth a runner."""
         for step in self.begin():
             for item in step.items():
                 step.do(item)
@@ -105,22 +115,22 @@ class PrepJob:
         if storage.exists(self._error):
             users_fault, message = storage.read_json(self._error)
             raise InputError(message) if users_fault else RunError(f"data prep failed: {message}")
-        board, now = None, Progress(0, self.steps[0].title, 0, 0)
+        tallies = {each: each.tally() for each in {step.work_dir for step in self.steps}}
         for number, step in reversed(list(enumerate(self.steps))):
-            if step.board != board:
-                done, planned = (board := step.board).tally()
-            if step.name in planned and (items := step.board.plan(step.name)["items"]):
+            done, planned = tallies[step.work_dir]
+            items = step.work_dir.plan(step.name)["items"] if step.name in planned else []
+            if items:
                 return Progress(number, step.title, done[step.name], len(items))
-        return now
+        return Progress(0, self.steps[0].title, 0, 0)
 
     def is_done(self, now: Progress) -> bool:
         return now.step == len(self.steps) - 1 and now.done == now.items
 
     def finish(self) -> Manifest:
-        """Write the manifest, which makes the shards count, and drop the work files."""
+        """Write the manifest and delete the work files, once every step is done."""
         manifest = self._sharding.manifest()
         manifest.verify_sizes(self.folder)
         if not self.prepared:
-            clean_tokens.FOLDER.finish(self._tokens)
+            clean_tokens.FOLDER.finish(self.run.tokens)
         manifest.save(self.folder)
         return manifest

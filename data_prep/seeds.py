@@ -17,7 +17,7 @@ def generator(*key: int | str) -> np.random.Generator:
 
 
 def generators(numbers: list[int], *key: int | str) -> Iterator[np.random.Generator]:
-    """One for each number. They are made in batches, whose code stays in the processor's cache."""
+    """A generator for each number, made in batches so that the code stays in the CPU's cache."""
     for start in range(0, len(numbers), 256):
         yield from [generator(*key, number) for number in numbers[start : start + 256]]
 
@@ -39,13 +39,14 @@ def permuted(index: int, size: int, *key: int | str) -> int:
 
 
 def all_permuted(indexes: np.ndarray, size: int, *key: int | str) -> np.ndarray:
-    """`permuted` for many at once, by a table of each turn's function."""
+    """`permuted` for an array of indexes, by a lookup table for each round."""
     bits = ((size - 1).bit_length() + 1) // 2
     mask = (1 << bits) - 1
     tables = np.array(
         [[derive(*key, turn, x) & mask for x in range(mask + 1)] for turn in range(4)]
     )
-    result, waiting = indexes.copy(), np.ones(len(indexes), bool)
+    result = indexes.copy()
+    waiting = np.ones(len(indexes), bool)
     while waiting.any():
         left, right = result[waiting] >> bits, result[waiting] & mask
         for table in tables:

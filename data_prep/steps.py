@@ -23,7 +23,7 @@ def has_work_files(folder: str) -> bool:
 
 @dataclass(frozen=True)
 class WorkDir:
-    """A folder that only work with the same result uses."""
+    """A folder for intermediate files, named by the cache key of the work that they are for."""
 
     folder: str
 
@@ -35,7 +35,9 @@ class WorkDir:
         return storage.join(self.folder, name)
 
     def once(self, name: str, work: Callable[[], Any]) -> None:
-        if not storage.exists(marker := self / f"done/{name}"):
+        """Do the work and store its result, unless that is stored already."""
+        marker = self / f"done/{name}"
+        if not storage.exists(marker):
             storage.write_json(marker, work())
 
     def forget(self, name: str) -> None:
@@ -59,17 +61,19 @@ class WorkDir:
 
 @dataclass(frozen=True)
 class Step:
+    """A stage of a job. It is planned once, and its items can be done in any order."""
+
     name: str
     title: str
-    """What its items are, once they are done."""
-    board: WorkDir
+    """Follows the count in the progress bar, as in "3/8 shards written"."""
+    work_dir: WorkDir
     make_plan: Callable[[], dict[str, Any]]
-    """Gives its `items`, and what they need to know. All earlier steps are done by then."""
+    """Gives the `items` and what they share. It is called once all earlier steps are done."""
     work: Callable[[Any], Any]
 
     def items(self) -> list[Any]:
-        self.board.once(f"plan-{self.name}", self.make_plan)
-        return self.board.plan(self.name)["items"]
+        self.work_dir.once(f"plan-{self.name}", self.make_plan)
+        return self.work_dir.plan(self.name)["items"]
 
     def do(self, item: Any) -> None:
-        self.board.once(f"{self.name}-{item}", lambda: self.work(item))
+        self.work_dir.once(f"{self.name}-{item}", lambda: self.work(item))

@@ -12,8 +12,8 @@ WORKERLESS_S = 45
 
 
 @contextmanager
-def watched(options: dict[str, Any], seen: str) -> Iterator[Callable[[], str | None]]:
-    """Yield a test for what keeps the job from going on. Every worker must see the URL `seen`."""
+def watched(options: dict[str, Any], shared_url: str) -> Iterator[Callable[[], str | None]]:
+    """Check that all workers see `shared_url`, and yield a test for what stalls the job."""
     try:
         from distributed import Client
     except ImportError:
@@ -28,20 +28,20 @@ def watched(options: dict[str, Any], seen: str) -> Iterator[Callable[[], str | N
         raise InputError(
             f"no Dask scheduler answers at {', '.join(where.values())}: {error}"
         ) from None
-    staffed = time.monotonic()
+    last_had_workers = time.monotonic()
 
     def trouble() -> str | None:
-        nonlocal staffed
+        nonlocal last_had_workers
         if client.status != "running":
             return "the Dask scheduler is gone"
         if client.scheduler_info().get("workers"):
-            staffed = time.monotonic()
-        idle = time.monotonic() - staffed > WORKERLESS_S
+            last_had_workers = time.monotonic()
+        idle = time.monotonic() - last_had_workers > WORKERLESS_S
         return f"the Dask cluster has had no worker for {WORKERLESS_S} s" if idle else None
 
     with client:
-        for worker, answer in client.run(storage.exists, seen, on_error="return").items():
+        for worker, answer in client.run(storage.exists, shared_url, on_error="return").items():
             if answer is not True:
                 cause = answer or "it is not there. Use storage that they share"
-                raise InputError(f"the Dask worker {worker} cannot read {seen}: {cause}.")
+                raise InputError(f"the Dask worker {worker} cannot read {shared_url}: {cause}.")
         yield trouble

@@ -31,7 +31,8 @@ def build(pipeline: beam.Pipeline, job: PrepJob) -> None:
 
 
 def _guarded(group: Any, work: Callable[[Step, Any], Keyed], job: PrepJob, number: int) -> Keyed:
-    retries.expect(job.folder)
+    """Do one group's work on a worker, and leave any error where the driver finds it."""
+    retries.expect(job.run.shards)
     try:
         return work(job.steps[number], group[1])
     except Exception as error:

@@ -45,27 +45,29 @@ def run(
         except BaseException as error:
             finished.set_exception(error)
 
-    on_dask = parsed.view_as(StandardOptions).runner == _DASK
-    watching = (
-        dask.watched(parsed.get_all_options(), job.tokenizer)
-        if on_dask
-        else embedded.watched(environment or {})
-    )
+    if parsed.view_as(StandardOptions).runner == _DASK:
+        watching = dask.watched(parsed.get_all_options(), job.run.tokenizer)
+    else:
+        watching = embedded.watched(environment or {})
     with watching as trouble:
         # A daemon, because the embedded runner cannot be cancelled.
         threading.Thread(target=execute, daemon=True).start()
         pause = 0.0
         while not wait([finished], timeout=0.2 + pause).done:
             began = time.monotonic()
-            show(job.progress())
-            if (cause := trouble()) and not job.is_done(now := job.progress()):
+            cause = trouble()
+            now = job.progress()
+            show(now)
+            if cause and not job.is_done(now):
                 raise RunError(
                     f"{cause}, with {now.done} of {now.items} {now.title}. "
                     "The same command goes on from there."
                 )
             pause = min(20 * (time.monotonic() - began), 10)
-        show(now := job.progress())
-        if error := finished.exception():
+        now = job.progress()
+        show(now)
+        error = finished.exception()
+        if error:
             raise RunError(f"Beam failed: {error!r:.500}. The same command goes on.") from error
         if not job.is_done(now):
             raise RunError(f"the Beam runner ended with {now.done} of {now.items} {now.title}")

@@ -5,6 +5,7 @@ that starts a sentence, and the next one a token that starts a word.
 """
 
 import zlib
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Any
@@ -26,24 +27,27 @@ FOLDER = ownership.Folder(
     NAME,
 )
 TOKEN = np.dtype("<u4")
-SENTENCE, WORD = np.uint32(1 << 31), np.uint32(1 << 30)
+SENTENCE = np.uint32(1 << 31)
+WORD = np.uint32(1 << 30)
 DOCUMENT = np.dtype([("hash", "<u8"), ("number", "<u8"), ("tokens", "<u4"), ("file", "<u4")])
 
 
 @dataclass(frozen=True)
 class Index:
+    """`index.json`, which is written last. Its field names are its format."""
+
     key: str
-    """Names all that it was made from."""
+    """The cache key of all that the tokens were made from."""
     files: list[dict[str, Any]]
     """Each one's `url`, `size` and `entry` of `data.input`, and how it was read."""
     paths: list[str]
     weights: list[float] | None
     pieces: dict[str, int]
-    """The number of documents that are stored in each."""
+    """The number of documents that are stored in each piece."""
     sentences: bool
-    """Whether they are marked. If not, the tokenizer is lossless, and they can be later."""
+    """Whether sentences are marked. If not, the tokenizer is lossless, so they can be later."""
     sifted: bool
-    """Whether each piece has a `.copies` file, with a byte that is not 0 for each dropped one."""
+    """Whether each piece has a `.copies` file, with a byte that is not 0 for each duplicate."""
     accounts: list[Row]
 
     def save(self, folder: str) -> None:
@@ -51,9 +55,11 @@ class Index:
 
     @classmethod
     def find(cls, folder: str) -> "Index | None":
-        if not storage.exists(url := storage.join(folder, NAME)):
+        url = storage.join(folder, NAME)
+        if not storage.exists(url):
             return None
-        storage.check_version(url, stored := storage.read_json(url), VERSION)
+        stored = storage.read_json(url)
+        storage.check_version(url, stored, VERSION)
         del stored["version"]
         try:
             return cls(**stored)
@@ -75,28 +81,33 @@ def write_piece(folder: str, name: str, documents: np.ndarray, tokens: np.ndarra
     storage.write(f"{folder}/{name}.documents", checksum.tobytes() + documents.tobytes())
 
 
-def _checked(folder: str, name: str, which: int) -> bytes:
-    url = f"{folder}/{name}.{('tokens', 'documents')[which]}"
-    try:
+def _checked(folder: str, name: str, kind: str) -> bytes:
+    """A piece's `tokens` or `documents`, if they match the checksums that start the latter."""
+    url = f"{folder}/{name}.{kind}"
+    with suppress(FileNotFoundError):
         described = storage.read(f"{folder}/{name}.documents")
-        content = described[8:] if which else storage.read(url)
-        if zlib.crc32(content).to_bytes(4, "little") == described[4 * which : 4 * which + 4]:
+        content = storage.read(url) if kind == "tokens" else described[8:]
+        checksum = described[:4] if kind == "tokens" else described[4:8]
+        if zlib.crc32(content).to_bytes(4, "little") == checksum:
             return content
-    except FileNotFoundError:
-        pass
     raise InputError(f"{url} is missing or damaged. Delete {folder} and prepare its run again.")
 
 
 def read_tokens(folder: str, name: str) -> np.ndarray:
-    return np.frombuffer(_checked(folder, name, 0), TOKEN)
+    return np.frombuffer(_checked(folder, name, "tokens"), TOKEN)
 
 
 def read_documents(folder: str, name: str) -> np.ndarray:
-    return np.frombuffer(_checked(folder, name, 1), DOCUMENT)
+    return np.frombuffer(_checked(folder, name, "documents"), DOCUMENT)
+
+
+def starts_of(documents: np.ndarray) -> np.ndarray:
+    """The position of each document's first token in its piece."""
+    return documents["tokens"].cumsum(dtype=np.int64) - documents["tokens"]
 
 
 def read_kept(folder: str, name: str, index: Index) -> np.ndarray:
-    """For each of a piece's documents, whether it is no copy."""
+    """For each of a piece's documents, whether it is kept, and no duplicate."""
     if not index.sifted:
         return np.ones(index.pieces[name], bool)
     return np.frombuffer(storage.read(f"{folder}/{name}.copies"), np.uint8) == 0

@@ -22,7 +22,7 @@ def mark_sentences(
     texts: list[str],
     languages: list[str],
 ) -> None:
-    """In the tokens of several texts, which have these `lengths` and end at these characters."""
+    """Set the sentence bit in the texts' joined `tokens`, which end at the characters `ends`."""
     starts: list[int] = []
     offset = 0
     for text, language in zip(texts, languages, strict=True):
@@ -44,14 +44,13 @@ def sentence_starts(text: str, language: str, origin: int = 0) -> list[int]:
         end = match.end()
         if not text[end : end + 1].islower() or match[0].count("\n") > 1:
             cuts.append(end)
-    starts, flat = [], text.replace("\n", " ")
+    starts = []
+    flat = text.replace("\n", " ")
     for begin, end in pairwise([*cuts, len(text)]):
         for offset in range(begin, end, _MAX_CHARS):
-            passage = flat[offset : end if end - offset < _MAX_CHARS else offset + _MAX_CHARS]
+            passage = flat[offset : min(end, offset + _MAX_CHARS)]
             position = 0
-            for sentence in sentencex.segment(language, passage):
-                if not (sentence := sentence.strip()):
-                    continue
+            for sentence in filter(None, map(str.strip, sentencex.segment(language, passage))):
                 # A search for the whole sentence would first make tables of it.
                 found = passage.find(sentence[0], position)
                 if found < 0:

@@ -1,4 +1,4 @@
-"""What became of every document and token."""
+"""Counts of the documents and tokens that were read, kept and dropped."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,7 +21,7 @@ class CorpusStats:
         counts[1] += tokens
 
     def drop(self, file: int, reason: str, documents: int, tokens: int) -> None:
-        """Of what an earlier step has counted as kept."""
+        """Move to `reason` what an earlier step has counted as kept."""
         self.add(file, KEPT, -documents, -tokens)
         self.add(file, reason, documents, tokens)
 
@@ -30,7 +30,7 @@ class CorpusStats:
             yield from ((file, name, *outcomes[name]) for name in sorted(outcomes))  # type: ignore[misc]
 
     def summary(self, files: Iterable[int]) -> dict[str, Any]:
-        """What was `read`, which is what was `dropped` for each reason and what was `kept`."""
+        """For these files, the counts of what was `read`, `kept`, and `dropped` for each reason."""
         totals = {"read": [0, 0], KEPT: [0, 0]}
         for file in files:
             for outcome, counts in self._counts.get(file, {}).items():

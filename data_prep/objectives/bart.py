@@ -55,15 +55,15 @@ class Denoising(Customizable):
         }
 
     def _noise(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> np.ndarray:
-        clean, starts_sentence = window.tokens, window.starts_sentence
         eos, mask = vocabulary.eos, vocabulary.mask
         assert mask is not None
-        tokens = clean.copy()
-        ends = [*(clean == eos).nonzero()[0].tolist(), len(clean)]
+        tokens = window.tokens.copy()
+        ends = [*(tokens == eos).nonzero()[0].tolist(), len(tokens)]
         for start, end in zip([0, *(end + 1 for end in ends)], ends, strict=False):
             document = tokens[start:end]
             if self.permute:
-                document[:] = permute(document, starts_sentence[start:end], self.permute, rng)
+                starts = window.starts_sentence[start:end]
+                document[:] = permute(document, starts, self.permute, rng)
             if self.rotate and len(document) and rng.random() < self.rotate:
                 document[:] = np.roll(document, -rng.integers(len(document)))
         if self.infill:
@@ -84,12 +84,12 @@ class Denoising(Customizable):
 
 
 def permute(tokens: np.ndarray, starts: np.ndarray, share: float, rng: Generator) -> np.ndarray:
-    """Shuffle `share` of the sentences among their own places."""
+    """Shuffle `share` of the sentences among their own positions."""
     edges = [0, *(starts[1:].nonzero()[0] + 1).tolist(), len(tokens)]
     order = list(range(len(edges) - 1))
     moving = rng.permutation(len(order)).tolist()[: round_at_random(share * len(order), rng)]
-    for place, sentence in zip(sorted(moving), moving, strict=True):
-        order[place] = sentence
+    for position, sentence in zip(sorted(moving), moving, strict=True):
+        order[position] = sentence
     return np.concatenate([tokens[edges[i] : edges[i + 1]] for i in order])
 
 
@@ -100,28 +100,28 @@ def infill(
 
     A span of length 0 inserts a mask, as long as the result is no longer than `tokens`.
     """
-    places = plain.nonzero()[0]
-    budget = round_at_random(share * len(places), rng)
+    positions = plain.nonzero()[0]
+    budget = round_at_random(share * len(positions), rng)
     if not budget:
         return tokens
     lengths = _span_lengths(budget, mean, rng)  # [spans]
 
     # Each span goes into a gap between the tokens that stay, its own one while gaps last.
-    gaps = rng.permutation(len(places) - budget + 1).take(np.arange(len(lengths)), mode="wrap")
+    gaps = rng.permutation(len(positions) - budget + 1).take(np.arange(len(lengths)), mode="wrap")
     gaps.sort()  # [spans]
     covered = np.zeros(len(tokens), bool)
-    covered[places[gaps.repeat(lengths) + np.arange(budget)]] = True
+    covered[positions[gaps.repeat(lengths) + np.arange(budget)]] = True
 
     keep = ~covered
     keep[0] = True
-    keep[1:] |= ~covered[:-1]  # a span keeps its first place, for its mask
+    keep[1:] |= ~covered[:-1]  # a span keeps its first position, for its mask
     kept = keep.nonzero()[0]
     result = np.where(covered, mask, tokens)[kept]
 
     empty = (gaps + lengths.cumsum())[lengths == 0][: len(tokens) - len(kept)]
     if not len(empty):
         return result
-    before = kept.searchsorted(np.concatenate([places, [len(tokens)]])[empty]).tolist()
+    before = kept.searchsorted(np.concatenate([positions, [len(tokens)]])[empty]).tolist()
     parts = [result[start:end] for start, end in pairwise([0, *before, len(result)])]
     inserted = np.array([mask], result.dtype)
     return np.concatenate([x for part in parts for x in (inserted, part)][1:])
@@ -134,5 +134,6 @@ def _span_lengths(budget: int, mean: float, rng: Generator) -> np.ndarray:
         lengths = np.append(lengths, rng.poisson(mean, len(lengths)))
     last = totals.searchsorted(budget)
     lengths[last] -= totals[last] - budget
-    rng.shuffle(lengths := lengths[: last + 1])
+    lengths = lengths[: last + 1]
+    rng.shuffle(lengths)
     return lengths

@@ -24,6 +24,8 @@ IGNORED = -100
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A tokenizer's size and special ids. Its field names are a stored format."""
+
     size: int
     special: tuple[int, ...]
     eos: int
@@ -69,17 +71,17 @@ class Window(NamedTuple):
         return Window(tokens[span], starts_sentence[span], starts_word[span], source)
 
     def without_edges(self, eos: int) -> "Window":
-        """A row's own start and end tokens stand in for an end token at the window's edge."""
+        """Drop an end token at either edge, where a row has its own start and end tokens."""
         return self.part(slice(int(self.tokens[0] == eos), -1 if self.tokens[-1] == eos else None))
 
 
 class Cut(NamedTuple):
-    """Where a window lies in a run of documents."""
+    """Where a window lies in a file of documents."""
 
     start: int
     length: int
     document: int
-    """The one in which it starts."""
+    """The number of the document in which it starts."""
 
 
 class Objective(Settings):
@@ -96,6 +98,7 @@ class Objective(Settings):
     pairs: ClassVar[bool] = False
     """Whether a sequence is two segments, with a `label` to predict of them."""
     wants_other: ClassVar[bool] = False
+    """Whether a row needs a second window, from another document."""
     noisy: ClassVar[bool] = True
     """Whether a row depends on the generator."""
 
@@ -114,7 +117,7 @@ class Objective(Settings):
 
     @property
     def tags(self) -> list[str]:
-        """Special tokens of its own."""
+        """The special tokens that it adds to the tokenizer, such as language tags."""
         return []
 
     def stored_copies(self, data: DataSettings) -> int:
@@ -122,6 +125,7 @@ class Objective(Settings):
         return 1 if self.online else data.noised_copies
 
     def language(self, source: int, default: str) -> str:
+        """The language in which to split the sentences of an entry of `data.input`."""
         return default
 
     def check(self, documents: int, sentences: int) -> None:
@@ -153,19 +157,19 @@ class CutAtSentences(Objective):
         return True
 
     @abstractmethod
-    def cuts(self, documents: Outlines, most: int, rng: Generator) -> Iterator[Cut]:
-        """Windows of up to `most` tokens."""
+    def cuts(self, documents: Outlines, max_length: int, rng: Generator) -> Iterator[Cut]:
+        """Divide the documents into windows of up to `max_length` tokens."""
 
 
-def sentences(documents: Outlines, most: int) -> Iterator[tuple[int, int, int]]:
-    """A `Cut`'s fields for each sentence; for one that is longer than `most`, in even parts."""
+def sentences(documents: Outlines, max_length: int) -> Iterator[tuple[int, int, int]]:
+    """A `Cut`'s fields for each sentence. One above `max_length` comes in even parts."""
     start = 0
     for number, lengths in enumerate(documents):
         for length in lengths:
-            if length <= most:
+            if length <= max_length:
                 yield start, length, number
             else:
-                parts = -(-length // most)
+                parts = -(-length // max_length)
                 edges = [start + part * length // parts for part in range(parts + 1)]
                 yield from ((low, high - low, number) for low, high in pairwise(edges))
             start += length
@@ -174,16 +178,19 @@ def sentences(documents: Outlines, most: int) -> Iterator[tuple[int, int, int]]:
 
 def wrapped(vocabulary: Vocabulary, *parts: np.ndarray) -> np.ndarray:
     """A start token, and each part with an end token after it."""
-    result, at = np.empty(1 + len(parts) + sum(map(len, parts)), np.int64), 1
+    result = np.empty(1 + len(parts) + sum(map(len, parts)), np.int64)
     result[0] = vocabulary.bos
+    end = 0
     for part in parts:
-        result[at : (at := at + len(part) + 1) - 1] = part
-        result[at - 1] = vocabulary.eos
+        start = end + 1
+        end = start + len(part)
+        result[start:end] = part
+        result[end] = vocabulary.eos
     return result
 
 
 def round_at_random(value: float, rng: Generator) -> int:
-    """So that shares hold on average for short texts too."""
+    """Round up or down by chance, so that a share holds on average for short texts too."""
     return int(value + rng.random())
 
 

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,12 @@ from data_prep.objectives.base import Objective, Vocabulary
 
 SUBMITTED = "submitted_modules"
 """In a submitted job, the user's modules lie in this folder beside our packages."""
-_HOME = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_SUBMITTED_FOLDER = str(Path(__file__).parents[2] / SUBMITTED)
 
 
 class Customizable(Objective):
+    """An objective whose noise a user's function can replace."""
+
     noiser: str | None = None
     """Your own function in place of the built-in noise, as `file.py:name` or `module:name`."""
 
@@ -42,7 +45,8 @@ class Customizable(Objective):
         self, tokens: np.ndarray, vocabulary: Vocabulary, rng: Generator, same_length: bool
     ) -> np.ndarray:
         assert self.noiser
-        function, who = load_noiser(self.noiser), f"objective.noiser {self.noiser}"
+        function = load_noiser(self.noiser)
+        who = f"objective.noiser {self.noiser}"
         try:
             noised = np.asarray(function(tokens.astype(np.int64), vocabulary, rng))
         except Exception as error:
@@ -71,8 +75,8 @@ def noiser_checksum(name: str) -> str:
 @cache
 def load_noiser(name: str) -> Callable[..., Any]:
     module, _, function = name.rpartition(":")
-    if os.path.isdir(sent := os.path.join(_HOME, SUBMITTED)):
-        sys.path.append(sent)
+    if os.path.isdir(_SUBMITTED_FOLDER):
+        sys.path.append(_SUBMITTED_FOLDER)
     try:
         loaded = _from_file(module) if module.endswith(".py") else importlib.import_module(module)
         return getattr(loaded, function)

@@ -23,6 +23,8 @@ from data_prep.objectives.custom import Customizable
 
 
 class Masking(CutAtSentences, Customizable):
+    """Predict chosen tokens in place, after most of them are replaced by the mask."""
+
     loss: ClassVar[str] = "masked_lm"
     fills_masks: ClassVar[bool] = True
     needs: ClassVar[tuple[str, ...]] = ("bos", "eos", "pad", "mask")
@@ -55,9 +57,10 @@ class Masking(CutAtSentences, Customizable):
         if self.unit == "word":
             starts = np.concatenate([[True], *(x for p in parts for x in (p.starts_word, [True]))])
         chosen = choose(plain, starts, self.mask, self.ngram, rng)
-        fate, noised = rng.random(len(chosen)), original.copy()
-        noised[chosen[fate < 0.8]] = vocabulary.mask
-        swapped = chosen[fate >= 0.9]
+        draws = rng.random(len(chosen))
+        noised = original.copy()
+        noised[chosen[draws < 0.8]] = vocabulary.mask
+        swapped = chosen[draws >= 0.9]
         noised[swapped] = vocabulary.plain[rng.integers(len(vocabulary.plain), size=len(swapped))]
         return {"original": original, "input": noised, "chosen": chosen}
 
@@ -75,10 +78,10 @@ class FullSentences(Masking):
     def window(self, seq_len: int) -> tuple[int, int]:
         return seq_len - 2, seq_len - 2
 
-    def cuts(self, documents: Outlines, most: int, rng: Generator) -> Iterator[Cut]:
+    def cuts(self, documents: Outlines, max_length: int, rng: Generator) -> Iterator[Cut]:
         first = held = document = 0
-        for start, length, number in sentences(documents, most):
-            if held and start + length - first <= most:
+        for start, length, number in sentences(documents, max_length):
+            if held and start + length - first <= max_length:
                 held = start + length - first
                 continue
             if held:
@@ -94,22 +97,23 @@ class FullSentences(Masking):
 def choose(
     plain: np.ndarray, starts: np.ndarray | None, share: float, ngram: int, rng: Generator
 ) -> np.ndarray:
-    """The places of `share` of the `plain` tokens, in runs of up to `ngram` whole units.
+    """The positions of `share` of the `plain` tokens, in runs of up to `ngram` whole units.
 
     Without `starts`, each token is a unit.
     """
-    places = plain.nonzero()[0]
-    budget = round_at_random(share * len(places), rng)
+    positions = plain.nonzero()[0]
+    budget = round_at_random(share * len(positions), rng)
     if ngram == 1 and (starts is None or starts.all()):
-        rng.shuffle(places)
-        places[:budget].sort()
-        return places[:budget]
+        rng.shuffle(positions)
+        positions[:budget].sort()
+        return positions[:budget]
     starts = np.ones_like(plain) if starts is None else starts | ~plain
     starts[1:] |= ~plain[:-1]
     edges = [*np.flatnonzero(starts).tolist(), len(plain)]
     odds = np.cumsum(1 / np.arange(1, ngram + 1))
     lengths = odds.searchsorted(rng.random(len(edges) - 1) * odds[-1]) + 1
-    free, units = plain.tolist(), rng.permutation(len(lengths)).tolist()
+    free = plain.tolist()
+    units = rng.permutation(len(lengths)).tolist()
     for unit, length in zip(units, lengths.tolist(), strict=True):
         if not budget:
             break

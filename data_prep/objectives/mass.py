@@ -48,8 +48,8 @@ class MaskedSpan(CutAtSentences):
     def widths(self, seq_len: int) -> dict[str, int]:
         return {"original": seq_len, "input": seq_len}
 
-    def cuts(self, documents: Outlines, most: int, rng: Generator) -> Iterator[Cut]:
-        return map(Cut._make, sentences(documents, most))
+    def cuts(self, documents: Outlines, max_length: int, rng: Generator) -> Iterator[Cut]:
+        return map(Cut._make, sentences(documents, max_length))
 
     def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
         length = len(window.tokens)

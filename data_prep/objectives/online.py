@@ -6,7 +6,9 @@ from data_prep.objectives.base import Objective, Row, Window
 
 
 def widths(objective: Objective, seq_len: int) -> dict[str, int]:
-    fields = ["original", "marks"] + ["other", "other_marks"] * objective.wants_other
+    fields = ["original", "marks"]
+    if objective.wants_other:
+        fields += ["other", "other_marks"]
     return dict.fromkeys(fields, objective.window(seq_len)[0]) | {"source": 1}
 
 
@@ -19,9 +21,8 @@ def to_row(window: Window) -> Row:
 
 def to_window(row: Row) -> Window:
     other = _window(row["other"], row["other_marks"]) if "other" in row else None
-    return _window(row["original"], row["marks"])._replace(
-        source=int(row["source"][0]), other=other
-    )
+    window = _window(row["original"], row["marks"])
+    return window._replace(source=int(row["source"][0]), other=other)
 
 
 def _marks(window: Window) -> np.ndarray:

@@ -32,25 +32,30 @@ class _Pairs(Masking):
                 "only one. Set data.text_unit for longer documents, or use a RoBERTa recipe."
             )
 
-    def cuts(self, documents: Outlines, most: int, rng: Generator) -> Iterator[Cut]:
-        first, held, document, limit = 0, 0, -1, most
-        for start, length, number in sentences(documents, most):
+    def cuts(self, documents: Outlines, max_length: int, rng: Generator) -> Iterator[Cut]:
+        first = held = 0
+        document = -1
+        limit = max_length
+        for start, length, number in sentences(documents, max_length):
             if number == document and held + length <= limit:
                 held += length
                 continue
             if held > 1:  # a lone token makes no pair
                 yield Cut(first, held, document)
             first, held, document = start, length, number
-            limit = int(rng.integers(2, most + 1)) if rng.random() < self.short else most
+            limit = (
+                int(rng.integers(2, max_length + 1)) if rng.random() < self.short else max_length
+            )
         if held > 1:
             yield Cut(first, held, document)
 
     def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
         middle = _middle(window, rng)
         parts = [window.part(slice(middle)), window.part(slice(middle, None))]
-        if false := rng.random() < 0.5:
+        is_false = rng.random() < 0.5
+        if is_false:
             parts = self.falsified(parts[0], parts[1], window, rng)
-        return self.masked(parts, vocabulary, rng) | {"label": np.array([int(false)])}
+        return self.masked(parts, vocabulary, rng) | {"label": np.array([int(is_false)])}
 
     @abstractmethod
     def falsified(self, a: Window, b: Window, whole: Window, rng: Generator) -> list[Window]:
@@ -71,7 +76,7 @@ class NextSentence(_Pairs):
         super().check(documents, sentences)
 
     def falsified(self, a: Window, b: Window, whole: Window, rng: Generator) -> list[Window]:
-        """In place of `b`, the end of another window: no longer, and also ending a sentence."""
+        """Replace `b` by the end of another window, which is no longer and ends a sentence too."""
         assert whole.other is not None
         earliest = max(0, len(whole.other.tokens) - len(b.tokens))
         starts = whole.other.starts_sentence[earliest:].nonzero()[0]
@@ -92,8 +97,9 @@ class SentenceOrder(_Pairs):
 
 
 def _middle(window: Window, rng: Generator) -> int:
-    """A random place between two sentences; failing that, two words or tokens."""
+    """A random position between two sentences; failing that, two words or tokens."""
     for starts in (window.starts_sentence, window.starts_word):
-        if len(places := starts[1:].nonzero()[0]):
-            return int(places[rng.integers(len(places))]) + 1
+        positions = starts[1:].nonzero()[0]
+        if len(positions):
+            return int(positions[rng.integers(len(positions))]) + 1
     return int(rng.integers(1, len(window.tokens)))

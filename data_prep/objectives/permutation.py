@@ -42,15 +42,17 @@ class Permutation(Objective):
 
     def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
         tokens = window.tokens
-        # Each span lies at a random place in a context that is 1 / predict times as long.
+        # Each span lies at a random position in a context that is 1 / predict times as long.
         spans = rng.integers(1, self.max_span + 1, len(tokens) + self.max_span)
         ends = np.round(spans.cumsum() / self.predict).astype(int)
         room = np.diff(ends, prepend=0) - spans
         starts = ends - spans - rng.integers(room + 1) - rng.integers(ends[self.max_span - 1])
-        places = np.repeat(starts - spans.cumsum() + spans, spans) + np.arange(spans.sum())
-        places = places[(places > 0) & (places < len(tokens))]  # the first is everyone's context
-        places = places[vocabulary.is_plain[tokens[places]]]
-        return {"original": tokens, "order": rng.permutation(places)}
+        positions = np.repeat(starts - spans.cumsum() + spans, spans) + np.arange(spans.sum())
+        positions = positions[
+            (positions > 0) & (positions < len(tokens))
+        ]  # the first is everyone's context
+        positions = positions[vocabulary.is_plain[tokens[positions]]]
+        return {"original": tokens, "order": rng.permutation(positions)}
 
     def input_and_target(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
         return row["original"], in_place_target(row["original"], row["order"])

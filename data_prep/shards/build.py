@@ -15,6 +15,7 @@ from data_prep.corpus.sentences import mark_sentences
 from data_prep.corpus.stats import CorpusStats
 from data_prep.errors import InputError
 from data_prep.io import storage
+from data_prep.io.run_paths import RunPaths
 from data_prep.objectives import online
 from data_prep.objectives.base import CutAtSentences, Objective, Vocabulary
 from data_prep.settings import DataSettings
@@ -23,39 +24,39 @@ from data_prep.shards.manifest import FOLDER, Manifest
 from data_prep.shards.packing import shard_count, shard_windows
 from data_prep.shards.stream import SPLITS, Extent, Stream, joined, sentence_lengths
 from data_prep.shards.tars import Shard, write_shard
-from data_prep.shards.windows import Listed, Strided, Windows, write_cuts
+from data_prep.shards.windows import ListedWindows, StridedWindows, Windows, write_cuts
 from data_prep.steps import Step, WorkDir
 from data_prep.tokenizer.encoder import Lossless
 from data_prep.tokenizer.folder import PIECES
 
-Run = dict[str, Any]
-"""A file of documents from one piece: its `name`, `split`, `times`, and what it holds."""
+TokenFile = dict[str, Any]
+"""A work file of one piece's documents: its `name`, `split`, `times` in a pass, and counts."""
 
 
 @dataclass(frozen=True, eq=False)
 class Sharding:
+    """Splits and mixes clean tokens, cuts them into windows, and writes those as a run's shards."""
+
     tokens: str
-    key: str
-    """That of the clean tokens."""
+    tokens_key: str
     data: DataSettings
     weights: list[float] | None
     objective: Objective
     seed: int
-    tokenizer: str
     vocabulary: Vocabulary
-    folder: str
-    resplit: bool = False
+    run: RunPaths
+    resplit: bool
     """Whether to find the sentences again, though the tokens have them marked."""
 
     @cached_property
-    def board(self) -> WorkDir:
+    def work_dir(self) -> WorkDir:
         inputs = cache_keys.of_shards(
-            self.key, self.data, self.weights, self.objective, self.seed, self.vocabulary
+            self.tokens_key, self.data, self.weights, self.objective, self.seed, self.vocabulary
         )
-        old = WorkDir.within(self.folder, cache_keys_v1.shards_key(inputs))
+        old = WorkDir.within(self.run.shards, cache_keys_v1.shards_key(inputs))
         if not inputs["noiser"] and storage.exists(old.folder):  # that key holds no noiser's code
             return old
-        return WorkDir.within(self.folder, cache_keys.key_of(inputs))
+        return WorkDir.within(self.run.shards, cache_keys.key_of(inputs))
 
     @property
     def _copies(self) -> int:
@@ -63,17 +64,17 @@ class Sharding:
 
     @property
     def _index(self) -> Index:
-        return clean_tokens.index_of(self.tokens, self.key)
+        return clean_tokens.index_of(self.tokens, self.tokens_key)
 
     def begin(self, finish_tokens: Callable[[], None] | None) -> list[Step]:
-        """Keep what an interrupted run of this very work left, and clear away anything else."""
-        if not storage.exists(self.board.folder):
-            FOLDER.begin(self.folder)
-        storage.remove_partials(self.folder)
+        """Delete what another key has left, and give the steps."""
+        if not storage.exists(self.work_dir.folder):
+            FOLDER.begin(self.run.shards)
+        storage.remove_partials(self.run.shards)
         plan = partial(self._plan_selecting, finish_tokens)
         return [
-            Step("select", "pieces arranged", self.board, plan, self._select),
-            Step("write", "shards written", self.board, self._plan_shards, self._write),
+            Step("select", "pieces arranged", self.work_dir, plan, self._select),
+            Step("write", "shards written", self.work_dir, self._plan_shards, self._write),
         ]
 
     def _plan_selecting(self, finish_tokens: Callable[[], None] | None) -> dict[str, Any]:
@@ -81,67 +82,71 @@ class Sharding:
             finish_tokens()
         index = self._index
         summary = CorpusStats(index.accounts).summary(range(len(index.files)))
-        if (total := summary["kept"]["tokens"]) < 8:
+        total = summary["kept"]["tokens"]
+        if total < 8:
             why = [f"{c['documents']:,} as {reason}" for reason, c in summary["dropped"].items()]
+            after = f", after dropping {', '.join(why)}" if why else ""
             raise InputError(
-                f"the corpus is too small: it has {total} tokens"
-                f"{', after dropping ' * bool(why)}{', '.join(why)}. Add more text."
+                f"the corpus is too small: it has {total} tokens{after}. Add more text."
             )
         rules = selection.make_rules(self.tokens, index, self.data.holdout, self.weights)
-        return {
-            "items": list(range(len(index.pieces))),
-            "rules": rules,
-            "pieces": list(index.pieces),
-        }
+        pieces = list(index.pieces)
+        return {"items": list(range(len(pieces))), "rules": rules, "pieces": pieces}
 
     def _select(self, number: int) -> dict[str, Any]:
-        plan, index, objective = self.board.plan("select"), self._index, self.objective
-        documents = clean_tokens.read_documents(self.tokens, piece := plan["pieces"][number])
-        kept = clean_tokens.read_kept(self.tokens, piece, index)
-        starts = documents["tokens"].cumsum(dtype=np.int64) - documents["tokens"]
-        entries = np.array([index.files[file]["entry"] for file in documents["file"].tolist()], int)
+        """Write a piece's documents into a token file for each split and each rate of the mix."""
+        plan = self.work_dir.plan("select")
+        piece = plan["pieces"][number]
+        documents = clean_tokens.read_documents(self.tokens, piece)
+        kept = clean_tokens.read_kept(self.tokens, piece, self._index)
+        starts = clean_tokens.starts_of(documents)
+        sources = self._index.files
+        entries = np.array([sources[file]["entry"] for file in documents["file"].tolist()], int)
         tokens = self._marked(piece, documents["tokens"].astype(np.int64), entries)
-        rules, accounts = selection.Rules(*plan["rules"]), CorpusStats()
-        runs: list[Run] = []
-        choices = selection.choose(
-            documents, kept, entries, rules, accounts, self.seed, "mix", piece
-        )
-        for split, places, lengths, times, is_new in choices:
-            if not len(places):
+        rules = selection.Rules(*plan["rules"])
+        stats = CorpusStats()
+        choices = selection.choose(documents, kept, entries, rules, stats, self.seed, "mix", piece)
+        files: list[TokenFile] = []
+        for split, chosen, lengths, times, is_new in choices:
+            if not len(chosen):
                 continue
-            stream = joined(tokens, starts[places], lengths, self.vocabulary.eos)
-            storage.write(url := self.board / (name := f"{piece}-{len(runs)}"), stream.tobytes())
-            run = {"name": name, "split": split, "times": times, "is_new": is_new}
-            run |= {"documents": len(places), "tokens": len(stream) - len(places)}
-            run |= {"sentences": 0, "entry": int(entries[places[0]])}
-            if isinstance(objective, CutAtSentences):
+            name = f"{piece}-{len(files)}"
+            stream = joined(tokens, starts[chosen], lengths, self.vocabulary.eos)
+            storage.write(self.work_dir / name, stream.tobytes())
+            file = {"name": name, "split": split, "times": times, "is_new": is_new}
+            file |= {"documents": len(chosen), "tokens": len(stream) - len(chosen)}
+            file |= {"sentences": 0, "entry": int(entries[chosen[0]])}
+            if isinstance(self.objective, CutAtSentences):
                 outlines = sentence_lengths(stream, lengths)
-                run["sentences"] = sum(map(len, outlines))
+                longest, _ = self.objective.window(self.data.seq_len)
                 rng = seeds.generator(self.seed, "cuts", split, number)
-                cuts = objective.cuts(outlines, objective.window(self.data.seq_len)[0], rng)
-                run["cuts"] = write_cuts(url, cuts, entries[places].tolist())
-            runs.append(run)
-        return {"runs": runs, "accounts": list(accounts.rows())}
+                cuts = self.objective.cuts(outlines, longest, rng)
+                file["sentences"] = sum(map(len, outlines))
+                file["cuts"] = write_cuts(self.work_dir / name, cuts, entries[chosen].tolist())
+            files.append(file)
+        return {"runs": files, "accounts": list(stats.rows())}
 
     def _marked(self, piece: str, lengths: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """A piece's tokens, with sentences marked if and only if the objective uses them."""
-        tokens, objective = clean_tokens.read_tokens(self.tokens, piece), self.objective
+        objective = self.objective
+        tokens = clean_tokens.read_tokens(self.tokens, piece)
         if objective.uses_sentences == self._index.sentences and not self.resplit:
             return tokens
-        if not objective.uses_sentences:
-            return tokens & ~SENTENCE
-        encoder = Lossless(storage.read(storage.join(self.tokenizer, PIECES)))
-        tokens, ids = tokens & ~SENTENCE, tokens % WORD
-        languages = [objective.language(entry, self.data.language) for entry in entries.tolist()]
-        mark_sentences(
-            tokens, lengths, encoder.ends(ids), encoder.decode_many(ids, lengths), languages
-        )
+        tokens = tokens & ~SENTENCE
+        if objective.uses_sentences:
+            encoder = Lossless(storage.read(storage.join(self.run.tokenizer, PIECES)))
+            ids = tokens % WORD
+            texts = encoder.decode_many(ids, lengths)
+            languages = [
+                objective.language(entry, self.data.language) for entry in entries.tolist()
+            ]
+            mark_sentences(tokens, lengths, encoder.ends(ids), texts, languages)
         return tokens
 
     def _plan_shards(self) -> dict[str, Any]:
-        selected = self.board.results("select", self.board.plan("select")["items"])
-        runs = [run for result in selected for run in result["runs"]]
-        windows, _ = self._splits(runs)
+        selected = self.work_dir.results("select", self.work_dir.plan("select")["items"])
+        files = [file for result in selected for file in result["runs"]]
+        windows, _ = self._splits(files)
         names = [
             f"{split}-{copy:03d}-{number:06d}.tar"
             for split, copies in (("train", self._copies), ("valid", 1))
@@ -149,98 +154,102 @@ class Sharding:
             for number in range(shard_count(windows[split]))
         ]
         mixed_out = [row for result in selected for row in result["accounts"]]
-        return {"items": names, "runs": runs, "accounts": mixed_out}
+        return {"items": names, "runs": files, "accounts": mixed_out}
 
-    def _windows_of(self, runs: list[Run], split: str) -> Windows:
+    def _windows_of(self, files: list[TokenFile], split: str) -> Windows:
         length, stride = self.objective.window(self.data.seq_len)
         listed = isinstance(self.objective, CutAtSentences)
         extents = []
-        for run in (run for run in runs if run["split"] == split):
-            count = run["cuts"] if listed else run["tokens"] + run["documents"]
-            extents += [Extent(self.board / run["name"], 0, count)] * run["times"]
-        return (
-            Listed(Stream(extents), stride) if listed else Strided(Stream(extents), length, stride)
-        )
+        for file in (file for file in files if file["split"] == split):
+            count = file["cuts"] if listed else file["tokens"] + file["documents"]
+            extents += [Extent(self.work_dir / file["name"], 0, count)] * file["times"]
+        stream = Stream(extents)
+        return ListedWindows(stream, stride) if listed else StridedWindows(stream, length, stride)
 
-    def _splits(self, runs: list[Run]) -> tuple[dict[str, Windows], str]:
+    def _splits(self, files: list[TokenFile]) -> tuple[dict[str, Windows], str]:
         """Each split's windows, and how validation was held out."""
-        train, valid = (self._windows_of(runs, split) for split in SPLITS)
-        total, share = _total(runs, "tokens"), self.data.holdout
+        train, valid = (self._windows_of(files, split) for split in SPLITS)
+        total = _total(files, "tokens")
         if not train.rows + valid.rows:
             raise InputError(f"the corpus is too small: it has {total} tokens. Add more text.")
-        holdout, learnt = "documents" if share else "none", ["train"]
-        too_much = selection.is_too_much(_total(runs, "tokens", "valid"), total, share)
+        share = self.data.holdout
+        holdout = "documents" if share else "none"
+        too_much = selection.is_too_much(_total(files, "tokens", "valid"), total, share)
         if share and (too_much or not valid.rows or not train.rows):
-            # Too few documents to hold out by chance: take the end of the text.
-            (train, valid), holdout, learnt = train.split_tail(valid, share), "tail", list(SPLITS)
-        self.objective.check(_total(runs, "documents", *learnt), _total(runs, "sentences", *learnt))
+            holdout = "tail"  # there are too few documents to hold some out by chance
+            train, valid = train.split_tail(valid, share)
+        learnt = SPLITS if holdout == "tail" else ["train"]
+        self.objective.check(*(_total(files, name, *learnt) for name in ("documents", "sentences")))
         return {"train": train, "valid": valid}, holdout
 
     @cached_property
     def _planned(self) -> tuple[dict[str, Windows], str]:
-        return self._splits(self.board.plan("write")["runs"])
+        return self._splits(self.work_dir.plan("write")["runs"])
 
     def _write(self, name: str) -> dict[str, Any]:
-        objective, (split, copy, number) = self.objective, name.removesuffix(".tar").split("-")
+        objective = self.objective
+        split, copy, number = name.removesuffix(".tar").split("-")
         key = (self.seed, split, int(copy))
         numbered = shard_windows(self._planned[0][split], int(number), objective.wants_other, *key)
         if objective.online:
             rows = (online.to_row(window) for _, window in numbered)
             widths = online.widths(objective, self.data.seq_len)
         else:
-            examples = [example for example, _ in numbered]
-            rngs = seeds.generators(examples, *key, "noise")
-            rngs = rngs if objective.noisy else repeat(next(rngs))  # one takes longer than a row
+            rngs = seeds.generators([example for example, _ in numbered], *key, "noise")
+            if not objective.noisy:  # making a generator takes longer than making such a row
+                rngs = repeat(next(rngs))
             rows = (
                 objective.row(window, self.vocabulary, rng)
                 for (_, window), rng in zip(numbered, rngs, strict=False)
             )
             widths = objective.widths(self.data.seq_len)
-        limit = max(self.vocabulary.size, self.data.seq_len)  # rows hold ids and places
-        return asdict(write_shard(self.folder, name, rows, widths, limit))
+        limit = max(self.vocabulary.size, self.data.seq_len)  # rows hold ids and positions
+        return asdict(write_shard(self.run.shards, name, rows, widths, limit))
 
     def manifest(self) -> Manifest:
-        plan, index, (windows, holdout) = self.board.plan("write"), self._index, self._planned
+        plan = self.work_dir.plan("write")
+        index = self._index
+        windows, holdout = self._planned
         copies: dict[str, list[Shard]] = {}
-        for result in self.board.results("write", plan["items"]):
+        for result in self.work_dir.results("write", plan["items"]):
             copies.setdefault(result["name"].rpartition("-")[0], []).append(Shard(**result))
-        runs = plan["runs"]
-        documents, tokens = _total(runs, "documents"), _total(runs, "tokens")
-        held = {name: _total(runs, name, "valid") for name in ("documents", "tokens")}
+        files = plan["runs"]
+        documents, tokens = _total(files, "documents"), _total(files, "tokens")
+        held = {name: _total(files, name, "valid") for name in ("documents", "tokens")}
         if holdout == "tail":
             tail = windows["valid"]
-            found = (window.tokens[: tail.stride] for window, _ in tail.read([(0, tail.rows)]))
-            held = {
-                "documents": 0,
-                "tokens": sum(int((t != self.vocabulary.eos).sum()) for t in found),
-            }
+            rows = (window.tokens[: tail.stride] for window, _ in tail.read([(0, tail.rows)]))
+            count = sum(int((row != self.vocabulary.eos).sum()) for row in rows)
+            held = {"documents": 0, "tokens": count}
         rest = {"documents": documents - held["documents"], "tokens": tokens - held["tokens"]}
         splits = {"train": rest, "valid": held}
-        accounts = CorpusStats([*index.accounts, *plan["accounts"]])
+        stats = CorpusStats([*index.accounts, *plan["accounts"]])
         return Manifest(
             documents=documents,
             tokens=tokens,
             splits={split: {**splits[split], "rows": windows[split].rows} for split in SPLITS},
             holdout=holdout,
-            sources=[file | accounts.summary([n]) for n, file in enumerate(index.files)],
+            sources=[file | stats.summary([n]) for n, file in enumerate(index.files)],
             seq_len=self.data.seq_len,
             vocabulary=self.vocabulary,
             train=[copies[f"train-{copy:03d}"] for copy in range(self._copies)],
             valid=copies.get("valid-000", []),
-            inputs=[self._input(entry, accounts, runs) for entry in range(len(index.paths))],
+            inputs=[self._input(entry, stats, files) for entry in range(len(index.paths))],
         )
 
-    def _input(self, entry: int, accounts: CorpusStats, runs: list[Run]) -> dict[str, Any]:
-        files = (n for n, file in enumerate(self._index.files) if file["entry"] == entry)
-        described = {"path": self._index.paths[entry], **accounts.summary(files)}
+    def _input(self, entry: int, stats: CorpusStats, files: list[TokenFile]) -> dict[str, Any]:
+        """What the manifest says of one entry of `data.input`."""
+        sources = (n for n, source in enumerate(self._index.files) if source["entry"] == entry)
+        described = {"path": self._index.paths[entry], **stats.summary(sources)}
         if not self.weights:
             return described
-        own = (run for run in runs if run["split"] == "train" and run["entry"] == entry)
-        mixed = sum(run["tokens"] * run["times"] for run in own)
-        rate = self.board.plan("select")["rules"][2][entry]
-        return described | {"weight": self.weights[entry], "times": rate, "mixed_tokens": mixed}
+        own = (file for file in files if file["split"] == "train" and file["entry"] == entry)
+        mixed = sum(file["tokens"] * file["times"] for file in own)
+        _, _, rates = self.work_dir.plan("select")["rules"]
+        weight = self.weights[entry]
+        return described | {"weight": weight, "times": rates[entry], "mixed_tokens": mixed}
 
 
-def _total(runs: list[Run], name: str, *splits: str) -> int:
-    """Without repeats."""
-    return sum(run[name] for run in runs if run["is_new"] and run["split"] in (splits or SPLITS))
+def _total(files: list[TokenFile], count: str, *splits: str) -> int:
+    """The sum of a count over these splits, or over both. Repeated text counts once."""
+    return sum(f[count] for f in files if f["is_new"] and f["split"] in (splits or SPLITS))

@@ -8,14 +8,13 @@ from data_prep.readers.formats import is_packed
 from data_prep.readers.sources import Source
 from data_prep.settings import DataSettings
 
-_BYTES_A_TOKEN = 4.2
-"""In English text."""
+_BYTES_PER_TOKEN = 4.2  # in English text
 _COMPRESSION = 2.7
 
 
 def tokens(files: Iterable[Source]) -> int:
     text = sum(file.size * (_COMPRESSION if is_packed(file.url) else 1) for file in files)
-    return round(text / _BYTES_A_TOKEN)
+    return round(text / _BYTES_PER_TOKEN)
 
 
 def rows(tokens: int, objective: Objective, seq_len: int) -> int:
@@ -23,7 +22,7 @@ def rows(tokens: int, objective: Objective, seq_len: int) -> int:
 
 
 def row_bytes(objective: Objective, data: DataSettings, vocab_size: int) -> int:
-    """What one row takes, over all of its stored copies."""
+    """The bytes that one row takes, over all of its stored copies."""
     width = 2 if vocab_size <= 1 << 16 else 4
     if objective.online:
         return width * sum(online.widths(objective, data.seq_len).values())

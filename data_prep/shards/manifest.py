@@ -13,7 +13,8 @@ from data_prep.steps import has_work_files
 VERSION = 2
 NAME = "manifest.json"
 FOLDER = ownership.Folder(
-    rf"manifest\.json|(train|valid)-[\d-]+\.tar|valid-examples\.jsonl|{ownership.WORK_FILES}",
+    r"manifest\.json|(train|valid)-\d{3,}-\d{6,}\.tar|valid-examples\.jsonl|"
+    + ownership.WORK_FILES,
     lambda url: ownership.is_json_with(f"{url}/{NAME}", "version", "splits") or has_work_files(url),
     NAME,
 )
@@ -35,7 +36,7 @@ class Manifest:
     """The shards of each copy."""
     valid: list[Shard]
     inputs: list[dict[str, Any]] = field(default_factory=list)
-    """The accounts of each entry of `data.input`. Version 1 has none."""
+    """The counts for each entry of `data.input`. Version 1 has none."""
 
     @property
     def shards(self) -> list[Shard]:
@@ -43,11 +44,11 @@ class Manifest:
 
     @property
     def digest(self) -> str:
-        """Names the shards' content."""
+        """A checksum of all shards' content."""
         return hashlib.sha256("".join(shard.sha256 for shard in self.shards).encode()).hexdigest()
 
     def save(self, folder: str) -> None:
-        """Write the manifest, which makes the shards count, and delete the work files."""
+        """Write the manifest, which marks the shards as finished, and delete work files."""
         storage.write_json(storage.join(folder, NAME), {"version": VERSION, **asdict(self)})
         FOLDER.finish(folder)
 
@@ -81,5 +82,6 @@ class Manifest:
         self.verify_sizes(folder)
         if sum(shard.size for shard in self.shards) <= _HASHED_BYTES:
             for shard in self.shards:
-                if storage.sha256(url := storage.join(folder, shard.name)) != shard.sha256:
+                url = storage.join(folder, shard.name)
+                if storage.sha256(url) != shard.sha256:
                     raise damaged(url, "its checksum has changed")

@@ -1,15 +1,15 @@
 """Which windows go into which shard, and in what order.
 
-The windows are taken in short runs. A copy's runs are permuted over the
-whole corpus and dealt to its shards, which shuffle their rows. So a shard mixes text from
-everywhere, by a bounded number of ranged reads and with no data passing through Beam.
+The windows are taken in short runs. A copy's runs are permuted over the whole corpus and dealt to
+its shards, which shuffle their rows. So a shard mixes text from everywhere, by a bounded number of
+ranged reads and with no data passing through Beam.
 """
 
 import numpy as np
 
 from data_prep import seeds
 from data_prep.objectives.base import Window
-from data_prep.shards.windows import Found, Windows
+from data_prep.shards.windows import DocumentWindow, Windows
 
 _MIN_SHARD_TOKENS = 1 << 20
 _MAX_SHARD_TOKENS = 1 << 24
@@ -18,7 +18,7 @@ _READS_PER_SHARD = 4096
 
 
 def shard_count(windows: Windows) -> int:
-    """It depends on the corpus alone, never on how many processes do the work."""
+    """The shards of one copy. This depends on the corpus alone, never on the workers."""
     total = windows.rows * windows.stride
     tokens = min(max(total // _WANTED_SHARDS, _MIN_SHARD_TOKENS), _MAX_SHARD_TOKENS)
     return min(windows.rows, -(-total // tokens))
@@ -42,8 +42,8 @@ def shard_windows(
     return list(zip((numbers[index] for index in order), shuffled, strict=True))
 
 
-def _with_others(found: list[Found]) -> list[Window]:
-    """Give each window the next of another document; of its own, if the shard has no other."""
+def _with_others(found: list[DocumentWindow]) -> list[Window]:
+    """Pair each window with the next one from another document, if the shard has any."""
     count = len(found)
     others = [(index + 1) % count for index in range(count)]
     for index in [*reversed(range(count))] * 2:  # twice, for those that reach round the end

@@ -12,9 +12,9 @@ from data_prep.corpus.stats import KEPT, MIX, CorpusStats
 from data_prep.errors import InputError
 from data_prep.io import ranges
 
-MOST_GROWTH = 4
+MAX_GROWTH = 4
 """Repeats make a mix at most this many times its corpus; past that, large sources are sampled."""
-_FEW = 100_000
+_FEW_DOCUMENTS = 100_000
 
 
 class Rules(NamedTuple):
@@ -26,15 +26,17 @@ class Rules(NamedTuple):
 
 
 def is_too_much(held: int, total: int, share: float) -> bool:
+    """Whether so many held-out tokens leave far less to train on than `share` was meant to."""
     return held > max(0.5, (1 + share) / 2) * total
 
 
 def make_rules(folder: str, index: Index, share: float, weights: list[float] | None) -> Rules:
     entries = np.array([file["entry"] for file in index.files])
-    low, high, sizes = 0, int(share * 2**64), np.zeros(len(index.paths))
-    if sum(index.pieces.values()) > _FEW:  # the holdout then takes its share of every source
+    low, high = 0, int(share * 2**64)
+    sizes = np.zeros(len(index.paths))
+    if sum(index.pieces.values()) > _FEW_DOCUMENTS:  # every source then loses the same share
         for file, outcome, _, tokens in index.accounts:
-            sizes[entries[file]] += tokens * (outcome == KEPT)
+            sizes[entries[file]] += tokens if outcome == KEPT else 0
     else:
 
         def kept(piece: str) -> np.ndarray:
@@ -54,19 +56,24 @@ def make_rules(folder: str, index: Index, share: float, weights: list[float] | N
             "holdout have left no text of it. Remove it, or add text."
         )
     shares = np.array(weights) / sum(weights)
-    total = min((sizes / shares).max(), MOST_GROWTH * sizes.sum())
+    total = min((sizes / shares).max(), MAX_GROWTH * sizes.sum())
     return Rules(low, high, np.round(shares * total / sizes, 9).tolist())
 
 
 def _held_out(documents: np.ndarray, share: float, repeats: bool) -> tuple[int, int]:
-    """Where chance holds out nothing or too much, the text's end will be, unless it has copies."""
-    high, tokens = int(share * 2**64), documents["tokens"].astype(np.int64)
+    """The range of hashes to hold out of a small corpus.
+
+    If chance takes nothing or too much, the text's end is held out later. Where text repeats, that
+    end could be trained on too, so one document is taken with its duplicates instead.
+    """
+    high = int(share * 2**64)
+    tokens = documents["tokens"].astype(np.int64)
     held = int(tokens[_between(documents["hash"], 0, high)].sum())
     if held and not is_too_much(held, tokens.sum(), share):
         return 0, high
-    hashes, copy_of = np.unique(documents["hash"], return_inverse=True)
+    hashes, text_of = np.unique(documents["hash"], return_inverse=True)
     if repeats or len(hashes) < len(documents):
-        sizes = np.bincount(copy_of, tokens)
+        sizes = np.bincount(text_of, tokens)
         best = np.abs(sizes - max(share * tokens.sum(), 8)).argmin()
         if not is_too_much(sizes[best], tokens.sum(), share):
             return int(hashes[best]), int(hashes[best]) + 1
@@ -80,9 +87,9 @@ def _between(hashes: np.ndarray, low: int, high: int) -> np.ndarray:
 class Choice(NamedTuple):
     split: str
     documents: np.ndarray
-    """Their places in the piece."""
+    """Their indexes in the piece."""
     lengths: np.ndarray
-    """How much of each is taken."""
+    """How many tokens of each are taken."""
     times: int
     is_new: bool
     """Whether it holds text that no other choice does."""
@@ -93,22 +100,23 @@ def choose(
     kept: np.ndarray,
     entries: np.ndarray,
     rules: Rules,
-    accounts: CorpusStats,
+    stats: CorpusStats,
     *key: int | str,
 ) -> Iterator[Choice]:
-    """Of one piece. What a mix leaves out goes into `accounts`."""
-    held, lengths = _between(documents["hash"], rules.low, rules.high), documents["tokens"]
+    """Divide one piece's documents between the splits. What a mix leaves out goes into `stats`."""
+    held = _between(documents["hash"], rules.low, rules.high)
+    lengths = documents["tokens"]
     valid = np.flatnonzero(kept & held)
     yield Choice("valid", valid, lengths[valid], 1, True)
     for entry, rate in enumerate(rules.rates or [1]):
-        places = np.flatnonzero(kept & ~held & ((entries == entry) | (not rules.rates)))
+        chosen = np.flatnonzero(kept & ~held & ((entries == entry) | (not rules.rates)))
         if rate >= 1:
-            yield Choice("train", places, lengths[places], int(rate), True)
+            yield Choice("train", chosen, lengths[chosen], int(rate), True)
         if rate % 1 or not rate:
-            places = seeds.generator(*key, entry).permutation(places)
-            whole = lengths[places].astype(np.int64)
+            chosen = seeds.generator(*key, entry).permutation(chosen)
+            whole = lengths[chosen].astype(np.int64)
             taken = np.clip(round(rate % 1 * whole.sum()) - whole.cumsum() + whole, 0, whole)
-            yield Choice("train", places[taken > 0], taken[taken > 0], 1, rate < 1)
+            yield Choice("train", chosen[taken > 0], taken[taken > 0], 1, rate < 1)
             for at in np.flatnonzero(taken < whole) if rate < 1 else ():
-                file = int(documents["file"][places[at]])
-                accounts.drop(file, MIX, int(not taken[at]), int(whole[at] - taken[at]))
+                file = int(documents["file"][chosen[at]])
+                stats.drop(file, MIX, int(not taken[at]), int(whole[at] - taken[at]))

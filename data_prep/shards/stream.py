@@ -16,12 +16,13 @@ SPLITS = ("train", "valid")
 
 def joined(tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray, eos: int) -> np.ndarray:
     """These documents of `tokens`, with an end token after each."""
-    end, spans = np.array([eos], TOKEN), zip(starts.tolist(), lengths.tolist(), strict=True)
+    end = np.array([eos], TOKEN)
+    spans = zip(starts.tolist(), lengths.tolist(), strict=True)
     return np.concatenate([x for at, length in spans for x in (tokens[at : at + length], end)])
 
 
 def sentence_lengths(stream: np.ndarray, lengths: np.ndarray) -> list[list[int]]:
-    """For each of the stream's documents, which have these `lengths`."""
+    """The sentences' lengths in each of the stream's documents, which have these `lengths`."""
     starts = np.flatnonzero(stream >= SENTENCE)
     sizes = np.diff(starts, append=len(stream))
     edges = starts.searchsorted(np.cumsum(lengths.astype(np.int64) + 1))
@@ -58,8 +59,8 @@ class Stream:
         return Stream(self.within(start, end))
 
 
-def read_tokens(extents: Iterable[Extent]) -> Window:
-    """End to end."""
+def read_window(extents: Iterable[Extent]) -> Window:
+    """The tokens of these extents, end to end, with their marks."""
     width = TOKEN.itemsize
     spans = ((url, first * width, (first + length) * width) for url, first, length in extents)
     values = np.frombuffer(ranges.read(spans), TOKEN)

@@ -41,6 +41,7 @@ def _key(name: str, block: int) -> str:
 def write_shard(
     folder: str, name: str, rows: Iterable[Row], widths: dict[str, int], limit: int
 ) -> Shard:
+    """Write rows whose fields fit `widths`, and whose numbers are all below `limit`."""
     dtype = np.dtype("<u2" if limit <= 1 << 16 else "<u4")
     rows = iter(rows)
     count = block_bytes = 0
@@ -61,10 +62,8 @@ def _pack(rows: list[Row], widths: dict[str, int], dtype: np.dtype) -> bytes:
     arrays: dict[str, np.ndarray] = {}
     for field, width in widths.items():
         values = [row[field] for row in rows]
-        lengths, padded = (
-            np.array(list(map(len, values)), "<u4"),
-            np.zeros((len(rows), width), dtype),
-        )
+        lengths = np.array(list(map(len, values)), "<u4")
+        padded = np.zeros((len(rows), width), dtype)
         for index, each in enumerate(values):
             padded[index, : len(each)] = each
         arrays |= {field: padded, f"{field}_length": lengths}
@@ -74,7 +73,7 @@ def _pack(rows: list[Row], widths: dict[str, int], dtype: np.dtype) -> bytes:
 
 
 def read_block(folder: str, shard: Shard, block: int) -> list[Row]:
-    """One ranged read, checked against the member's name and the archive's checksums."""
+    """A block's rows, by one ranged read. Its name and its checksums are verified."""
     url = storage.join(folder, shard.name)
     try:
         start = block * shard.block_bytes

@@ -1,7 +1,7 @@
 """A split's tokens as numbered windows: at fixed distances, or where the objective cut them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Protocol, Self
 
@@ -9,12 +9,12 @@ import numpy as np
 
 from data_prep.io import ranges, storage
 from data_prep.objectives.base import Cut, Window
-from data_prep.shards.stream import Extent, Stream, read_tokens
+from data_prep.shards.stream import Extent, Stream, read_window
 
-Found = tuple[Window, object]
-"""A window, and something that differs between documents where that is known."""
-Runs = list[tuple[int, int]]
-"""The first and the end of each of some ranges of windows."""
+DocumentWindow = tuple[Window, object]
+"""A window, and a value that identifies its document if it lies in one."""
+Ranges = list[tuple[int, int]]
+"""The start and end of each of some ranges of window numbers."""
 
 _RECORD = np.dtype([(field, "<u8") for field in (*Cut._fields, "source")])
 
@@ -27,14 +27,16 @@ class Windows(Protocol):
     def stride(self) -> int:
         """The most tokens that a row adds."""
 
-    def read(self, runs: Runs) -> list[Found]: ...
+    def read(self, wanted: Ranges) -> list[DocumentWindow]: ...
 
     def split_tail(self, other: Self, share: float) -> tuple[Self, Self]:
-        """These and the other's together, cut anew so that the second is their last `share`."""
+        """Join these windows with the other's, and split off the last `share` of them."""
 
 
 @dataclass(frozen=True)
-class Strided:
+class StridedWindows:
+    """Windows of one length that start at a fixed distance from each other."""
+
     stream: Stream
     length: int
     stride: int
@@ -44,25 +46,26 @@ class Strided:
         # The stream's last token is an end token, which makes no row by itself.
         return -(-max(len(self.stream) - 1, 0) // self.stride)
 
-    def read(self, runs: Runs) -> list[Found]:
+    def read(self, wanted: Ranges) -> list[DocumentWindow]:
         extents: list[Extent] = []
         spans, held = [], 0
-        for first, end in runs:
+        for first, end in wanted:
             low = first * self.stride
             size = min((end - 1) * self.stride + self.length, len(self.stream)) - low
             extents += self.stream.within(low, low + size)
             starts = range(0, (end - first) * self.stride, self.stride)
             spans += [slice(held + at, held + min(at + self.length, size)) for at in starts]
             held += size
-        whole = read_tokens(extents)
+        whole = read_window(extents)
         return [(whole.part(span), None) for span in spans]
 
-    def split_tail(self, other: "Strided", share: float) -> tuple["Strided", "Strided"]:
+    def split_tail(self, other: Self, share: float) -> tuple[Self, Self]:
         whole = Stream(self.stream.extents + other.stream.extents)
         total = len(whole)
         cut = max(2, total - max(round(share * total), min(self.stride, total // 4)))
-        head, tail = whole.part(0, cut), whole.part(cut, total)
-        return Strided(head, self.length, self.stride), Strided(tail, self.length, self.stride)
+        return replace(self, stream=whole.part(0, cut)), replace(
+            self, stream=whole.part(cut, total)
+        )
 
 
 def cuts_url(tokens_url: str) -> str:
@@ -77,7 +80,9 @@ def write_cuts(tokens_url: str, cuts: Iterable[Cut], sources: list[int]) -> int:
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedWindows:
+    """Windows that an objective has cut, listed in a file beside each token file."""
+
     cuts: Stream
     """For each token file, a range of its cuts."""
     stride: int
@@ -86,29 +91,30 @@ class Listed:
     def rows(self) -> int:
         return len(self.cuts)
 
-    def read(self, runs: Runs) -> list[Found]:
-        size, listed = _RECORD.itemsize, [e for run in runs for e in self.cuts.within(*run)]
+    def read(self, wanted: Ranges) -> list[DocumentWindow]:
+        size = _RECORD.itemsize
+        listed = [extent for span in wanted for extent in self.cuts.within(*span)]
         content = ranges.read((cuts_url(url), at * size, (at + n) * size) for url, at, n in listed)
         records = iter(np.frombuffer(content, _RECORD).tolist())
-        places: list[Any] = []
+        located: list[Any] = []
         extents, held = [], 0
         for url, _, count in listed:
             cuts = list(islice(records, count))
-            low, span = cuts[0][0], cuts[-1][0] + cuts[-1][1] - cuts[0][0]
-            extents.append(Extent(url, low, span))
-            places += [(url, held + at - low, *rest) for at, *rest in cuts]
-            held += span
-        tokens, sentences, words, *_ = read_tokens(extents)
-        return [
-            (
-                Window(tokens[at : at + n], sentences[at : at + n], words[at : at + n], source),
-                (url, d),
+            low = cuts[0][0]
+            extents.append(Extent(url, low, cuts[-1][0] + cuts[-1][1] - low))
+            located += [(url, held + at - low, *rest) for at, *rest in cuts]
+            held += extents[-1].length
+        tokens, sentences, words, *_ = read_window(extents)
+        found: list[DocumentWindow] = []
+        for url, start, length, document, source in located:
+            span = slice(start, start + length)
+            found.append(
+                (Window(tokens[span], sentences[span], words[span], source), (url, document))
             )
-            for url, at, n, d, source in places
-        ]
+        return found
 
-    def split_tail(self, other: "Listed", share: float) -> tuple["Listed", "Listed"]:
+    def split_tail(self, other: Self, share: float) -> tuple[Self, Self]:
         whole = Stream(self.cuts.extents + other.cuts.extents)
         total = len(whole)
         cut = max(1, total - max(1, round(share * total)))
-        return Listed(whole.part(0, cut), self.stride), Listed(whole.part(cut, total), self.stride)
+        return replace(self, cuts=whole.part(0, cut)), replace(self, cuts=whole.part(cut, total))

@@ -10,6 +10,7 @@ from data_prep.tasks.head import Style
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.chunks import encode_in_chunks
 from data_prep.tokenizer.folder import Draft, Fitted
+from data_prep.tokenizer.special import USUAL
 
 _BATCHED_CHARS = 1 << 13
 _TEMPLATES = {
@@ -22,21 +23,16 @@ _TEMPLATES = {
 
 
 def for_task(draft: Draft, style: Style, writes: bool, tags: list[str]) -> Fitted:
-    """`tags` are the source's and the target's language, which then start the two stacks."""
+    """The tokenizer with a task's template. Two language `tags` start source and target."""
     single, pair = _TEMPLATES["prompt" if writes and style == "delimited" else style]
-    roles = {role: tokenizers.USUAL[role] for role in ("bos", "eos", "pad")} | draft.roles
+    roles = {role: USUAL[role] for role in ("bos", "eos", "pad")} | draft.roles
     tokens = {name: f"<{name}>" for name in ("start", "delimiter", "extract")} | roles
     tokens |= {"bos": tags[0]} if tags else {}
     used = [name for name in tokens if name in f"{single} {pair}"]
     pipeline = draft.plain()
     added = [*roles.values(), *map(tokens.__getitem__, used), *tags]
-    pipeline.add_special_tokens(
-        [
-            AddedToken(token, normalized=False)
-            for token in added
-            if token not in draft.roles.values()
-        ]
-    )
+    new = [token for token in added if token not in draft.roles.values()]
+    pipeline.add_special_tokens([AddedToken(token, normalized=False) for token in new])
     special = [
         {"id": name, "ids": [pipeline.token_to_id(tokens[name])], "tokens": [tokens[name]]}
         for name in used
@@ -46,9 +42,10 @@ def for_task(draft: Draft, style: Style, writes: bool, tags: list[str]) -> Fitte
 
 
 def unchanged(draft: Draft, decoder_start: int | None = None) -> Fitted:
-    """A fine-tuned model's own."""
-    pipeline, last = draft.plain(), next(iter(draft.roles.values()))
-    roles = {"bos": last, "eos": last} | draft.roles
+    """A fine-tuned model's tokenizer, with the template that it has."""
+    pipeline = draft.plain()
+    stand_in = next(iter(draft.roles.values()))
+    roles = {"bos": stand_in, "eos": stand_in} | draft.roles
     start = None if decoder_start is None else pipeline.id_to_token(decoder_start)
     tags = [start] if start not in (None, roles["eos"]) else []
     return tokenizers.with_roles(pipeline, roles, tags, draft.markers)
@@ -80,6 +77,8 @@ class _LongEncoding:
 
 
 class Layout:
+    """Encodes a task's texts, and joins one or two by the tokenizer's template."""
+
     def __init__(self, pipeline: Tokenizer) -> None:
         self._pipeline = Tokenizer.from_str(pipeline.to_str())
         self._pipeline.encode_special_tokens = True  # a typed `</s>` is text
@@ -106,12 +105,14 @@ class Layout:
         return _LongEncoding(np.concatenate(list(encode_in_chunks(encode, text))))
 
     def specials(self, texts: int) -> int:
+        """The number of special tokens round one text, or round two."""
         return sum(token is not None for token, _ in self._templates[texts])
 
     def join(self, *texts: list[int]) -> Joined:
         ids: list[int] = []
         segments: list[int] = []
-        starts, waiting = [], iter(texts)
+        starts = []
+        waiting = iter(texts)
         for token, segment in self._templates[len(texts)]:
             if token is None:
                 starts.append(len(ids))

@@ -15,7 +15,7 @@ are exact, so both choose the same pieces."""
 SPACE = "▁"
 Piece = pb.ModelProto.SentencePiece
 # `tokenizers` would take a typed `</s>` or `<0x41>` for that piece. A cut before its first
-# letter prevents this, and changes nothing else as long as no ordinary piece spans such a place.
+# letter prevents this, and changes nothing else as long as no ordinary piece spans such a position.
 _INSIDE_MARKUP = r"(?<=<)[a-z]|(?<=</)[a-z]|(?<=<0)x"
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import sentencepiece
 
 from data_prep.io import storage
-from data_prep.tokenizer import folder as files
+from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.chunks import encode_in_chunks
 from data_prep.tokenizer.special import special_tokens
 
@@ -21,7 +21,7 @@ _CUT = re.compile(r"\n|(?<=[^ ▁]) ")
 
 
 class Encoded(NamedTuple):
-    """Several texts, end to end."""
+    """The tokens of several texts, end to end."""
 
     ids: np.ndarray
     lengths: np.ndarray
@@ -37,8 +37,8 @@ class Encoder(Protocol):
 
 
 def load_encoder(folder: str) -> Encoder:
-    if files.is_lossless(folder):
-        return Lossless(storage.read(storage.join(folder, files.PIECES)))
+    if tokenizers.is_lossless(folder):
+        return Lossless(storage.read(storage.join(folder, tokenizers.PIECES)))
     return _Tokenizers(folder)
 
 
@@ -77,7 +77,8 @@ class Lossless:
         parts = [text.replace("▁", " ").encode() for text in texts]
         content = np.frombuffer(b"".join(parts), np.uint8)
         edges = np.cumsum([0, *map(len, parts)])
-        space, cut = content == ord(" "), np.append(content == ord("\n"), True)
+        space = content == ord(" ")
+        cut = np.append(content == ord("\n"), True)
         cut[1:-1] |= space[1:] > space[:-1]
         cut[edges] = True
         starts = np.flatnonzero(cut)  # [words + 1]
@@ -89,13 +90,14 @@ class Lossless:
         return Encoded(ids, lengths)
 
     def ends(self, ids: np.ndarray) -> np.ndarray:
+        """The character at which each token ends."""
         return self._chars.take(ids).cumsum(dtype=np.int32)
 
     def decode_many(self, ids: np.ndarray, lengths: np.ndarray) -> list[str]:
         return [self._model.decode(part.tolist()) for part in np.split(ids, lengths.cumsum())[:-1]]
 
     def _encode_words(self, words: pa.Array) -> pa.Array:
-        """The bytes of each one's ids. They are encoded as one text, with a line end after each."""
+        """Each word's ids as bytes. The words are encoded as one text, one to a line."""
         offsets = _offsets(words)
         content = np.frombuffer(words.buffers()[2], np.uint8, offsets[-1])
         ids = self.encode(np.insert(content, offsets[1:], ord("\n")).tobytes().decode())
@@ -125,12 +127,12 @@ class _Tokenizers:
     """Any pipeline of the `tokenizers` library."""
 
     def __init__(self, folder: str) -> None:
-        vocabulary = files.vocabulary(folder)
-        self._pipeline = files.load_pipeline(folder)
+        vocabulary = tokenizers.vocabulary(folder)
+        self._pipeline = tokenizers.load_pipeline(folder)
         self._pipeline.encode_special_tokens = True
-        self._special = special_tokens(self._pipeline).keys() - (
-            {vocabulary.unk} - {vocabulary.eos}
-        )
+        self._special = set(special_tokens(self._pipeline))
+        if vocabulary.unk not in (None, vocabulary.eos):
+            self._special.discard(vocabulary.unk)
 
     def encode(self, text: str) -> np.ndarray:
         return self.encode_many([text]).ids

@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Tokenizer, processors
 
 from data_prep.errors import InputError
 from data_prep.io import ownership, scratch, storage
+from data_prep.io.run_paths import RunPaths
 from data_prep.objectives.base import Objective, Vocabulary
 from data_prep.tokenizer import convert, special
 from data_prep.tokenizer.special import USUAL
@@ -55,6 +56,8 @@ class Draft:
 
 
 class Fitted(NamedTuple):
+    """A tokenizer with the special tokens and the template of one objective or task."""
+
     pipeline: Tokenizer
     roles: dict[str, str]
     vocabulary: Vocabulary
@@ -65,14 +68,16 @@ def from_pieces(pieces: bytes) -> Draft:
     spec = model.trainer_spec
     ids = {"bos": spec.bos_id, "eos": spec.eos_id, "pad": spec.pad_id, "unk": spec.unk_id}
     roles = {role: model.pieces[index].piece for role, index in ids.items() if index >= 0}
-    if masks := [p.piece for p in model.pieces if p.piece in ("<mask>", "[MASK]")]:
+    masks = [p.piece for p in model.pieces if p.piece in ("<mask>", "[MASK]")]
+    if masks:
         roles["mask"] = masks[0]
     return Draft(convert.to_tokenizers(model), roles, pieces)
 
 
 def from_path(path: str) -> Draft:
     """What `tokenizer.path` names: a SentencePiece model, a tokenizer folder or a hub name."""
-    if (kind := storage.kind(path)) == "file":
+    kind = storage.kind(path)
+    if kind == "file":
         pieces = storage.read(path)
         try:
             sentencepiece.SentencePieceProcessor().load_from_serialized_proto(pieces)
@@ -89,8 +94,9 @@ def from_path(path: str) -> Draft:
     names = storage.names(path)
     if PIECES in names and PIPELINE not in names and CONFIG not in names:
         return from_path(storage.join(path, PIECES))
-    if "recipe.yaml" in names and "tokenizer" in names:
-        return from_path(storage.join(path, "tokenizer"))
+    run = RunPaths.at(path)
+    if storage.exists(run.recipe_file) and storage.exists(run.tokenizer):
+        return from_path(run.show(run.tokenizer))
     with scratch.folder() as copy:
         for name in names:
             if name.endswith((".json", ".txt", ".model")):
@@ -105,13 +111,14 @@ def from_run(folder: str) -> Draft:
     """A run's own tokenizer, as it was before it was fitted to that run's objective."""
     if is_lossless(folder):
         return from_pieces(storage.read(storage.join(folder, PIECES)))
-    config, pipeline = storage.read_json(storage.join(folder, CONFIG)), load_pipeline(folder)
+    config = storage.read_json(storage.join(folder, CONFIG))
+    pipeline = load_pipeline(folder)
     roles = {role: config[f"{role}_token"] for role in USUAL if f"{role}_token" in config}
     if roles["bos"] == roles["eos"]:  # as in a packed stream
         known = (token for token in (USUAL["bos"], "[CLS]") if token in pipeline.get_vocab())
         roles["bos"] = next(known, roles["bos"])
-    has_pieces = storage.exists(url := storage.join(folder, PIECES))
-    pieces = storage.read(url) if has_pieces else None
+    url = storage.join(folder, PIECES)
+    pieces = storage.read(url) if storage.exists(url) else None
     return Draft(pipeline, roles, pieces, _other_roles(config), config.get(_MARKERS, []))
 
 
@@ -185,50 +192,47 @@ def with_roles(
 
 
 def save(draft: Draft, objective: Objective, folder: str, origin: str) -> None:
-    """`origin` says what it was made from, so that a later command can tell if it still fits."""
+    """Store a tokenizer for pretraining. `origin` is the cache key of what it was made from."""
     _write(draft, fitted(draft, objective), objective.pairs, folder, origin, {})
 
 
 def store(
-    draft: Draft, done: Fitted, segments: bool, folder: str, origin: str, **more: str
+    draft: Draft, tokenizer: Fitted, segments: bool, folder: str, origin: str, **more: str
 ) -> None:
     """Store a task model's tokenizer. `more` goes into the config.
 
     Such a model takes no prompts, so `transformers` is told to read typed special tokens as text.
     """
-    _write(draft, done, segments, folder, origin, more | {"split_special_tokens": True})
+    _write(draft, tokenizer, segments, folder, origin, more | {"split_special_tokens": True})
 
 
 def _write(
-    draft: Draft, done: Fitted, segments: bool, folder: str, origin: str, more: dict[str, Any]
+    draft: Draft, tokenizer: Fitted, segments: bool, folder: str, origin: str, more: dict[str, Any]
 ) -> None:
-    pipeline, roles, known = done
-    inputs = ["input_ids", *["token_type_ids"] * segments, "attention_mask"]
+    inputs = ["input_ids", "attention_mask"]
+    if segments:
+        inputs.insert(1, "token_type_ids")
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_input_names": inputs,
+        "clean_up_tokenization_spaces": False,
+        **{f"{role}_token": token for role, token in sorted(tokenizer.roles.items())},
+        **draft.other_roles,
+    }
+    if draft.markers:
+        config[_MARKERS] = draft.markers
+    description = {
+        "version": VERSION,
+        "origin": origin,
+        "encoder": "sentencepiece" if _pieces_suffice(draft) else "tokenizers",
+        "vocabulary": asdict(tokenizer.vocabulary),
+    }
     FOLDER.begin(folder)
     if draft.pieces:
         storage.write(storage.join(folder, PIECES), draft.pieces)
-    storage.write(storage.join(folder, PIPELINE), pipeline.to_str())
-    storage.write_json(
-        storage.join(folder, CONFIG),
-        {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_input_names": inputs,
-            "clean_up_tokenization_spaces": False,
-            **{f"{role}_token": roles[role] for role in sorted(roles)},
-            **draft.other_roles,
-            **({_MARKERS: draft.markers} if draft.markers else {}),
-            **more,
-        },
-    )
-    storage.write_json(
-        storage.join(folder, DESCRIPTION),
-        {
-            "version": VERSION,
-            "origin": origin,
-            "encoder": "sentencepiece" if _pieces_suffice(draft) else "tokenizers",
-            "vocabulary": asdict(known),
-        },
-    )
+    storage.write(storage.join(folder, PIPELINE), tokenizer.pipeline.to_str())
+    storage.write_json(storage.join(folder, CONFIG), config | more)
+    storage.write_json(storage.join(folder, DESCRIPTION), description)
     FOLDER.finish(folder)
 
 
@@ -245,7 +249,7 @@ def splits_alike(first: Draft, second: Draft) -> bool:
 
 
 def _pieces_suffice(draft: Draft) -> bool:
-    """SentencePiece is the faster encoder, but training must use the ids that the export gives."""
+    """Whether SentencePiece, which is the faster encoder, gives the ids that the export gives."""
     added = draft.pipeline.get_added_tokens_decoder().values()
     if not draft.pieces or not all(token.special for token in added):
         return False

@@ -17,7 +17,8 @@ from data_prep.filters import cleaning
 from data_prep.readers.sources import Source
 from data_prep.settings import DataSettings, TokenizerSettings
 from data_prep.tokenizer.convert import SCORE_GRID
-from data_prep.tokenizer.folder import USUAL, Draft, from_pieces
+from data_prep.tokenizer.folder import Draft, from_pieces
+from data_prep.tokenizer.special import USUAL
 
 # Unigram training gives other ids on another thread count, so the count is fixed.
 _THREADS = 16
@@ -69,17 +70,12 @@ def _lines(source: Source, data: DataSettings) -> Iterator[str]:
             yield match[0]
 
 
-def _sample_for(
-    sources: list[Source], data: DataSettings, settings: TokenizerSettings
-) -> list[str]:
-    return sample(sources, data, _sample_chars(settings))
-
-
 def _sample_chars(settings: TokenizerSettings) -> int:
     return settings.sample_chars or max(2_000_000, 500 * settings.vocab_size)
 
 
 def train_draft(sources: list[Source], data: DataSettings, settings: TokenizerSettings) -> Draft:
+    """Train the kind of tokenizer that `tokenizer.algorithm` names."""
     if settings.algorithm != "byte_bpe":
         return from_pieces(train(sources, data, settings))
     tokenizer = Tokenizer(models.BPE())
@@ -91,7 +87,7 @@ def train_draft(sources: list[Source], data: DataSettings, settings: TokenizerSe
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(_sample_for(sources, data, settings), trainer)
+    tokenizer.train_from_iterator(sample(sources, data, _sample_chars(settings)), trainer)
     if tokenizer.get_vocab_size() < settings.vocab_size:
         raise _too_large(settings.vocab_size, tokenizer.get_vocab_size())
     return Draft(tokenizer, dict(USUAL))
@@ -99,11 +95,11 @@ def train_draft(sources: list[Source], data: DataSettings, settings: TokenizerSe
 
 def train(sources: list[Source], data: DataSettings, settings: TokenizerSettings) -> bytes:
     """A serialised SentencePiece model. Its first ids are <s>, <pad>, </s>, <unk> and <mask>."""
-    return _train_on(_sample_for(sources, data, settings), settings)
+    return _train_on(sample(sources, data, _sample_chars(settings)), settings)
 
 
 def train_up_to(texts: list[str], vocab_size: int) -> Draft:
-    """For a few texts in memory, which may not fill the vocabulary."""
+    """Train on a few texts in memory, which need not fill the vocabulary."""
     lines = list(dict.fromkeys(line for text in texts for line in _PIECE_OF_LINE.findall(text)))
     settings = TokenizerSettings.model_validate({"vocab_size": vocab_size, "algorithm": "bpe"})
     step = 1 + sum(map(len, lines)) // _sample_chars(settings)

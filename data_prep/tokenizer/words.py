@@ -14,7 +14,8 @@ _AFTER_SPACE_IN_BYTES = re.compile(r"Ġ|[ã-é]")
 
 def word_starts(tokenizer: Tokenizer, size: int) -> np.ndarray:
     pieces = [tokenizer.id_to_token(index) or "" for index in range(size)]
-    if prefix := getattr(tokenizer.model, "continuing_subword_prefix", None):
+    prefix = getattr(tokenizer.model, "continuing_subword_prefix", None)
+    if prefix:
         return np.array([not piece.startswith(prefix) for piece in pieces])
     in_bytes = sum(p.startswith("Ġ") for p in pieces) > sum(p.startswith("▁") for p in pieces)
     start = _AFTER_SPACE_IN_BYTES if in_bytes else _AFTER_SPACE

@@ -95,7 +95,7 @@ def _warnings(manifest: Manifest, run: RunFolder) -> Iterator[str]:
 
 
 def beam_runner() -> ModuleType:
-    """Importing Beam takes seconds, and a run that has its shards needs none of it."""
+    """Import Beam only when it is needed, since that takes seconds."""
     from data_prep.beam import runner
 
     return runner
@@ -133,7 +133,7 @@ def tokenizer(
 
 
 def _interruptibly(work: Callable[[], T]) -> T:
-    """Python hears Ctrl-C only on its main thread, and not while that is in a library's C++."""
+    """Do the work on another thread, since Python misses Ctrl-C while it waits in C++."""
     result: Future[T] = Future()
 
     def run() -> None:

@@ -89,7 +89,7 @@ def _check_keys(preparation: Preparation, theirs: DataSettings, other: RunFolder
     """Refuse a key for reading or cleaning that the other run did not use."""
     ours = preparation.data
     asked = set(ours.model_dump(exclude_defaults=True))
-    if not ours.model_fields_set.issuperset(READING):  # a stored recipe spells out every default
+    if not ours.model_fields_set >= {"format", "quotes", "repair"}:  # as a stored recipe has
         asked |= ours.model_fields_set
     keys = [*READING, *CLEANING, "max_documents"]
     if theirs.on_error == "skip":
