@@ -178,7 +178,7 @@ class Corpus:
         return {
             "documents": len(cleaned.documents),
             "keys": len(cleaned.documents) + sum(map(len, cleaned.bands)),
-            "accounts": list(cleaned.accounts.rows()),
+            "accounts": list(cleaned.stats.rows()),
             "samples": cleaned.samples.found,
         }
 

@@ -47,7 +47,7 @@ class Cleaned(NamedTuple):
     tokens: np.ndarray
     bands: list[np.ndarray]
     """Each document's MinHash keys, if near duplicates are looked for."""
-    accounts: CorpusStats
+    stats: CorpusStats
     samples: Samples
 
 

@@ -89,8 +89,6 @@ class Objective(Settings):
 
     loss: ClassVar[str]
     """The name of its loss in `training/tasks/pretrain.py`."""
-    fills_masks: ClassVar[bool] = False
-    """Whether `lacuna generate` fills a text's masks in place, rather than writing a new text."""
     needs: ClassVar[tuple[str, ...]] = ("eos",)
     """The special tokens that it uses."""
     wraps: ClassVar[bool] = False

@@ -26,7 +26,6 @@ class Masking(CutAtSentences, Customizable):
     """Predict chosen tokens in place, after most of them are replaced by the mask."""
 
     loss: ClassVar[str] = "masked_lm"
-    fills_masks: ClassVar[bool] = True
     needs: ClassVar[tuple[str, ...]] = ("bos", "eos", "pad", "mask")
 
     mask: float = Field(0.15, gt=0, le=1)

@@ -20,7 +20,6 @@ from data_prep.objectives.base import (
 
 class MaskedSpan(CutAtSentences):
     loss: ClassVar[str] = "seq2seq_lm"
-    fills_masks: ClassVar[bool] = True
     needs: ClassVar[tuple[str, ...]] = ("bos", "eos", "pad", "mask")
 
     name: str = "masked_span"

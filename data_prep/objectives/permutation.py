@@ -14,7 +14,6 @@ from data_prep.objectives.base import Objective, Row, Vocabulary, Window, in_pla
 
 class Permutation(Objective):
     loss: ClassVar[str] = "permutation_lm"
-    fills_masks: ClassVar[bool] = True
     needs: ClassVar[tuple[str, ...]] = ("eos", "pad")
 
     name: str = "permutation"

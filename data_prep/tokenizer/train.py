@@ -62,9 +62,10 @@ def sample(sources: list[Source], data: DataSettings, chars: int) -> list[str]:
 
 
 def _lines(source: Source, data: DataSettings) -> Iterator[str]:
+    filters = cleaning.filters_for(data)
     for document in source.documents(data):
         document = cleaning.repaired(document) if data.repair else document
-        if cleaning.reason_to_drop(document, data):
+        if cleaning.first_reason(document, filters):
             continue
         for match in _PIECE_OF_LINE.finditer(document):
             yield match[0]
