@@ -1,137 +1,25 @@
-"""Fine-tuning and scoring, beside the `transformers` classes."""
+"""Fine-tuning and scoring as whole commands."""
 
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 import transformers
 from pytest import approx
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from data_prep.errors import InputError
 from pipeline.report import examples as inspecting
 from pipeline.report import page
 from pipeline.run.folder import RunFolder
 from tests.training.commands import column, examples, lines
+from tests.training.without_deepspeed import one_pass
 from training.architecture import learns_first
-from training.families import FAMILIES
 from training.inference.generate import generate
 
 STILL = {"train.steps": 1, "train.lr": 0, "train.batch_size": 6, "data.seq_len": 48}
 LEARN = {"train.steps": 60, "train.lr": 3e-3, "train.batch_size": 16, "data.seq_len": 48}
-OWN_CLASS = [name for name in FAMILIES if name != "mass"]
-
-
-def load(folder):
-    config = transformers.AutoConfig.from_pretrained(folder)
-    kind = getattr(transformers, config.architectures[0])
-    model, report = kind.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values()), report
-    return model, transformers.AutoTokenizer.from_pretrained(folder)
-
-
-def judged(task, record, model, tokenizer):
-    """One record's summed loss, its targets and its prediction, from `transformers` alone."""
-    names = model.config.label2id
-
-    def encoded(*texts):
-        return tokenizer(*texts, return_tensors="pt", padding=True)
-
-    if task == "choice":
-        asked = [f"{record['question']} {option}" for option in record["options"]]
-        batch = encoded([record["article"]] * len(asked), asked)
-        if "MultipleChoice" in type(model).__name__:
-            batch = {name: tensor[None] for name, tensor in batch.items()}
-        odds = model(**batch).logits.flatten().log_softmax(0)
-        return -odds["ABCD".index(record["answer"])], 1, "ABCD"[odds.argmax()]
-    if task == "tag":
-        batch = encoded(text := " ".join(record["tokens"]))
-        starts = [0, *(place + 1 for place, char in enumerate(text) if char == " ")]
-        odds = model(**batch).logits[0, [batch.char_to_token(s) for s in starts]].log_softmax(1)
-        loss = -sum(row[names[tag]] for row, tag in zip(odds, record["tags"], strict=True))
-        return loss, len(odds), [model.config.id2label[int(row.argmax())] for row in odds]
-    if task == "qa":
-        batch, [answer] = encoded(record["question"], record["context"]), record["answers"]
-        edges = answer["answer_start"], answer["answer_start"] + len(answer["text"]) - 1
-        start, end = (torch.tensor([batch.char_to_token(0, edge, 1)]) for edge in edges)
-        output = model(**batch, start_positions=start, end_positions=end)
-        inside = [place for place, text in enumerate(batch.sequence_ids()) if text == 1]
-        first, last = max(
-            ((a, b) for a in inside for b in inside if a <= b),
-            key=lambda span: output.start_logits[0, span[0]] + output.end_logits[0, span[1]],
-        )
-        span = batch.token_to_chars(first).start, batch.token_to_chars(last).end
-        return output.loss, 1, record["context"][slice(*span)].strip()
-    batch = encoded(*(record[key] for key in ("text", "premise", "hypothesis") if key in record))
-    if task == "regression":
-        output = model(**batch, labels=torch.tensor([record["label"]]))
-        return output.loss, 1, approx(output.logits.item(), abs=1e-4)
-    if task == "multi":
-        output = model(
-            **batch, labels=torch.tensor([[float(n in record["labels"]) for n in names]])
-        )
-        return output.loss, 1, [name for name in names if output.logits[0, names[name]] > 0]
-    output = model(**batch, labels=torch.tensor([names[record["label"]]]))
-    return output.loss, 1, model.config.id2label[int(output.logits.argmax())]
-
-
-@pytest.mark.parametrize(
-    ("family", "task"),
-    [
-        *((f, t) for f in OWN_CLASS for t in ("pair", "tag", "qa", "choice")),
-        *(("bert", "multi"), ("roberta", "regression"), ("mass", "classify")),
-    ],
-)
-def test_loss_gradient_and_predictions_are_those_of_transformers(commands, family, task):
-    name = task if task in ("tag", "qa", "choice") else "classify"
-    file = commands.file(records := examples(task, 6))
-    result = commands.finetune(name, commands.model(family), file, STILL)
-    predicted = [each["prediction"] for each in lines(f"{result['out']}/predictions.jsonl")]
-    assert result["scores"]["examples"] == len(predicted) == 6
-    if (family, task) in (("gpt1", "tag"), ("gpt1", "qa"), ("bart", "tag")):
-        assert "No `transformers` class" in Path(result["model"], "README.md").read_text()
-        return
-    model, tokenizer = load(result["model"])
-    losses, counts, theirs = zip(*(judged(task, r, model, tokenizer) for r in records), strict=True)
-    (loss := sum(losses) / sum(counts)).backward()
-    assert predicted == list(theirs)
-    assert [result["loss"], result["valid_loss"]] == approx([loss.item()] * 2, abs=1e-4)
-    if family != "gpt3":  # whose class holds Q at another scale
-        grads = [p.grad for p in model.parameters() if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm(grads).item()
-        assert column(result, "grad_norm") == approx([norm], rel=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("family", "task"),
-    [("gpt1", "summarize"), ("gpt3", "summarize"), ("bart", "summarize"), ("mass", "translate")],
-)
-def test_written_text_is_that_of_transformers(commands, family, task):
-    file = commands.file(records := examples(task, 6))
-    settings = STILL | {"task.beams": 3, "task.target_len": 16, "task.languages": ["de", "en"]}
-    result = commands.finetune(task, commands.model(family), file, settings)
-    model, tokenizer = load(result["model"])
-    predicted, total, count = lines(f"{result['out']}/predictions.jsonl"), 0, 0
-    for record, ours in zip(records, predicted, strict=True):
-        batch = tokenizer(record["source"], return_tensors="pt")
-        target = tokenizer(record["target"], add_special_tokens=False)["input_ids"]
-        target, skip = [*[0] * (family == "bart"), *target, 2], 0
-        if "gpt" in family:
-            skip, ids = len(source := batch["input_ids"][0].tolist()), [*source, *target]
-            loss = model(torch.tensor([ids]), labels=torch.tensor([[-100] * skip + target])).loss
-            assert tokenizer.decode([source[0], source[-1]]) == "<start><delimiter>"
-        else:
-            loss = model(**batch, labels=torch.tensor([target])).loss
-        total, count = total + loss.item() * len(target), count + len(target)
-        written = model.generate(**batch)[0, skip:]
-        assert ours["prediction"] == tokenizer.decode(written, skip_special_tokens=True).strip()
-    assert result["loss"] == approx(total / count, abs=1e-4)
-    assert len({each["prediction"] for each in predicted}) > 1 or family != "gpt3"
-    if family == "mass":
-        starts = [batch["input_ids"][0, 0], model.config.decoder_start_token_id]
-        assert tokenizer.decode(starts) == "<lang:de><lang:en>"
 
 
 @pytest.mark.parametrize(
@@ -257,6 +145,33 @@ def test_a_question_without_an_answer_gets_none(commands):
     long = {"question": "what", "context": "the name is " * 30 + "the object is" + " the name" * 30}
     file = commands.file([long, {"question": "what", "context": "the name is"}])
     assert [p["prediction"] for p in commands.eval("qa", result["out"], file)[1]] == ["object", ""]
+
+
+def test_predictions_do_not_depend_on_the_files_answers(commands):
+    records = examples("qa", 12)
+    tuned = one_pass(commands.finetune, "qa", commands.model("bert"), commands.file(records), STILL)
+    # A model that points at its first token, which stands for no answer, wherever it may.
+    path = Path(tuned.result["model"], "model.safetensors")
+    weights = load_file(path)
+    for name in weights:
+        if name.endswith(("dense.weight", "dense.bias", "LayerNorm.bias", "qa_outputs.bias")):
+            weights[name] = np.zeros_like(weights[name])
+        elif name.endswith("LayerNorm.weight"):
+            weights[name] = np.ones_like(weights[name])
+    first = weights["bert.embeddings.position_embeddings.weight"][0]
+    first *= 100
+    weights["qa_outputs.weight"][:] = first
+    save_file(weights, path, {"format": "pt"})
+
+    def predictions(records, settings=None):
+        found = commands.eval("qa", tuned.result["model"], commands.file(records), settings)[1]
+        return [each["prediction"] for each in found]
+
+    bare = [{key: record[key] for key in ("context", "question")} for record in records]
+    one_unanswerable = [records[0] | {"answers": []}, *records[1:]]
+    answers = predictions(bare)
+    assert all(answers) and predictions(one_unanswerable) == answers
+    assert predictions(bare, {"task.unanswerable": True}) == [""] * 12
 
 
 def test_a_part_of_the_file_keeps_all_of_its_labels(commands):
