@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pipeline import process
-from pipeline.cli.options import (
-    TASKS,
-    Json,
-    Model,
-)
+from pipeline.cli.options import TASKS, Json, Model
+from training.eval.benchmarks import BENCHMARKS
 
 if TYPE_CHECKING:
     from training.inference.load import Pretraining
+
+_BENCHMARKS = "; or ".join(f"{name}, {each.summary}" for name, each in BENCHMARKS.items())
 
 
 def generate(
@@ -27,18 +26,14 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Continue a text, fill its <mask>, rewrite it, or do the model's task on it."""
-    from training.inference import generate as generating
+    from training.inference.generate import generate
 
-    output = generating.generate(
-        model, text, max_new_tokens, temperature, seed, _pretraining(model)
-    )
+    output = generate(model, text, max_new_tokens, temperature, seed, _pretraining(model))
     process.answer(json.dumps(output) if as_json else output)
 
 
 def evaluate(
-    task: Annotated[
-        str, typer.Argument(metavar="TASK", help=f"{TASKS}; or lm, the pretraining loss.")
-    ],
+    task: Annotated[str, typer.Argument(metavar="TASK", help=f"{TASKS}; or {_BENCHMARKS}.")],
     model: Model,
     file: Annotated[str, typer.Argument(metavar="FILE", help="The examples; for lm, text.")],
     overrides: Annotated[
@@ -53,26 +48,24 @@ def evaluate(
     """Score a model on a file."""
     from data_prep.errors import InputError
     from data_prep.tasks.settings import NAMES
-    from pipeline import display
+    from pipeline.display import Display
     from pipeline.recipe.schema import scoring_settings
     from pipeline.resolve import defaults
     from training.eval import tasks
 
-    defaults.check_task(task, (*NAMES, "lm"))
+    defaults.check_task(task, (*NAMES, *BENCHMARKS))
     data, settings = scoring_settings(task, file, overrides or ())
-    if task != "lm":
-        scores = tasks.evaluate(model, data, settings, predictions, display.Display())
+    if task not in BENCHMARKS:
+        scores = tasks.evaluate(model, data, settings, predictions, Display())
     elif predictions:
-        raise InputError("eval lm makes no predictions. `lacuna generate` does.")
+        raise InputError(f"eval {task} makes no predictions. `lacuna generate` does.")
     else:
-        from training.eval import lm
-
-        scores = lm.score(model, data, display.Display(), _pretraining(model))
+        scores = BENCHMARKS[task].score(model, data, Display(), _pretraining(model))
     process.answer(json.dumps(scores) if as_json else tasks.describe(scores, "\n"))
 
 
 def _pretraining(model: str) -> "Pretraining | None":
-    """The objective and length with which a model was trained, if its run is what was named."""
+    """The objective and length with which a model was trained, if `model` names its run."""
     from pipeline.run.folder import RunFolder
     from training.inference.load import Pretraining
 

@@ -1,4 +1,4 @@
-"""What a finished run measures of its model, once: a task's scores, and a student's figures."""
+"""A run's last stage: scores a fine-tuned model, and compares a student with its teacher."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def forget(training: Training, run: RunFolder) -> None:
 
 
 def evaluate(training: Training, run: RunFolder, display: Display) -> dict[str, Any]:
-    """Measure what the run has not stored yet, and show and return all of its results."""
+    """Compute the results that the run has not stored yet, then show and return all of them."""
     stored = run.results()
     if run.has_shards and training.task.name and "scores" not in stored:
         _score(training, run, display)
@@ -48,6 +48,8 @@ def _score(training: Training, run: RunFolder, display: Display) -> None:
 
 
 def side_by_side(figures: dict[str, Any]) -> str:
+    """A student's comparison with its teacher, as a table."""
+
     def row(title: str, key: str, form: str, remark: str = "") -> list[str]:
         values = (figures[side][key] for side in ("teacher", "student"))
         return [title, *("-" if value is None else f"{value:{form}}" for value in values), remark]

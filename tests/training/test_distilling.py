@@ -20,7 +20,8 @@ from tests.training.commands import column, examples
 from training.checkpoint import imported
 from training.data.order import Rows
 from training.models.student import chosen_layers
-from training.tasks.distill import soft_loss
+from training.tasks.classify import MultiLabel, Regression
+from training.tasks.labelling import Labelling
 
 TERMS = ("soft", "hard", "cosine")
 
@@ -99,9 +100,8 @@ def test_a_student_equal_to_its_teacher_has_no_soft_or_cosine_loss(commands, tex
 def test_the_layers_and_the_soft_loss_on_paper():
     assert chosen_layers(12, 6) == [0, 2, 4, 7, 9, 11]
     ours, theirs = torch.zeros(1, 2), torch.tensor([[2.0, 0]])
-    assert soft_loss(ours, theirs, 2, "single").item() == approx(0.4438, abs=1e-4)
-    assert soft_loss(ours, theirs, 2, "multi").item() == approx(0.4438 / 2, abs=1e-4)
-    assert soft_loss(ours, theirs, 2, "regression").item() == 2
+    for kind, expected in ((Labelling, 0.4438), (MultiLabel, 0.4438 / 2), (Regression, 2)):
+        assert kind(None, None, 0).soft_loss(ours, theirs, 2).item() == approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(

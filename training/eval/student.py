@@ -1,4 +1,4 @@
-"""A student beside its teacher, on the run's held-out sample."""
+"""Compares a student with its teacher on the run's held-out sample."""
 
 import time
 from dataclasses import replace
@@ -12,12 +12,12 @@ from data_prep.shards.manifest import Manifest
 from training.checkpoint import imported
 from training.checkpoint.checkpoints import Checkpoint
 from training.data.order import Rows
-from training.inference import load
+from training.inference.load import device_of, on_device
 from training.job import TrainJob
 from training.models.transformer import Transformer
-from training.tasks.base import Inputs, Task, picked, tensors
-from training.tasks.choosing import own_task
-from training.tasks.finetune import Labelling
+from training.tasks.base import Inputs, Task, at_positions, tensors
+from training.tasks.choosing import task_without_teacher
+from training.tasks.labelling import Labelling
 
 _BATCH_TOKENS = 2048
 
@@ -28,59 +28,60 @@ def compare(job: TrainJob, saved: Checkpoint) -> dict[str, Any]:
     assert job.teacher
     manifest = Manifest.load(job.shards)
     models = {
-        "teacher": load.on_device(job.teacher.arch, imported.weights(job.teacher.folder)),
-        "student": load.on_device(replace(job.arch, projection=None), saved.weights()),
+        "teacher": on_device(job.teacher.arch, imported.weights(job.teacher.folder)),
+        "student": on_device(replace(job.arch, projection=None), saved.weights()),
     }
-    task, device = (
-        own_task(job, manifest.vocabulary, True),
-        models["student"].weights["tokens"].device,
-    )
+    task = task_without_teacher(job, manifest.vocabulary, all_positions=True)
     rows = Rows(job.shards, manifest, job.noise, job.seed)
     held_out = min(job.train.eval_examples, manifest.splits["valid"]["rows"])
+    # Without held-out rows, a few training rows still give the speed.
     sample = list(map(rows.valid if held_out else rows.train, range(held_out or 8)))
-    seconds, losses = dict.fromkeys(models, 0.0), dict.fromkeys(models, 0.0)
-    size, tokens, targets, same = max(1, _BATCH_TOKENS // manifest.seq_len), 0, 0, 0
+    size = max(1, _BATCH_TOKENS // manifest.seq_len)
+
+    seconds = dict.fromkeys(models, 0.0)
+    losses = dict.fromkeys(models, 0.0)
+    tokens = targets = agreed = 0
     for start in range(0, len(sample), size):
-        batch = sample[start : start + size]
-        arrays, (count,), more = task.collate(batch, len(batch))
-        inputs, answers = tensors(arrays, device), []
+        part = sample[start : start + size]
+        batch = task.collate(part, len(part))
+        inputs = tensors(batch.arrays, device_of(models["student"]))
+        decisions = {}
         for name, model in models.items():
-            for _ in range(1 if start else 2):  # the first time only warms up
+            for _ in range(1 if start else 2):  # the first pass only warms up
                 began = time.perf_counter()
                 states = task.states(model, inputs)
-                states.flatten()[0].item()
+                states.flatten()[0].item()  # waits for a GPU
             seconds[name] += time.perf_counter() - began
-            loss, answer = _judged(task, model, picked(states, inputs["places"]), inputs)
+            loss, decisions[name] = _loss_and_decisions(task, model, states, inputs)
             losses[name] += float(loss)
-            answers.append(answer)
-        tokens, targets = tokens + more, targets + count
-        same += int((answers[0] == answers[1]).all(1).sum())
-    counted = held_out and targets
+        tokens += batch.tokens
+        targets += batch.counts[0]
+        agreed += int((decisions["teacher"] == decisions["student"]).all(1).sum())
+
+    is_scored = held_out and targets
+    is_regression = job.arch.head and job.arch.head.kind == "regression"
     sides = {
         name: {
             "parameters": model.arch.parameters,
             "tokens_per_s": round(tokens / seconds[name], 1),
-            "loss": losses[name] / targets if counted else None,
+            "loss": losses[name] / targets if is_scored else None,
         }
         for name, model in models.items()
     }
-    chooses = counted and not (job.arch.head and job.arch.head.kind == "regression")
     return sides | {
         "speedup": round(seconds["teacher"] / seconds["student"], 2),
-        "agreement": 100 * same / targets if chooses else None,
+        "agreement": 100 * agreed / targets if is_scored and not is_regression else None,
     }
 
 
-def _judged(
+def _loss_and_decisions(
     task: Task, model: Transformer, states: Tensor, inputs: Inputs
 ) -> tuple[Tensor, Tensor]:
-    """The summed hard loss, and the [targets, 1 or labels] answers."""
+    """The summed hard loss, and what the model decides for each target."""
+    states = at_positions(states, inputs)
     if isinstance(task, Labelling):
-        assert model.arch.head
         logits = task.logits(model, states, inputs)
-        answers = logits > 0 if model.arch.head.kind == "multi" else logits.argmax(1, keepdim=True)
-        return task.hard(logits, inputs["labels"]), answers
+        return task.hard_loss(logits, inputs["labels"]), task.decisions(logits)
     logits = model.token_logits(states)
-    return F.cross_entropy(logits, inputs["targets"], reduction="sum"), logits.argmax(
-        1, keepdim=True
-    )
+    loss = F.cross_entropy(logits, inputs["targets"], reduction="sum")
+    return loss, logits.argmax(1, keepdim=True)

@@ -1,4 +1,4 @@
-"""Writing text with our own model. The search itself is that of `transformers`."""
+"""Writes text with our own model. The search itself is that of `transformers`."""
 
 import copy
 from functools import partial
@@ -14,13 +14,14 @@ from training.nn.block import KVCache
 
 
 class _Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):
-    """The decoder alone, which holds on to what the encoder made of one batch."""
+    """Our decoder as a model that `transformers` can generate with, for one encoded batch."""
 
     def __init__(self, model: Transformer, encoded: Tensor | None, mask: Tensor | None) -> None:
         arch = model.arch
         sizes = {"vocab_size": arch.vocab_size, "num_hidden_layers": arch.decoder_layers}
         super().__init__(transformers.PreTrainedConfig(**sizes))
-        self.model, self._source = model, (encoded, mask)
+        self.model = model
+        self._source = encoded, mask
         self._encoded: list[list[Tensor]] = [[] for _ in range(arch.decoder_layers)]
 
     def forward(self, input_ids: Tensor, cache: Any, attention_mask: Any = None, **_: Any) -> Any:
@@ -37,11 +38,13 @@ class _Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):
 
 @torch.no_grad()
 def write(model: Transformer, ids: Tensor, mask: Tensor | None, search: Any) -> list[list[int]]:
-    """What follows each of [batch, length] `ids`, under a `GenerationConfig`.
+    """The ids that the model writes for each of [batch, length] `ids`, by a `GenerationConfig`.
 
-    Without an encoder, they are prompts, and must have no padding.
+    Without an encoder, `ids` are prompts, and must have no padding.
     """
-    encoded, prompts, search = None, ids, copy.deepcopy(search)
+    search = copy.deepcopy(search)
+    encoded = None
+    prompts = ids
     if model.arch.encoder_layers:
         encoded = model.encode(ids, mask)
         prompts = ids.new_full((len(ids), 1), search.decoder_start_token_id)

@@ -1,7 +1,6 @@
-"""Filling masks from left to right, for the families that `transformers` cannot generate with."""
+"""Fills masks from left to right, for the families that `transformers` cannot generate with."""
 
 import re
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,50 +8,62 @@ from torch import Tensor
 from data_prep.errors import InputError
 from data_prep.objectives.base import Vocabulary
 from data_prep.tokenizer.folder import fitted
-from training.inference.load import Loaded
+from training.inference.load import LanguageModel, device_of
 from training.models.transformer import Transformer
 
 _MASK = re.compile(r"\s*(?:<mask>|\[MASK\])")
 _OPEN = -1
+"""Stands for a mask among the ids."""
 
 
 @torch.no_grad()
-def fill(loaded: Loaded, text: str, new_tokens: int, pick: Callable[[Tensor], Tensor]) -> str:
+def fill(loaded: LanguageModel, text: str, new_tokens: int, temperature: float) -> str:
     """Each mask stands for one token. XLNet and MASS continue a text that has none."""
-    model, objective = loaded.model, loaded.objective
-    tokenizer, _, vocabulary = fitted(loaded.draft, objective)
-    ids = [vocabulary.bos if not vocabulary.tags else vocabulary.tags[0]]
-    for number, part in enumerate(_MASK.split(text)):
-        ids += [_OPEN] * (number > 0) + tokenizer.encode(part, add_special_tokens=False).ids
+    model, draft, objective, _ = loaded
+    tokenizer, _, vocabulary = fitted(draft, objective)
+    ids = [vocabulary.tags[0] if vocabulary.tags else vocabulary.bos]
+    for part in _MASK.split(text):
+        ids += [*tokenizer.encode(part, add_special_tokens=False).ids, _OPEN]
+    ids.pop()  # no mask follows the last part
     if _OPEN not in ids:
         if model.arch.masked_head:
             raise InputError("this kind of model fills masks: put <mask> in the text")
-        # MASS has learnt to write about as much as it is shown.
-        ids += [_OPEN] * (new_tokens if model.arch.relative else min(new_tokens, len(ids)))
-    ids += [vocabulary.eos] * objective.wraps
+        if model.arch.decoder_layers:  # MASS has learnt to write about as much as it is shown
+            new_tokens = min(new_tokens, len(ids))
+        ids += [_OPEN] * new_tokens
+    if objective.wraps:
+        ids.append(vocabulary.eos)
     if len(ids) > model.arch.positions:
         raise InputError(f"the text has {len(ids)} tokens, too many for {model.arch.positions}")
 
-    given = torch.tensor([ids], device=model.weights["tokens"].device)
-    filled = given.masked_fill(given == _OPEN, vocabulary.mask or 0)
-    text_only = torch.from_numpy(vocabulary.is_plain[: model.arch.vocab_size]).to(given.device)
-    for place in (index for index, token in enumerate(ids) if token == _OPEN):
-        logits = model.token_logits(_state(model, given, filled, place, vocabulary))
-        filled[0, place] = pick(logits[: len(text_only)].masked_fill(~text_only, -torch.inf))
+    filled = torch.tensor([ids], device=device_of(model))
+    masked = filled == _OPEN
+    filled[masked] = vocabulary.mask or 0
+    is_text = torch.from_numpy(vocabulary.is_plain[: model.arch.vocab_size]).to(filled.device)
+    for position in masked[0].nonzero()[:, 0].tolist():
+        logits = model.token_logits(_state(model, filled, masked, position, vocabulary))
+        logits = logits[: len(is_text)].masked_fill(~is_text, -torch.inf)
+        if temperature:
+            filled[0, position] = (logits / temperature).softmax(0).multinomial(1)
+        else:
+            filled[0, position] = logits.argmax()
     return tokenizer.decode(filled[0].tolist())
 
 
 def _state(
-    model: Transformer, given: Tensor, filled: Tensor, place: int, vocabulary: Vocabulary
+    model: Transformer, filled: Tensor, masked: Tensor, position: int, vocabulary: Vocabulary
 ) -> Tensor:
-    """The state that predicts `place`, with the masks before it filled."""
-    masked, here = given == _OPEN, given.new_tensor([[place]])
+    """The state that predicts the token at `position`, once the masks before it are filled."""
+    wanted = filled.new_tensor([[position]])
     if model.arch.masked_head:
-        return model.encode(filled, None, None, here)[0, 0]
-    if model.arch.relative:
-        return model.permute(filled, masked.cumsum(1) * masked, 0 * filled, here, None, 1)[0][0, 0]
-    before = int((~masked[0, :place]).nonzero().max())  # the last given token before this run
-    run = filled[:, before:place].clone()
-    run[0, 0] = vocabulary.decoder_start
+        return model.encode(filled, None, None, wanted)[0, 0]
+    if not model.arch.decoder_layers:  # the masks take their turns after all given tokens
+        rank = torch.where(masked, masked.cumsum(1), 0)
+        states, _ = model.permute(filled, rank, torch.zeros_like(filled), wanted, None, 1)
+        return states[0, 0]
+    before = int((~masked[0, :position]).nonzero().max())  # the last given token before this span
+    span = filled[:, before:position].clone()
+    span[0, 0] = vocabulary.decoder_start
     encoded = model.encode(filled.masked_fill(masked, vocabulary.mask or 0), None)
-    return model.decode(run, encoded, None, torch.arange(before, place, device=run.device))[0, -1]
+    positions = torch.arange(before, position, device=span.device)
+    return model.decode(span, encoded, None, positions)[0, -1]

@@ -1,17 +1,19 @@
-"""Trying a model: through `transformers` where that can generate with it."""
+"""`lacuna generate`: tries a model on one text."""
 
-import json
 from typing import Any
 
 import torch
 
 from data_prep.errors import InputError
-from data_prep.tasks.fields import Example
 from data_prep.tasks.settings import TaskSettings
 from training.export.importing import load_quietly, read_model
+from training.families import FAMILIES
 from training.inference.fill_mask import fill
-from training.inference.load import Pretraining, load
+from training.inference.load import Pretraining, load_language_model
 from training.inference.predict import Predictor
+from training.tasks.registry import TASKS
+
+_NEW_TOKENS = 40
 
 
 def generate(
@@ -25,58 +27,53 @@ def generate(
     family, arch = read_model(name)
     torch.manual_seed(seed)
     if arch.head:
-        return _predict(name, arch.head.task, text, max_new_tokens, temperature)
-    max_new_tokens = max_new_tokens or 40
-    if family == "mass" or not arch.decoder_layers:
-
-        def pick(logits: torch.Tensor) -> torch.Tensor:
-            return (
-                (logits / temperature).softmax(0).multinomial(1) if temperature else logits.argmax()
-            )
-
-        return fill(load(name, pretraining), text, max_new_tokens, pick)
-    tokenizer, model = load_quietly(name, _load)
-    ids = tokenizer(text)["input_ids"] or [model.config.bos_token_id]
-    positions = model.config.max_position_embeddings
-    rewrites = model.config.is_encoder_decoder
-    if len(ids) > positions - (not rewrites):
-        raise InputError(f"the text has {len(ids)} tokens, too many for {positions} positions")
-    sampling = {"temperature": temperature} if temperature else {}
-    output = model.generate(
-        torch.tensor([ids]),
-        attention_mask=torch.ones(1, len(ids), dtype=torch.long),
-        max_new_tokens=min(
-            max_new_tokens + len(ids) * rewrites, positions - (1 if rewrites else len(ids))
-        ),
-        do_sample=bool(temperature),
-        **sampling,
-    )
-    return tokenizer.decode(output[0], skip_special_tokens=True)
+        return _do_task(name, arch.head.task, text, max_new_tokens, temperature)
+    new_tokens = max_new_tokens or _NEW_TOKENS
+    if FAMILIES[family].fills_masks:
+        return fill(load_language_model(name, pretraining), text, new_tokens, temperature)
+    return _write(name, text, new_tokens, temperature)
 
 
-def _predict(name: str, task: str, text: str, most: int | None, temperature: float) -> str:
-    if task in ("qa", "choice"):
+def _do_task(name: str, task: str, text: str, new_tokens: int | None, temperature: float) -> str:
+    example_of = TASKS[task].example_of
+    if not example_of:
         raise InputError(f"{name} needs more than a text. Use `lacuna eval {task} --predictions`.")
     if not text.split():
         raise InputError("TEXT is empty")
     predictor = Predictor.load(name, TaskSettings.model_validate({"name": task}), None)
-    if predictor.search and most:
-        predictor.search.update(max_new_tokens=most)
+    if predictor.search and new_tokens:
+        predictor.search.update(max_new_tokens=new_tokens)
     if predictor.search and temperature:
         predictor.search.update(do_sample=True, temperature=temperature, num_beams=1)
-    words = text.split()
-    [found] = predictor.predict(
-        [Example("TEXT", " ".join(words) if task == "tag" else text, words=words)]
+    [found] = predictor.predict([example_of(text)])
+    return TASKS[task].show(found)
+
+
+def _write(name: str, text: str, new_tokens: int, temperature: float) -> str:
+    """Continue or rewrite the text with the model's `transformers` class."""
+    tokenizer, model = load_quietly(name, _load_in_transformers)
+    ids = torch.tensor([tokenizer(text)["input_ids"] or [model.config.bos_token_id]])
+    length = ids.shape[1]
+    positions = model.config.max_position_embeddings
+    if model.config.is_encoder_decoder:  # it writes the whole text anew
+        fits = length <= positions
+        new_tokens = min(new_tokens + length, positions - 1)
+    else:
+        fits = length < positions
+        new_tokens = min(new_tokens, positions - length)
+    if not fits:
+        raise InputError(f"the text has {length} tokens, too many for {positions} positions")
+    search = (
+        {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     )
-    if task == "tag":
-        return "\n".join(map("\t".join, zip(words, found["prediction"], strict=True)))
-    return answer if isinstance(answer := found["prediction"], str) else json.dumps(answer)
+    output = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, **search
+    )
+    return tokenizer.decode(output[0], skip_special_tokens=True)
 
 
-def _load(hf: Any, folder: str) -> tuple[Any, Any]:
+def _load_in_transformers(hf: Any, folder: str) -> tuple[Any, Any]:
     config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     auto = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
-    return (
-        hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False),
-        auto.from_pretrained(folder, use_safetensors=True),
-    )
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return tokenizer, auto.from_pretrained(folder, use_safetensors=True)

@@ -1,11 +1,11 @@
-"""A MODEL as our own transformer in this process, with its tokenizer and objective."""
+"""Loads a model into this process as our own transformer, with its tokenizer and objective."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from data_prep.errors import InputError
 from data_prep.objectives.base import Objective
 from data_prep.tokenizer import folder as tokenizers
 from training.architecture import Architecture
@@ -15,18 +15,16 @@ from training.models.transformer import Transformer, with_weights
 
 
 class Pretraining(NamedTuple):
-    """How a model was pretrained, where its run is at hand to tell."""
+    """How a model was pretrained. Only its run can tell."""
 
     objective: Objective
     seq_len: int
 
 
-@dataclass
-class Loaded:
+class LanguageModel(NamedTuple):
     model: Transformer
     draft: tokenizers.Draft
     objective: Objective
-    """The run's, or the family's own."""
     seq_len: int
 
 
@@ -34,15 +32,24 @@ def on_device(arch: Architecture, weights: dict[str, np.ndarray]) -> Transformer
     return with_weights(arch, weights).to("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def model_of(name: str, family: str, arch: Architecture) -> Transformer:
+def device_of(model: Transformer) -> torch.device:
+    return model.weights["tokens"].device
+
+
+def load_model(name: str, family: str, arch: Architecture) -> Transformer:
     return on_device(arch, read_whole(name, FAMILIES[family], arch))
 
 
-def load(name: str, pretraining: Pretraining | None = None) -> Loaded:
+def load_language_model(name: str, pretraining: Pretraining | None) -> LanguageModel:
+    """Without `pretraining`, the model gets its family's own objective."""
     family, arch = read_architecture(name)
-    model = model_of(name, family, arch)
-    if pretraining:
-        return Loaded(model, tokenizers.from_path(name), *pretraining)
-    kind: Any = FAMILIES[family].objectives[0]
-    seq_len = 512 if arch.relative else min(arch.positions, 1024)
-    return Loaded(model, tokenizers.from_path(name), kind(), seq_len)
+    if not pretraining:
+        objective: Any = FAMILIES[family].objectives[0]
+        seq_len = 512 if FAMILIES[family].relative_positions else min(arch.positions, 1024)
+        pretraining = Pretraining(objective(), seq_len)
+    return LanguageModel(load_model(name, family, arch), tokenizers.from_path(name), *pretraining)
+
+
+def check_length(seq_len: int, arch: Architecture) -> None:
+    if seq_len > arch.positions:
+        raise InputError(f"data.seq_len is above the model's {arch.positions} positions")

@@ -1,5 +1,6 @@
 """What the loop needs of a task, and the padding that all tasks share."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -7,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_prep.objectives.base import IGNORED, Row
+from data_prep.objectives.base import Row
 from training.models.transformer import Transformer
 
+Arrays = dict[str, np.ndarray]
 Inputs = dict[str, Tensor]
 
 
 class MicroBatch(NamedTuple):
-    arrays: dict[str, np.ndarray]
+    arrays: Arrays
     counts: list[int]
-    """The targets of each term of the loss."""
+    """The number of targets of each term of the loss."""
     tokens: int
 
 
@@ -26,10 +28,10 @@ class Task(Protocol):
         """The name of each part of the loss, and the weight of its mean."""
 
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
-        """`rows`, of which there may be none, filled up to `size` with rows of no weight."""
+        """Pad `rows`, of which there may be none, to `size` rows. Filler rows have no targets."""
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
-        """The last layer's output."""
+        """The last layer's output, in which `inputs["positions"]` are those that predict."""
 
     def losses(self, model: Transformer, inputs: Inputs) -> Tensor:
         """Each term's sum over its targets. Each will be multiplied by `inputs["scales"]`."""
@@ -43,35 +45,34 @@ def padded(sequences: Sequence[np.ndarray], size: int, width: int, fill: int) ->
 
 
 def width_of(sequences: Sequence[np.ndarray], seq_len: int) -> int:
-    """The longest, rounded up to a sixteenth of `seq_len`, so that few shapes get compiled."""
+    """The longest length, rounded up to a sixteenth of `seq_len` so that few shapes compile."""
     grain = max(8, seq_len // 16)
-    return min(seq_len, -(-max([1, *map(len, sequences)]) // grain) * grain)
+    longest = max([1, *map(len, sequences)])
+    return min(seq_len, math.ceil(longest / grain) * grain)
 
 
 def token_mask(sequences: Sequence[np.ndarray], size: int, width: int) -> np.ndarray:
-    """False at padding. A filler row keeps one place, since attention needs a key."""
+    """False at padding. A filler row keeps one position, since attention needs a key."""
     lengths = np.ones(size, np.int64)
     lengths[: len(sequences)] = [len(sequence) for sequence in sequences]
     return np.arange(width) < lengths[:, None]
 
 
-def masks(
-    sequences: Sequence[np.ndarray], size: int, width: int, name: str
-) -> dict[str, np.ndarray]:
-    """No mask where there is no padding, since flash attention takes none."""
+def ids_and_mask(
+    sequences: Sequence[np.ndarray], size: int, width: int, pad: int | None, prefix: str = ""
+) -> Arrays:
+    """The padded `ids`, and a `mask` only if there is padding, since flash attention takes none."""
+    arrays = {f"{prefix}ids": padded(sequences, size, width, pad or 0)}
     mask = token_mask(sequences, size, width)
-    return {} if mask.all() else {name: mask}
+    if not mask.all():
+        arrays[f"{prefix}mask"] = mask
+    return arrays
 
 
-def tensors(arrays: dict[str, np.ndarray], device: torch.device) -> Inputs:
+def tensors(arrays: Arrays, device: torch.device) -> Inputs:
     return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
 
 
-def picked(states: Tensor, places: Tensor) -> Tensor:
-    """[batch, length, hidden] to [places, hidden]."""
-    return states.flatten(0, 1).index_select(0, places)
-
-
-def gather_targets(labels: np.ndarray) -> dict[str, np.ndarray]:
-    places = np.flatnonzero(labels != IGNORED)
-    return {"places": places, "targets": labels.ravel()[places]}
+def at_positions(states: Tensor, inputs: Inputs) -> Tensor:
+    """The [positions, hidden] states that predict, out of [batch, length, hidden] ones."""
+    return states.flatten(0, 1).index_select(0, inputs["positions"])

@@ -1,4 +1,4 @@
-"""Which task a job has."""
+"""Finds the task that a training job asks for."""
 
 import torch
 
@@ -7,25 +7,25 @@ from training.checkpoint import imported
 from training.job import TrainJob
 from training.models.transformer import with_weights
 from training.tasks.base import Task
-from training.tasks.distill import Distilling
-from training.tasks.finetune import finetuning_task
+from training.tasks.distill import Distillation
 from training.tasks.pretrain import pretraining_task
+from training.tasks.registry import TASKS
 
 
-def own_task(job: TrainJob, vocabulary: Vocabulary, everywhere: bool = False) -> Task:
-    """The one that it would have without a teacher."""
+def task_without_teacher(job: TrainJob, vocabulary: Vocabulary, all_positions: bool) -> Task:
     if job.arch.head:
-        return finetuning_task(job.arch, vocabulary, job.seq_len)
-    return pretraining_task(job.arch, job.objective, vocabulary, job.seq_len, everywhere)
+        return TASKS[job.arch.head.task].loss(job.arch, vocabulary, job.seq_len)
+    return pretraining_task(job.arch, job.objective, vocabulary, job.seq_len, all_positions)
 
 
 def task_of(
     job: TrainJob, vocabulary: Vocabulary, device: torch.device, dtype: torch.dtype
 ) -> Task:
     if not job.teacher:
-        return own_task(job, vocabulary)
+        return task_without_teacher(job, vocabulary, all_positions=False)
     folder, arch, settings = job.teacher
-    if not settings.taught:
-        return Distilling(own_task(job, vocabulary), None, settings)
-    teacher = with_weights(arch, imported.weights(folder)).to(device, dtype)
-    return Distilling(own_task(job, vocabulary, settings.positions == "all"), teacher, settings)
+    teacher = None
+    if settings.taught:
+        teacher = with_weights(arch, imported.weights(folder)).to(device, dtype)
+    all_positions = settings.taught and settings.positions == "all"
+    return Distillation(task_without_teacher(job, vocabulary, all_positions), teacher, settings)

@@ -12,12 +12,12 @@ from data_prep.objectives.base import Row
 from training.kernels import vocabulary
 from training.models.transformer import Transformer
 from training.settings import DistillSettings
-from training.tasks.base import Inputs, MicroBatch, Task, picked
-from training.tasks.finetune import Labelling
+from training.tasks.base import Inputs, MicroBatch, Task, at_positions
+from training.tasks.labelling import Labelling
 
 
 @dataclass(frozen=True)
-class Distilling:
+class Distillation:
     task: Task
     teacher: Transformer | None
     """Not needed where only the hard loss has a weight."""
@@ -33,10 +33,10 @@ class Distilling:
         if not self.teacher:
             return MicroBatch(arrays, [targets], tokens)
         if "others" in arrays:
-            arrays["places"] = np.append(arrays["places"], arrays.pop("others"))
-        places = len(arrays["places"])
-        soft = targets if isinstance(self.task, Labelling) else places
-        return MicroBatch(arrays, [soft, targets, places], tokens)
+            arrays["positions"] = np.append(arrays["positions"], arrays.pop("others"))
+        positions = len(arrays["positions"])
+        soft = targets if isinstance(self.task, Labelling) else positions
+        return MicroBatch(arrays, [soft, targets, positions], tokens)
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
         return self.task.states(model, inputs)
@@ -44,31 +44,19 @@ class Distilling:
     def losses(self, model: Transformer, inputs: Inputs) -> Tensor:
         if not self.teacher:
             return self.task.losses(model, inputs)
-        task, teacher, temperature = self.task, self.teacher, self.settings.temperature
+        task = self.task
+        temperature = self.settings.temperature
         with torch.no_grad():
-            theirs = picked(task.states(teacher, inputs), inputs["places"])  # [places, hidden]
-        ours = picked(task.states(model, inputs), inputs["places"])
+            theirs = at_positions(task.states(self.teacher, inputs), inputs)
+        ours = at_positions(task.states(model, inputs), inputs)
         if isinstance(task, Labelling):
-            assert model.arch.head
-            logits, taught = task.logits(model, ours, inputs), task.logits(teacher, theirs, inputs)
-            soft = soft_loss(logits, taught, temperature, model.arch.head.kind)
-            hard = task.hard(logits, inputs["labels"])
+            logits = task.logits(model, ours, inputs)
+            soft = task.soft_loss(logits, task.logits(self.teacher, theirs, inputs), temperature)
+            hard = task.hard_loss(logits, inputs["labels"])
         else:
-            outputs = model.output(ours), teacher.output(theirs)
+            outputs = model.output(ours), self.teacher.output(theirs)
             soft, hard = vocabulary.distillation(
                 *outputs, inputs["targets"], temperature, inputs["scales"][:2], model.compiles
             )
         cosine = 1 - F.cosine_similarity(model.projected(ours).float(), theirs.float())
         return torch.stack([soft, hard, cosine.sum()])
-
-
-def soft_loss(ours: Tensor, theirs: Tensor, temperature: float, kind: str) -> Tensor:
-    """The sum over [labels, classes] logits of T²·KL(teacher ‖ student), or the squared error."""
-    if kind == "regression":
-        return (ours - theirs).square().mean(1).sum()
-    classes = 1
-    if kind == "multi":  # each label is a choice between itself and nothing
-        classes = ours.shape[1]
-        ours, theirs = (F.pad(logits.reshape(-1, 1), (0, 1)) for logits in (ours, theirs))
-    log_p, log_q = ((logits / temperature).log_softmax(1) for logits in (ours, theirs))
-    return F.kl_div(log_p, log_q, reduction="sum", log_target=True) * temperature**2 / classes

@@ -1,5 +1,6 @@
-"""The pretraining tasks."""
+"""The pretraining losses. An objective names its own in `Objective.loss`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,22 +11,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_prep.objectives.base import IGNORED, Row, Vocabulary
-from training.architecture import Architecture
 from training.models.transformer import Transformer
 from training.tasks.base import (
+    Arrays,
     Inputs,
     MicroBatch,
     Task,
-    gather_targets,
-    masks,
+    ids_and_mask,
     padded,
     token_mask,
     width_of,
 )
 
 
+def _targets(labels: np.ndarray) -> Arrays:
+    """The `targets` among padded labels, and their `positions` in the flattened batch."""
+    positions = np.flatnonzero(labels != IGNORED)
+    return {"positions": positions, "targets": labels.ravel()[positions]}
+
+
 @dataclass(frozen=True)
-class _Pretraining:
+class _TokenLoss:
+    """Cross-entropy over the vocabulary, and over a pair's label if the objective has pairs."""
+
     objective: Any
     vocabulary: Vocabulary
     seq_len: int
@@ -35,84 +43,79 @@ class _Pretraining:
         return {"token": 1, "pair": 1} if self.objective.pairs else {"token": 1}
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
-        """[batch, length, hidden], of which `places` are to predict `targets`."""
         raise NotImplementedError
 
     def losses(self, model: Transformer, inputs: Inputs) -> Tensor:
         states = self.states(model, inputs)
-        sums = [model.token_loss(states, inputs["places"], inputs["targets"])]
+        sums = [model.token_loss(states, inputs["positions"], inputs["targets"])]
         if self.objective.pairs:
             logits = model.pair_logits(states).float()
             sums.append(F.cross_entropy(logits, inputs["labels"], reduction="sum"))
         return torch.stack(sums)
 
-    def _pairs(self, rows: Sequence[Row]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    def _inputs_and_targets(self, rows: Sequence[Row]) -> tuple[list[np.ndarray], list[np.ndarray]]:
         pairs = [self.objective.input_and_target(row) for row in rows]
         return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
-    def _padded(self, sequences: Sequence[np.ndarray], size: int, width: int) -> np.ndarray:
-        return padded(sequences, size, width, self.vocabulary.pad or 0)
+    def _ids(self, sequences: Sequence[np.ndarray], size: int, prefix: str = "") -> Arrays:
+        width = width_of(sequences, self.seq_len)
+        return ids_and_mask(sequences, size, width, self.vocabulary.pad, prefix)
 
-    def _batch(self, arrays: dict[str, np.ndarray], rows: Sequence[Row]) -> MicroBatch:
+    def _batch(self, arrays: Arrays, rows: Sequence[Row]) -> MicroBatch:
         counts = [len(arrays["targets"]), len(rows)][: len(self.terms)]
         return MicroBatch(arrays, counts, sum(len(row["original"]) for row in rows))
 
 
-class CausalLM(_Pretraining):
+class CausalLM(_TokenLoss):
+    """The decoder predicts each next token."""
+
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
-        inputs, targets = self._pairs(rows)
-        width = width_of(inputs, self.seq_len)
-        arrays = gather_targets(padded(targets, size, width, IGNORED))
-        arrays |= {"ids": self._padded(inputs, size, width)} | masks(inputs, size, width, "mask")
+        inputs, targets = self._inputs_and_targets(rows)
+        arrays = self._ids(inputs, size)
+        arrays |= _targets(padded(targets, size, arrays["ids"].shape[1], IGNORED))
         return MicroBatch(arrays, [len(arrays["targets"])], sum(map(len, inputs)))
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
         return model.decode(inputs["ids"], mask=inputs.get("mask"))
 
 
-class Seq2SeqLM(_Pretraining):
+class Seq2SeqLM(_TokenLoss):
     """The decoder produces the target from the encoded input."""
 
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
-        inputs, targets = self._pairs(rows)
-        starts = [self.objective.decoder_start(row, self.vocabulary) for row in rows]
-        shifted = [np.append(s[0], target[:-1]) for s, target in zip(starts, targets, strict=True)]
-        places = [s[1] + np.arange(len(target)) for s, target in zip(starts, targets, strict=True)]
-        width, target_width = width_of(inputs, self.seq_len), width_of(targets, self.seq_len)
-        arrays = gather_targets(padded(targets, size, target_width, IGNORED)) | {
-            "ids": self._padded(inputs, size, width),
-            **masks(inputs, size, width, "mask"),
-            "decoder_ids": self._padded(shifted, size, target_width),
-            **masks(targets, size, target_width, "decoder_mask"),
-            "decoder_positions": padded(places, size, target_width, 0),
-        }
-        return self._batch(arrays, rows)
+        inputs, targets = self._inputs_and_targets(rows)
+        shifted, positions = [], []
+        for row, target in zip(rows, targets, strict=True):
+            token, position = self.objective.decoder_start(row, self.vocabulary)
+            shifted.append(np.append(token, target)[: len(target)])
+            positions.append(position + np.arange(len(target)))
+        arrays = self._ids(inputs, size) | self._ids(shifted, size, "decoder_")
+        width = arrays["decoder_ids"].shape[1]
+        arrays["decoder_positions"] = padded(positions, size, width, 0)
+        return self._batch(arrays | _targets(padded(targets, size, width, IGNORED)), rows)
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
-        mask, positions = inputs.get("mask"), inputs["decoder_positions"]
+        mask = inputs.get("mask")
         encoded = model.encode(inputs["ids"], mask)
-        own = inputs.get("decoder_mask")
-        return model.decode(inputs["decoder_ids"], encoded, mask, positions, own)
+        decoder = inputs["decoder_positions"], inputs.get("decoder_mask")
+        return model.decode(inputs["decoder_ids"], encoded, mask, *decoder)
 
 
-class MaskedLM(_Pretraining):
-    """The encoder predicts in place. The last layer works only where something is predicted."""
+class MaskedLM(_TokenLoss):
+    """The encoder predicts in place. Its last layer computes only the `wanted` positions."""
 
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
-        inputs, targets = self._pairs(rows)
-        width = width_of(inputs, self.seq_len)
+        inputs, targets = self._inputs_and_targets(rows)
+        # The first position is always wanted, since a pair's label is read there.
         wanted = [np.append(0, np.flatnonzero(target[1:] != IGNORED) + 1) for target in targets]
-        labels = [target[places] for target, places in zip(targets, wanted, strict=True)]
+        labels = [target[positions] for target, positions in zip(targets, wanted, strict=True)]
         slots = width_of(wanted, self.seq_len)
-        arrays = gather_targets(padded(labels, size, slots, IGNORED)) | {
-            "ids": self._padded(inputs, size, width),
-            **masks(inputs, size, width, "mask"),
-            "wanted": padded(wanted, size, slots, 0),
-        }
+        arrays = self._ids(inputs, size) | _targets(padded(labels, size, slots, IGNORED))
+        arrays["wanted"] = padded(wanted, size, slots, 0)
         if self.objective.pairs:
-            ends = (
-                self._padded([row["original"] for row in rows], size, width) == self.vocabulary.eos
-            )
+            originals = [row["original"] for row in rows]
+            width = arrays["ids"].shape[1]
+            ends = padded(originals, size, width, self.vocabulary.pad or 0) == self.vocabulary.eos
             arrays["segments"] = (ends.cumsum(1) - ends > 0).astype(np.int64)
             arrays["labels"] = padded([row["label"] for row in rows], size, 1, IGNORED)[:, 0]
         return self._batch(arrays, rows)
@@ -121,42 +124,46 @@ class MaskedLM(_Pretraining):
         return model.encode(inputs["ids"], *map(inputs.get, ("mask", "segments", "wanted")))
 
 
-class UnmaskingEverywhere(MaskedLM):
-    """With states at the `others` too: the tokens that are no targets."""
+class MaskedLMAtAllPositions(MaskedLM):
+    """For distillation: it also computes the `others`, the tokens that are not targets."""
 
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
-        inputs, targets = self._pairs(rows)
-        width = width_of(inputs, self.seq_len)
+        inputs, targets = self._inputs_and_targets(rows)
+        arrays = self._ids(inputs, size)
+        width = arrays["ids"].shape[1]
         labels = padded(targets, size, width, IGNORED)
-        others = (token_mask(inputs, size, width) & (labels == IGNORED))[: len(rows)]
-        arrays = gather_targets(labels) | masks(inputs, size, width, "mask")
-        arrays |= {"ids": self._padded(inputs, size, width), "others": np.flatnonzero(others)}
-        return self._batch(arrays, rows)
+        others = token_mask(inputs, size, width) & (labels == IGNORED)
+        arrays["others"] = np.flatnonzero(others[: len(rows)])
+        return self._batch(arrays | _targets(labels), rows)
 
 
-class Permuting(_Pretraining):
+class PermutationLM(_TokenLoss):
     """XLNet reads a row's segments in turn, each with a memory of those before it."""
 
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
-        count, length = self.objective.segments, self.objective.segment_length(self.seq_len)
+        count = self.objective.segments
+        length = self.objective.segment_length(self.seq_len)
         originals = [row["original"] for row in rows]
-        ids = self._padded(originals, size, count * length)
+        ids = padded(originals, size, count * length, self.vocabulary.pad or 0)
+        # The context has rank 0, the targets follow in their order, and padding comes last.
         rank = np.where(token_mask(originals, size, count * length), 0, self.seq_len + 1)
         for turns, row in zip(rank, rows, strict=False):
             turns[row["order"]] = 1 + np.arange(len(row["order"]))
-        ids, rank = ids.reshape(size, count, length), rank.reshape(size, count, length)
+        ids = ids.reshape(size, count, length)
+        rank = rank.reshape(size, count, length)
 
         is_target = (rank > 0) & (rank <= self.seq_len)
-        slots = min(length, -(-max(1, is_target.sum(2).max()) // 4) * 4)
+        slots = min(length, 4 * math.ceil(max(1, is_target.sum(2).max()) / 4))
         wanted = np.argsort(~is_target, 2, kind="stable")[..., :slots].copy()  # the targets first
         labels = np.take_along_axis(np.where(is_target, ids, IGNORED), wanted, 2)
         ends = ids == self.vocabulary.eos  # each document is a segment of XLNet's encoding
         arrays = {"ids": ids, "rank": rank, "segments": ends.cumsum(2) - ends, "wanted": wanted}
-        return self._batch(arrays | gather_targets(labels), rows)
+        return self._batch(arrays | _targets(labels), rows)
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
         keep = self.objective.memory or inputs["ids"].shape[2]
-        memory, states = None, []
+        memory = None
+        states = []
         parts = (inputs[name].unbind(1) for name in ("ids", "rank", "segments", "wanted"))
         for ids, rank, segments, wanted in zip(*parts, strict=True):
             found, memory = model.permute(ids, rank, segments, wanted, memory, keep)
@@ -164,14 +171,17 @@ class Permuting(_Pretraining):
         return torch.cat(states, 1)
 
 
+LOSSES = {
+    "causal_lm": CausalLM,
+    "seq2seq_lm": Seq2SeqLM,
+    "masked_lm": MaskedLM,
+    "permutation_lm": PermutationLM,
+}
+_AT_ALL_POSITIONS = LOSSES | {"masked_lm": MaskedLMAtAllPositions}
+
+
 def pretraining_task(
-    arch: Architecture,
-    objective: Any,
-    vocabulary: Vocabulary,
-    seq_len: int,
-    everywhere: bool = False,
+    arch: Any, objective: Any, vocabulary: Vocabulary, seq_len: int, all_positions: bool = False
 ) -> Task:
-    if not arch.decoder_layers:
-        unmasking = UnmaskingEverywhere if everywhere else MaskedLM
-        return (Permuting if arch.relative else unmasking)(objective, vocabulary, seq_len)
-    return (Seq2SeqLM if arch.encoder_layers else CausalLM)(objective, vocabulary, seq_len)
+    losses: dict[str, Any] = _AT_ALL_POSITIONS if all_positions else LOSSES
+    return losses[objective.loss](objective, vocabulary, seq_len)

@@ -1,0 +1,115 @@
+"""The loss of the tasks in which a head gives logits for some positions of each sequence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from data_prep.objectives.base import Row, Vocabulary
+from training.architecture import Architecture
+from training.models.transformer import Transformer
+from training.tasks.base import (
+    Arrays,
+    Inputs,
+    MicroBatch,
+    at_positions,
+    ids_and_mask,
+    padded,
+    width_of,
+)
+
+_ABSENT = -1e4
+"""The logit of an option or a position that a row does not have."""
+
+
+def joined(parts: list[np.ndarray]) -> np.ndarray:
+    """Concatenate arrays, of which there may be none."""
+    return np.concatenate([np.zeros(0, np.int64), *parts])
+
+
+@dataclass(frozen=True)
+class Labelling:
+    arch: Architecture
+    vocabulary: Vocabulary
+    seq_len: int
+    terms: ClassVar[dict[str, float]] = {"task": 1}
+
+    def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
+        labels = self.labels(joined([row["target"] for row in rows]))
+        tokens = sum(len(row["original"]) for row in rows)
+        return MicroBatch(self.arrays(rows, size) | {"labels": labels}, [len(labels)], tokens)
+
+    def labels(self, targets: np.ndarray) -> np.ndarray:
+        """The rows' stored targets, in the order and the type that `hard_loss` takes."""
+        return targets
+
+    def arrays(self, rows: Sequence[Row], size: int) -> Arrays:
+        """The model's inputs. By default, one position stands for each whole sequence."""
+        if self.arch.pools_last_token:
+            lasts = [np.array([len(row["original"]) - 1]) for row in rows]
+            return self._sequences(rows, size, lasts)
+        firsts = {"wanted": np.zeros((size, 1), int), "positions": np.arange(len(rows))}
+        return self._sequences(rows, size, []) | firsts
+
+    def _sequences(self, rows: Sequence[Row], size: int, positions: list[np.ndarray]) -> Arrays:
+        """The inputs with which the head reads these `positions` of each row."""
+        sequences = [row["original"] for row in rows]
+        width = width_of(sequences, self.seq_len)
+        arrays = ids_and_mask(sequences, size, width, self.vocabulary.pad)
+        arrays["positions"] = joined([n * width + each for n, each in enumerate(positions)])
+        if self.arch.takes_segments:
+            arrays["segments"] = padded([row["segments"] for row in rows], size, width, 0)
+        if self.arch.encoder_layers and self.arch.decoder_layers:
+            arrays["decoder_ids"] = self._decoder_ids(arrays["ids"])
+        return arrays
+
+    def _decoder_ids(self, ids: np.ndarray) -> np.ndarray:
+        """The input shifted right, as in BART's `transformers` classes."""
+        return np.insert(ids[:, :-1], 0, self.vocabulary.eos, 1)
+
+    def states(self, model: Transformer, inputs: Inputs) -> Tensor:
+        ids = inputs["ids"]
+        mask = inputs.get("mask")
+        if not model.arch.encoder_layers:
+            return model.decode(ids, mask=mask)
+        encoded = model.encode(ids, mask, inputs.get("segments"), inputs.get("wanted"))
+        if not model.arch.decoder_layers:
+            return encoded
+        return model.decode(inputs["decoder_ids"], encoded, mask, mask=mask)
+
+    def logits(self, model: Transformer, states: Tensor, inputs: Inputs) -> Tensor:
+        """[positions, hidden] states to [labels, classes] logits.
+
+        With a `grid`, a row's positions are the classes, once for each output of the head.
+        `cells` are the grid's true entries.
+        """
+        logits = model.task_logits(states)
+        if "grid" not in inputs:
+            return logits
+        grid = inputs["grid"]
+        absent = logits.new_full((logits.shape[1], grid.numel()), _ABSENT)
+        return absent.index_copy(1, inputs["cells"], logits.T).view(-1, grid.shape[1])
+
+    def by_row(self, logits: np.ndarray, rows: Sequence[Row]) -> list[np.ndarray]:
+        """Split a batch's logits into those of each row."""
+        return list(logits)
+
+    def losses(self, model: Transformer, inputs: Inputs) -> Tensor:
+        states = at_positions(self.states(model, inputs), inputs)
+        return self.hard_loss(self.logits(model, states, inputs), inputs["labels"])[None]
+
+    def hard_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels, reduction="sum")
+
+    def soft_loss(self, student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        """The sum over [labels, classes] logits of T²·KL(teacher ‖ student)."""
+        log_p = (student / temperature).log_softmax(1)
+        log_q = (teacher / temperature).log_softmax(1)
+        return F.kl_div(log_p, log_q, reduction="sum", log_target=True) * temperature**2
+
+    def decisions(self, logits: Tensor) -> Tensor:
+        """What the model decides for each label, as [labels, decisions]."""
+        return logits.argmax(1, keepdim=True)

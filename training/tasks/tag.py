@@ -1,0 +1,88 @@
+"""`tag`: a tag for each word, scored by `seqeval`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import regex
+
+from data_prep.objectives.base import Row
+from data_prep.tasks.fields import Example
+from data_prep.tasks.head import Head
+from data_prep.tasks.labels import Labels
+from data_prep.tasks.rows import Encoder
+from training.tasks.base import Arrays
+from training.tasks.finetune import FineTuning, Outputs, Prediction, Scores
+from training.tasks.labelling import Labelling
+
+_OUTSIDE = ("O", "o", "0")
+_ROLES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S", "W": "S"}
+"""The IOBES letter for each letter of IOB, IOE, BILOU, BMES and BMEWO."""
+_ROLE = f"(?P<role>[{''.join(_ROLES)}])"
+_SPAN_TAG = regex.compile(rf"(?i){_ROLE}([-_](?P<type>.+))?|(?P<type>.+)[-_]{_ROLE}")
+
+
+class Tagging(Labelling):
+    """A row's `places` are the positions of its words' first tokens."""
+
+    def arrays(self, rows: Sequence[Row], size: int) -> Arrays:
+        return self._sequences(rows, size, [row["places"] for row in rows])
+
+    def _decoder_ids(self, ids: np.ndarray) -> np.ndarray:
+        """Not shifted: a tag is best read at its own token, and no BART class asks otherwise."""
+        return ids
+
+    def by_row(self, logits: np.ndarray, rows: Sequence[Row]) -> list[np.ndarray]:
+        return np.split(logits, np.cumsum([len(row["places"]) for row in rows])[:-1])
+
+
+def predict(example: Example, outputs: Outputs, head: Head, encoder: Encoder) -> Prediction:
+    tags = [head.labels[index] for _, logits in outputs for index in logits.argmax(1)]
+    return {"prediction": tags, "words": example.words}
+
+
+def score(
+    head: Head, examples: Sequence[Example], found: list[Prediction], language: str
+) -> Scores:
+    from seqeval import metrics
+
+    indexes = map(Labels(head, by_index=True).of, examples)
+    gold = [[head.labels[index] for index in sentence] for sentence in indexes]
+    predicted = [each["prediction"] for each in found]
+    accuracy = {"accuracy": 100 * metrics.accuracy_score(gold, predicted)}
+    if head.is_numbered:  # nothing says which number means "no entity"
+        return accuracy
+    iobes = _as_iobes(head.labels)
+    gold = [[iobes[tag] for tag in tags] for tags in gold]
+    predicted = [[iobes[tag] for tag in tags] for tags in predicted]
+    return {
+        "f1": 100 * float(metrics.f1_score(gold, predicted, zero_division=0)),
+        "precision": 100 * float(metrics.precision_score(gold, predicted, zero_division=0)),
+        "recall": 100 * float(metrics.recall_score(gold, predicted, zero_division=0)),
+        **accuracy,
+    }
+
+
+def _as_iobes(names: Sequence[str]) -> dict[str, str]:
+    """Each of a model's tags in the spelling that `seqeval` reads. The scheme is decided once."""
+    inside = [name for name in names if name not in _OUTSIDE]
+    matches = [match for match in map(_SPAN_TAG.fullmatch, inside) if match]
+    can_span = any(match["type"] or match["role"] in "BbIi" for match in matches)
+    marks_spans = can_span and 2 * len(matches) > len(inside)
+    # Without prefixes, a run of one tag is an entity. Without O too, each word stands alone.
+    role = "I" if marks_spans or len(inside) < len(names) else "S"
+    tags = dict.fromkeys(_OUTSIDE, "O") | {name: f"{role}-{name}" for name in inside}
+    if marks_spans:
+        tags |= {m.string: f"{_ROLES[m['role'].upper()]}-{m['type'] or '_'}" for m in matches}
+    return tags
+
+
+def _example_of(text: str) -> Example:
+    words = text.split()
+    return Example("TEXT", " ".join(words), words=words)
+
+
+def _show(found: Prediction) -> str:
+    return "\n".join(map("\t".join, zip(found["words"], found["prediction"], strict=True)))
+
+
+TASK = FineTuning(Tagging, predict, score, example_of=_example_of, show=_show)
