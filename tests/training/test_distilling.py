@@ -17,6 +17,7 @@ from pipeline.resolve import defaults
 from pipeline.run.folder import RunFolder
 from tests.support import words
 from tests.training.commands import column, examples
+from tests.training.without_deepspeed import one_pass
 from training.checkpoint import imported
 from training.data.order import Rows
 from training.models.student import chosen_layers
@@ -89,12 +90,11 @@ def test_a_step_equals_a_plain_one(commands, text, family, kind, layers):
 
 @pytest.mark.parametrize("family", ["roberta", "gpt3", "mass", "xlnet"])
 def test_a_student_equal_to_its_teacher_has_no_soft_or_cosine_loss(commands, text, family):
-    same = {"model.layers": 2, "train.lr": 0} | {
-        "model.decoder_layers": 2 if family == "mass" else None
-    }
-    result = commands.distill(commands.model(family), text | same)
-    assert column(result, "soft_loss") + column(result, "cosine_loss") == approx([0, 0], abs=1e-5)
-    assert result["comparison"]["agreement"] == 100
+    same = {"model.layers": 2, "model.decoder_layers": 2 if family == "mass" else None}
+    ours = one_pass(commands.distill, commands.model(family), text | same)
+    soft, hard, cosine = ours.losses
+    assert [soft, cosine] == approx([0, 0], abs=1e-5) and hard > 1
+    assert ours.result["comparison"]["agreement"] == 100
 
 
 def test_the_layers_and_the_soft_loss_on_paper():
@@ -158,10 +158,9 @@ def test_a_fine_tuned_teacher_on_its_task(commands, family, task):
     assert result["comparison"]["teacher"]["loss"] == approx(teacher["valid_loss"], abs=1e-4)
     assert result["scores"].keys() == teacher["scores"].keys()
     if family != "bart":
-        given = commands.finetune(
-            task, model, file, quick | {"teacher": teacher["out"], "train.steps": 1}
-        )
-        assert column(given, "soft_loss")[0] > 0
+        taught = quick | {"teacher": teacher["out"], "train.steps": 1}
+        soft, _, _ = one_pass(commands.finetune, task, model, file, taught).losses
+        assert soft > 0
 
 
 @pytest.mark.parametrize(

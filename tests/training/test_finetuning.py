@@ -91,7 +91,8 @@ def test_labels_keep_their_names_and_unknown_ones_are_named(commands):
     train, backwards = (
         commands.file(sorted(records, key=lambda r: r["label"], reverse=back)) for back in (0, 1)
     )
-    result = commands.finetune("classify", model, backwards, STILL | {"data.valid": train})
+    settings = STILL | {"data.valid": train}
+    result = one_pass(commands.finetune, "classify", model, backwards, settings).result
     config = json.loads(Path(result["model"], "config.json").read_text())
     assert config["id2label"] == {"0": "class", "1": "object"}
     numbered = commands.file([r | {"label": int(r["label"] == "object")} for r in records])
@@ -102,7 +103,7 @@ def test_labels_keep_their_names_and_unknown_ones_are_named(commands):
     assert (scores, found["id"]) == ({"examples": 1, "cut": 1}, 7)
     assert generate(result["out"], "the " * 99, None, 0, 0) == found["prediction"]
 
-    again = commands.finetune("classify", result["out"], numbered, STILL)
+    again = one_pass(commands.finetune, "classify", result["out"], numbered, STILL).result
     heads = (
         load_file(f"{r['model']}/model.safetensors")["classifier.weight"] for r in (result, again)
     )
@@ -176,7 +177,8 @@ def test_predictions_do_not_depend_on_the_files_answers(commands):
 
 def test_a_part_of_the_file_keeps_all_of_its_labels(commands):
     file = commands.file([{"text": "the name", "label": label} for label in "abcd" * 2])
-    result = commands.finetune("classify", commands.model("bert"), file, {"data.max_documents": 2})
+    settings = STILL | {"data.max_documents": 2}
+    result = one_pass(commands.finetune, "classify", commands.model("bert"), file, settings).result
     config = transformers.AutoConfig.from_pretrained(result["model"])
     assert list(config.id2label.values()) == list("abcd")
 

@@ -2,6 +2,9 @@
 
 import json
 import math
+import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from pytest import approx
 
 from data_prep.errors import InputError
 from data_prep.job import PrepJob
+from data_prep.objectives.masked import FullSentences
 from data_prep.readers.sources import find_sources
 from data_prep.settings import DataSettings
 from data_prep.shards.manifest import Manifest
@@ -25,8 +29,9 @@ from pipeline.stages import export, initialize, prepare
 from tests.support import small_recipe, write_jsonl
 from tests.training.conftest import Run
 from tests.training.reference import rough_weights, their_loss, their_model
-from training.checkpoint import checkpoints
+from training.checkpoint import checkpoints, imported
 from training.data.order import Rows
+from training.eval.benchmarks import BENCHMARKS, Benchmark
 from training.eval.lm import score
 from training.export.importing import read_architecture
 from training.families import FAMILIES
@@ -57,28 +62,94 @@ def started_from(source, family, tmp_path, corpus, **settings):
     return Run(recipe, manifest, Training.of(recipe).job(run, manifest))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def score_beside_transformers(folder, corpus):
+    """`eval lm`'s loss, once `transformers` has found the same for the rows that it scored."""
+    rows, read = [], Rows.train
+    with mock.patch.object(Rows, "train", lambda *a: rows.append(read(*a)) or rows[-1]):
+        data = DataSettings(input=str(corpus), max_documents=3, seq_len=32)
+        scores = score(str(folder), data, Display())
+    family = FAMILIES[read_architecture(str(folder))[0]]
+    objective, auto = family.objectives[0](), family.auto_class
+    if objective.pairs:  # only the masked tokens count
+        objective, auto = FullSentences(), "AutoModelForMaskedLM"
+    model = getattr(transformers, auto).from_pretrained(folder)
+    vocabulary = tokenizers.fitted(tokenizers.from_path(str(folder)), objective).vocabulary
+    assert scores["examples"] == 3
+    assert scores["loss"] == approx(their_loss(model, objective, vocabulary, rows).item(), abs=1e-4)
+    return scores["loss"]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "albert", "mass"])
 def test_a_trained_model_is_tried_scored_and_continued(new_run, pool, tmp_path, corpus, family):
-    first = new_run(family, steps=3).train(pool(1))
+    first = new_run(family, steps=20, lr=0.02).train(pool(1))
     folder = exported(first)
+    assert score_beside_transformers(folder.model, corpus) < math.log(600) - 0.5
+    assert generate(folder.url, "The class is" + " <mask>" * (family != "gpt2"), 5, 1.0, 0)[12:]
+
+    second = started_from(folder.url, family, tmp_path, corpus)
+    again = exported(second.train(pool(2)))
+    continued = second.weights()
+    for name, weight in first.weights().items():
+        assert continued[name] == approx(weight, abs=1e-7)
+    assert tokenizers.vocabulary(again.tokenizer) == first.manifest.vocabulary
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_tried_scored_and_started_from(commands, tmp_path, corpus, family):
+    folder = commands.model(family)
     prompt = "The class" if "gpt" in family else "The <mask> is <mask><mask>."
-    output = generate(folder.url, prompt, 5, 1.0, 0)
+    output = generate(str(folder), prompt, 5, 1.0, 0)
     assert "<mask>" not in output
     assert family == "bart" or (output.startswith("The") and output not in ("The class", "The is."))
-    for example in examples.examples(folder, 5):
-        in_place = not first.job.arch.decoder_layers
-        assert not in_place or len(example["target"]) == len(example["input"])
-    examples.show(folder, examples.examples(folder, 2), examples.Console(quiet=True))
+    if family != "xlnet":  # which is scored from left to right, as tested below
+        score_beside_transformers(folder, corpus)
 
-    scores = score(folder.url, DataSettings(input=str(corpus), max_documents=3), Display())
-    assert scores["examples"] == 3
-    assert scores["loss"] == approx(math.log(600), abs=0.4)
+    started = started_from(folder, family, tmp_path, corpus)
+    first = imported.weights(started.job.init)
+    for name, weight in rough_weights(started.job.arch).items():
+        np.testing.assert_allclose(first[name], weight, atol=1e-6)
+    run = RunFolder.at(started.recipe.out)
+    for example in examples.examples(run, 5):
+        assert started.job.arch.decoder_layers or len(example["target"]) == len(example["input"])
+    examples.show(run, examples.examples(run, 2), examples.Console(quiet=True))
 
-    second = started_from(folder.url, family, tmp_path, corpus, **{"model.hidden": 60})
-    again = exported(second.train(pool(2)))
-    for name, weight in first.weights().items():
-        assert second.weights()[name] == approx(weight, abs=1e-7)
-    assert tokenizers.vocabulary(again / "tokenizer") == first.manifest.vocabulary
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlnet"])
+def test_masks_are_filled_in_turn_with_the_likeliest_text(commands, family):
+    folder = commands.model(family)
+    auto = "AutoModelForCausalLM" if family == "xlnet" else "AutoModelForMaskedLM"
+    model = getattr(transformers, auto).from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    text = "The <mask> is a <mask>."
+    ids = tokenizer(text.replace(" <", "<"), return_tensors="pt")["input_ids"]
+    if family == "xlnet":  # a document starts after an end token
+        ids = torch.cat([torch.tensor([[tokenizer.eos_token_id]]), ids], 1)
+    masked = ids[0] == tokenizer.mask_token_id
+    for position in masked.nonzero()[:, 0]:
+        if family == "xlnet":
+            turn = masked.cumsum(0) * masked
+            hidden = (masked & (turn >= turn[:, None])).float()[None]
+            target = torch.eye(len(masked))[None, [position]]
+            arguments = {"perm_mask": hidden, "target_mapping": target, "token_type_ids": 0 * ids}
+            logits = model(ids, **arguments).logits[0, 0]
+        else:
+            logits = model(ids).logits[0, position]
+        logits[tokenizer.all_special_ids] = -torch.inf
+        ids[0, position] = logits.argmax()
+    theirs = tokenizer.decode(ids[0], skip_special_tokens=True)
+    assert commands("generate", folder, text).stdout == theirs
+
+
+def test_a_benchmark_is_one_module_and_one_table_line(commands, monkeypatch):
+    def own_score(model, data, reporter, pretraining):
+        return {"examples": len(model), "accuracy": data.max_documents}
+
+    monkeypatch.setitem(sys.modules, "own", SimpleNamespace(score=own_score))
+    monkeypatch.setitem(BENCHMARKS, "own", Benchmark("own", "a test"))
+    found = commands.json("eval", "own", "gpt", "a.jsonl", "data.max_documents=7")
+    assert found == {"examples": 3, "accuracy": 7}
+    refused = commands("eval", "own", "gpt", "a.jsonl", "--predictions", "p.jsonl", status=2)
+    assert "eval own makes no predictions" in refused.stderr
 
 
 def saved_with_rough_weights(run, folder):
