@@ -47,13 +47,13 @@ def evaluate(
 ) -> None:
     """Score a model on a file."""
     from data_prep.errors import InputError
-    from data_prep.tasks.settings import NAMES
+    from data_prep.tasks import registry
     from pipeline.display import Display
     from pipeline.recipe.schema import scoring_settings
     from pipeline.resolve import defaults
     from training.eval import tasks
 
-    defaults.check_task(task, (*NAMES, *BENCHMARKS))
+    defaults.check_task(task, (*registry.TASKS, *BENCHMARKS))
     data, settings = scoring_settings(task, file, overrides or ())
     if task not in BENCHMARKS:
         scores = tasks.evaluate(model, data, settings, predictions, Display())

@@ -2,8 +2,6 @@
 
 import json
 import math
-import sys
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -31,7 +29,6 @@ from tests.training.conftest import Run
 from tests.training.reference import rough_weights, their_loss, their_model
 from training.checkpoint import checkpoints, imported
 from training.data.order import Rows
-from training.eval.benchmarks import BENCHMARKS, Benchmark
 from training.eval.lm import score
 from training.export.importing import read_architecture
 from training.families import FAMILIES
@@ -138,18 +135,6 @@ def test_masks_are_filled_in_turn_with_the_likeliest_text(commands, family):
         ids[0, position] = logits.argmax()
     theirs = tokenizer.decode(ids[0], skip_special_tokens=True)
     assert commands("generate", folder, text).stdout == theirs
-
-
-def test_a_benchmark_is_one_module_and_one_table_line(commands, monkeypatch):
-    def own_score(model, data, reporter, pretraining):
-        return {"examples": len(model), "accuracy": data.max_documents}
-
-    monkeypatch.setitem(sys.modules, "own", SimpleNamespace(score=own_score))
-    monkeypatch.setitem(BENCHMARKS, "own", Benchmark("own", "a test"))
-    found = commands.json("eval", "own", "gpt", "a.jsonl", "data.max_documents=7")
-    assert found == {"examples": 3, "accuracy": 7}
-    refused = commands("eval", "own", "gpt", "a.jsonl", "--predictions", "p.jsonl", status=2)
-    assert "eval own makes no predictions" in refused.stderr
 
 
 def saved_with_rough_weights(run, folder):

@@ -10,11 +10,11 @@ import torch
 
 from data_prep.errors import InputError
 from data_prep.objectives.base import Row
-from data_prep.tasks import layout
+from data_prep.tasks import layout, registry
 from data_prep.tasks.fields import Example
 from data_prep.tasks.head import Head
 from data_prep.tasks.rows import Encoder
-from data_prep.tasks.settings import WRITING, TaskSettings
+from data_prep.tasks.settings import TaskSettings
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.folder import Fitted
 from training.export.huggingface import TASK
@@ -46,7 +46,7 @@ class Predictor:
         """What `task` and `seq_len` leave open is as the model was trained."""
         family, arch = read_model(name)
         wanted = str(task.name)
-        writes = wanted in WRITING and arch.decoder_layers and not arch.outputs
+        writes = registry.TASKS[wanted].writes and arch.decoder_layers and not arch.outputs
         if not (writes or (arch.head and arch.head.task == wanted)):
             known = f"is fine-tuned for {arch.head.task}" if arch.head else "is not fine-tuned"
             raise InputError(f"{name} {known}. Use `lacuna finetune {wanted}` on it first.")
