@@ -17,7 +17,9 @@ from training.eval.metrics import measure
 
 
 def scores(task, golds, predicted, text="", language="en", **head):
-    examples = [Example("here", text, label=gold) for gold in golds]
+    examples = [
+        Example("here", text, words=gold if task == "tag" else [], label=gold) for gold in golds
+    ]
     found = [{"prediction": each} for each in predicted]
     return measure(Head(task=task, **head), examples, found, language)
 
