@@ -89,7 +89,7 @@ class Classify(Task):
                 return None
             if not width:
                 return label
-            if not isinstance(label, list) or len(label) != width:
+            if not isinstance(label, list) or len(label) != width or not _are_values(label):
                 raise ValueError(f"its label should be a list of {width} numbers, as the others")
             return dict(zip(numbers_to(width), label, strict=True))
 
@@ -174,9 +174,15 @@ def _vector_width(examples: Sequence[Example]) -> int:
     if not values:
         return 0
     usual = widths.most_common(1)[0][0]
-    if values <= _FLAGS:  # as names, these two could not fill a longer list
-        return usual if max(widths) > 2 or set(widths) == {2} else 0
+    if any(len(example.label) > 2 and set(example.label) <= _FLAGS for example in examples):
+        return usual  # as names, 0 and 1 could not fill such a list
+    if values <= _FLAGS:
+        return 2 if set(widths) == {2} else 0
     return usual if usual > 1 and _has_fractions(values) else 0
+
+
+def _are_values(names: list[str]) -> bool:
+    return all(name in _FLAGS or number_of(name) is not None for name in names)
 
 
 def _has_fractions(names: set[str]) -> bool:

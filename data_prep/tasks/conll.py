@@ -8,9 +8,10 @@ from typing import NamedTuple
 from data_prep.readers.base import Record
 from data_prep.tasks.files import BAD, Entry, LeftOut
 
-_REMARK = r"-DOCSTART-|# *\S+ *=|# newdoc|# newpar"
-_NUMBERED_REMARK = r"#|\d+[-.]\d+\s"
+_REMARK = re.compile(r"-DOCSTART-|# *\S+ *=|# newdoc|# newpar")
+_NUMBERED_REMARK = re.compile(r"#|\d+[-.]\d+\s")
 """Where lines start with a number, `#` is no word. CoNLL-U's `1-2` joins the words below it."""
+_INDEXED = re.compile(r" *\d+[ \t]+\S")
 _UNIVERSAL_COLUMNS = 10
 
 
@@ -23,24 +24,21 @@ class Line(NamedTuple):
 
 def lines_of(records: Sequence[Record], universal: bool) -> tuple[list[Line], bool]:
     """The lines that hold words, and whether they start with a number that is not the word."""
-    lines, starts = [], True
+    texts = [r.text for r in records if r.text.strip() and not r.problem]
+    words = (t for t in texts if not (_REMARK.match(t) or _NUMBERED_REMARK.match(t)))
+    indexed = universal or (len(texts) > 1 and all(map(_INDEXED.match, words)))
+    lines = []
+    starts = True
     for record in records:
         text = record.text.strip(" \t\n")
+        is_remark = _REMARK.match(text) or (indexed and _NUMBERED_REMARK.match(text))
         if not (record.problem or text.strip()):
             starts = True
-        elif record.problem or not re.match(_REMARK, text):
-            cells = text.split("\t") if "\t" in text else re.split(" +", text)
+        elif record.problem or not is_remark:
+            cells = text.split("\t") if "\t" in text else filter(None, text.split(" "))
             lines.append(Line(record, [cell.strip() for cell in cells], starts))
             starts = False
-    words, starts = [], False
-    for line in lines:
-        starts = starts or line.starts
-        if line.record.problem or not re.match(_NUMBERED_REMARK, line.record.text):
-            words.append(line._replace(starts=starts))
-            starts = False
-    sound = [line.cells for line in words if not line.record.problem]
-    indexed = len(sound) > 1 and all(len(cells) > 1 and cells[0].isdecimal() for cells in sound)
-    return (words, True) if indexed or universal else (lines, False)
+    return lines, indexed
 
 
 def is_universal(lines: Sequence[Line]) -> bool:
@@ -52,7 +50,8 @@ def with_starts_from(lines: Sequence[Line], column: int) -> list[Line]:
     """Start a sentence where the column's id changes, or where its count of words starts again."""
     marks = ["".join(line.cells[column : column + 1]) for line in lines]
     is_count = all(map(str.isdecimal, marks)) and all(a != b for a, b in pairwise(marks))
-    found, last = [], ""
+    found = []
+    last = ""
     for line, mark in zip(lines, marks, strict=True):
         restarts = int(mark) < int(last or 0) if is_count else mark not in ("", last)
         found.append(line._replace(starts=line.starts or restarts))

@@ -89,16 +89,16 @@ class Fields:
                 first, *others = list(filter(self.is_filled, present)) or present
                 rivals = [name for name in others if not self._are_equal(first, name)]
                 if rivals:
-                    raise self.ambiguity(key, [first, *rivals])
+                    raise self._ambiguity(key, [first, *rivals])
                 self.chosen[key] = [first]
                 return
         if required:  # each record is then reported as lacking it
             self.chosen[key] = [next(names[0] for names in usual if names)]
 
-    def ambiguity(self, key: str, names: list[str]) -> InputError:
+    def _ambiguity(self, key: str, names: list[str]) -> InputError:
         return InputError(
             f"{self._url}: each of {listing(names)} may be the {key.removesuffix('_field')}. "
-            f"Say which, as in data.{key}={names[0]}."
+            f"Set {' or '.join(f'data.{key}={name}' for name in names)}."
         )
 
     def _are_equal(self, one: str, other: str) -> bool:

@@ -86,7 +86,8 @@ def read_dataset(
     if bad and (data.on_error == "stop" or not dataset.examples):
         raise InputError(f"{bad[0].place}: {bad[0].problem}")
     if not dataset.examples:
-        raise InputError(f"{key}: {pattern} holds no example")
+        empty = f", only {len(dataset.records):,} empty record(s)" if dataset.records else ""
+        raise InputError(f"{key}: {pattern} holds no example{empty}")
     if labelled and not dataset.labelled:
         raise InputError(f"{key}: no example of {pattern} has a gold label")
     return dataset

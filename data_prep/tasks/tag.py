@@ -1,6 +1,7 @@
 """`tag`: each word of a sentence gets a label."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,12 +10,12 @@ import numpy as np
 from data_prep.readers import formats
 from data_prep.readers.base import NoTextError
 from data_prep.tasks import conll
-from data_prep.tasks.base import Task
+from data_prep.tasks.base import LabelReader, Task
 from data_prep.tasks.cells import as_list, as_name, as_text, is_blank, parsed
 from data_prep.tasks.fields import Example, Fields, Values, get
 from data_prep.tasks.files import Entry, LeftOut, TaskFile
 from data_prep.tasks.head import Head
-from data_prep.tasks.labels import Labels, sorted_names
+from data_prep.tasks.labels import Labels, number_of, sorted_names
 from data_prep.tasks.rows import Encoded, Encoder, Part, row_of, token_at
 
 _WORDS = ("tokens", "words", "token", "word")
@@ -34,19 +35,29 @@ class Tag(Task):
 
     def open(self, url: str) -> TaskFile:
         """CoNLL is read as lines, also under a table's name or with a first word like `Text`."""
-        is_tsv = formats.extension(url) in (".tsv", ".tab")
-        by_number = self.data.text_field.isdecimal()
-        if not by_number or formats.extension(url) == ".csv":
-            try:
-                file = super().open(url)
-            except NoTextError:
-                if not is_tsv:
-                    raise
-            else:
-                header = next((record.fields for record in file.records if record.fields), {})
-                if file.format != "table" or not any(map(_SPAN_TAG.fullmatch, header)):
-                    return file
-        return TaskFile.read(url, self.data.model_copy(update={"format": "text"}), self.headers)
+        extension = formats.extension(url)
+        if extension == ".csv":
+            return super().open(url)
+        if self.data.text_field.isdecimal():
+            return self._open_with(url, format="text")
+        try:
+            file = super().open(url)
+        except NoTextError:
+            if extension not in (".tsv", ".tab"):
+                raise
+            return self._open_with(url, format="text")
+        rows = [record.fields for record in file.records if record.fields]
+        if file.format != "table" or not rows:
+            return file
+        if any(map(_SPAN_TAG.fullmatch, rows[0])):
+            return self._open_with(url, format="text")
+        cells = (cell for values in rows for cell in values.values())
+        if self.data.quotes == "auto" and any("\n" in c and "\t" in c for c in cells):
+            return self._open_with(url, quotes=False)  # two words that are quotes swallowed rows
+        return file
+
+    def _open_with(self, url: str, **keys: Any) -> TaskFile:
+        return TaskFile.read(url, self.data.model_copy(update=keys), self.headers)
 
     def entries(self, file: TaskFile) -> Iterator[Entry | LeftOut]:
         if all(record.fields is None for record in file.records):
@@ -80,22 +91,28 @@ class Tag(Task):
         rows = [record.fields for record in file.records if record.fields]
         fields = Fields(file.url, rows)
         self.choose_fields(fields)
-        [word], names = fields.chosen["text_field"], fields.names
-        cells = [get(values, word) for values in rows]
-        if not all(isinstance(c, str) and parsed(c) == c and len(c.split()) < 2 for c in cells):
+        [word] = fields.chosen["text_field"]
+        used = [word, *filter(fields.exists, fields.chosen["label_field"][:1])]
+        # A word may hold a space, as `New York` does, so it is the tags that must all be single.
+        words = [get(values, word) for values in rows]
+        lasts = [get(values, used[-1]) for values in rows]
+        if 2 * sum(map(_is_single, words)) <= len(rows):
             return None
-        ids = [name for name in names if name != word and _SENTENCE_ID.fullmatch(name.strip())]
+        if not all(is_blank(cell) or type(cell) is int or _is_single(cell) for cell in lasts):
+            return None
+        ids = [n for n in fields.names if n != word and _SENTENCE_ID.fullmatch(n.strip())]
         if file.format != "table" and not ids:
             return None
-        ids = ids or [name for name in names[:1] if _INDEX.fullmatch(name.strip())]
-        used = [word, *filter(fields.exists, fields.chosen["label_field"][:1])]
-        lines, last = [], 0
+        indexes = [name for name in fields.names[:1] if _INDEX.fullmatch(name.strip())]
+        lines = []
+        last = 0
         for record in file.records:
-            row = [str(get(record.fields or {}, name, "")).strip() for name in (*used, *ids)]
+            row = [str(get(record.fields or {}, n, "")).strip() for n in (*used, *ids, *indexes)]
             if row[0] != "-DOCSTART-":
-                lines.append(conll.Line(record, row, starts=record.number > last + 1))
+                follows_gap = record.number > last + 1
+                lines.append(conll.Line(record, row, starts=follows_gap and not ids))
                 last = record.number
-        if ids:
+        if ids or indexes:
             lines = conll.with_starts_from(lines, len(used))
         self.notes.append("Each record is one word.")
         return conll.sentences(file.url, lines, {name: n for n, name in enumerate(used)})
@@ -115,11 +132,28 @@ class Tag(Task):
         tags = list(map(as_name, _items(super().raw_label(example, values, fields))))
         if len(tags) != len(example.words):
             raise ValueError(f"it has {len(example.words)} words and {len(tags)} tags")
-        if not all(tags):
-            raise ValueError(f"the word {example.words[tags.index('')][:40]!r} has no tag")
+        for word, tag in zip(example.words, tags, strict=True):
+            if tag in ("", "nan"):
+                raise ValueError(f"the word {word[:40]!r} has no tag")
         if tags[0].startswith("[") and tags[-1].endswith("]") and "]" not in tags[0]:
             raise ValueError("its tags are no list that can be read. Put each in quotes.")
         return tags
+
+    def label_reader(self, examples: Sequence[Example], known: Sequence[str]) -> LabelReader:
+        counts = Counter(tag for example in examples for tag in example.label)
+        words = {tag for tag in counts if number_of(tag) is None}
+        are_slips = not known and 10 * sum(counts[tag] for tag in words) < counts.total()
+
+        def read(example: Example) -> list[str]:
+            slips = words.intersection(example.label) if are_slips else ()
+            if slips:
+                raise ValueError(
+                    f"the tag {min(slips)[:40]!r} is no number, as most are. Mend it, or list all "
+                    "in task.labels."
+                )
+            return example.label
+
+        return read
 
     def head(self, examples: Sequence[Example], names: Sequence[str]) -> Head:
         return Head(task=str(self.settings.name), labels=tuple(names or sorted_names(examples)))
@@ -142,6 +176,11 @@ class Tag(Task):
                 if labels:
                     row["target"] = labels.of(item.example)[inside]
                 yield Part(item.number, row)
+
+
+def _is_single(cell: Any) -> bool:
+    """Whether a cell holds one word or tag, and no list."""
+    return isinstance(cell, str) and len(cell.split()) == 1 and parsed(cell) == cell
 
 
 def _items(cell: Any) -> list[Any]:

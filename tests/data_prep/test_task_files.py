@@ -107,6 +107,13 @@ def test_tags(read, name, content):
     assert found == [(["Ana", "#"], ["B-PER", "O"]), (["ran"], ["O"])]
 
 
+@pytest.mark.parametrize("row", ["{}\t{}", "{1}\t{0}", "{}\t{}\t"])
+def test_words_under_a_header_may_be_quotes_or_hold_spaces(read, row):
+    words = [("tokens", "tags"), ('"', "O"), ("New York", "B-LOC"), ('"', "O")]
+    [found] = read("tag", "a.tsv", "\n".join(row.format(*pair) for pair in words))
+    assert (found.words, found.label) == (['"', "New York", '"'], ["O", "B-LOC", "O"])
+
+
 def test_questions(read):
     qas = [
         {"id": "x", "question": "q", "answers": [{"text": "b", "answer_start": 2}]},
@@ -168,6 +175,8 @@ def test_choices(read, name, content):
             "by column",
         ),
         ("classify", "a.jsonl", labelled([1, 0, 1], [0, 1], [0, 0, 1]), "line 2: .* list of 3"),
+        ("classify", "a.jsonl", labelled([1, 0, 1], [0, "n/a", 1]), "line 2: .* list of 3"),
+        ("tag", "a.jsonl", jsonl({"words": "a " * 20, "tags": "0 " * 19 + "?"}), "is no number"),
         ("classify", "a.jsonl", labelled(-1, -1), "no example .* has a gold label"),
         ("tag", "a.csv", "tokens,tags\n['a' ... 'b'],['O' ... 'O']\n", "line 2: .* no text"),
         ("tag", "a.csv", 'tokens,tags\n"[a, b]","[O, O]"\n', "line 2: .* in quotes"),
