@@ -1,10 +1,14 @@
 """What tests of several packages share."""
 
 import json
+import tempfile
+from functools import cache
 from pathlib import Path
 
+from data_prep.io import storage
 from data_prep.job import PrepJob
 from data_prep.readers.sources import find_sources
+from data_prep.shards.manifest import Manifest
 from data_prep.tokenizer import folder as tokenizers
 from pipeline.resolve import defaults
 from pipeline.run.folder import RunFolder
@@ -66,6 +70,30 @@ def job_for(recipe, pieces):
 def prepare(recipe, pieces):
     """The work that Beam would hand out, done in this process."""
     return job_for(recipe, pieces).run_here()
+
+
+@cache
+def _prepared_runs():
+    return tempfile.TemporaryDirectory(), {}
+
+
+def prepare_once(recipe, pieces):
+    """As `prepare`, into a new folder, but equal work is done once and then copied.
+
+    It is for tests that only need shards: it sees no patch, and no change of an input file.
+    """
+    folder, known = _prepared_runs()
+    key = repr((recipe.data, recipe.objective, recipe.seed)), pieces
+    if key not in known:
+        out = tempfile.mkdtemp(dir=folder.name)
+        prepare(recipe.model_copy(update={"out": out}), pieces)
+        known[key] = out
+    run = RunFolder.at(recipe.out)
+    run.record(Provenance(recipe.to_yaml()))
+    for part in ("tokenizer", "tokens", "shards"):
+        for path, content in tree_bytes(f"{known[key]}/{part}").items():
+            storage.write(run / f"{part}/{path}", content)
+    return Manifest.load(run.shards)
 
 
 def tree_bytes(folder):

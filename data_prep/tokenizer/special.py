@@ -29,7 +29,9 @@ def markers_of(pipeline: Tokenizer, listed: list[str], named: Collection[str]) -
 
 
 def with_markers(pipeline: Tokenizer, markers: list[str]) -> Tokenizer:
-    """A copy that finds these tokens in a text even when told to split special tokens."""
+    """A pipeline that finds these tokens in a text even when told to split special tokens."""
+    if not markers:
+        return pipeline
     described = json.loads(pipeline.to_str())
     for token in described["added_tokens"]:
         if token["content"] in markers:

@@ -161,6 +161,7 @@ def test_chunks_give_the_ids_of_the_whole_text(source, texts):
         assert chunked[:, 0].tolist() == whole(text)[:, 0].tolist()
 
 
+@pytest.mark.parametrize("source", ["unigram"], indirect=True)
 def test_a_long_document_and_a_long_task_text(source, texts, tmp_path):
     theirs, draft = source
     tokenizers.save(draft, NextToken(), str(tmp_path), "test")

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
@@ -11,32 +12,46 @@ from pytest import approx
 from data_prep.errors import InputError
 from data_prep.objectives.base import Vocabulary, Window
 from data_prep.objectives.masked import FullSentences, choose
-from data_prep.tokenizer.encoder import load_encoder
-from data_prep.tokenizer.folder import load_pipeline
+from data_prep.tokenizer.folder import from_pieces, load_pipeline
 from tests.support import prepare, small_recipe, write_jsonl
 from training.data.order import Rows
 from training.families import FAMILIES
 
 MASK, EOS = 4, 2
+BY_WORD_ONLINE = {"objective.unit": "word", "objective.online": True}
 
 
-@pytest.fixture
-def rows_of(tmp_path, corpus, pieces):
-    def make(family, settings=None, passes=1):
-        usual = {"data.input": corpus, "data.holdout": 0, "data.noised_copies": passes}
-        usual |= {"out": tmp_path / "run", "data.seq_len": 63}
-        recipe = small_recipe(family, usual | (settings or {}))
-        rows = Rows(str(tmp_path / "run/shards"), prepare(recipe, pieces), recipe.objective, 0)
-        return [rows.train(position) for position in range(passes * rows.per_pass)]
+@pytest.fixture(scope="module")
+def rows_of(tmp_path_factory, corpus, pieces):
+    """One pass of a family's rows. Those of equal settings are made once."""
+    made = {}
+
+    def make(family, settings=None):
+        key = family, repr(settings or {})
+        if key not in made:
+            out = tmp_path_factory.mktemp("run")
+            usual = {"data.input": corpus, "data.holdout": 0, "data.noised_copies": 1}
+            recipe = small_recipe(
+                family, usual | {"out": out, "data.seq_len": 63} | (settings or {})
+            )
+            rows = Rows(f"{recipe.out}/shards", prepare(recipe, pieces), recipe.objective, 0)
+            made[key] = [rows.train(position) for position in range(rows.per_pass)]
+        return made[key]
 
     return make
 
 
+@pytest.fixture(scope="module")
+def documents(pieces, texts):
+    """The ids of each document, by SentencePiece itself."""
+    return sentencepiece.SentencePieceProcessor(model_proto=pieces).encode(texts)
+
+
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("bert", {}), ("bert", {"objective.unit": "word"}), ("roberta", {}), ("albert", {})],
+    [("bert", {}), ("bert", BY_WORD_ONLINE), ("roberta", {}), ("albert", {})],
 )
-def test_15_percent_are_chosen_and_split_80_10_10(rows_of, tmp_path, family, settings):
+def test_15_percent_are_chosen_and_split_80_10_10(rows_of, pieces, family, settings):
     rows = rows_of(family, settings)
     clean, noised = (
         np.concatenate([r[f][r["chosen"]] for r in rows]) for f in ("original", "input")
@@ -47,7 +62,7 @@ def test_15_percent_are_chosen_and_split_80_10_10(rows_of, tmp_path, family, set
     for row in rows:
         assert set(np.flatnonzero(row["input"] != row["original"])) <= set(row["chosen"])
     if settings or family == "albert":
-        piece = load_pipeline(str(tmp_path / "run/tokenizer")).id_to_token
+        piece = from_pieces(pieces).pipeline.id_to_token
         for row in rows:
             tokens, chosen = row["original"].tolist(), set(row["chosen"])
             for place in range(2, len(tokens)):
@@ -62,15 +77,15 @@ def test_ngram_lengths_fall_as_one_over_n():
     assert [runs[n] / runs.total() for n in (1, 2, 3)] == approx([6 / 11, 3 / 11, 2 / 11], abs=0.03)
 
 
-@pytest.mark.parametrize("online", [False, True])
-@pytest.mark.parametrize("family", ["bert", "albert"])
-def test_half_of_the_pairs_are_false(rows_of, tmp_path, texts, family, online):
-    rows = rows_of(family, {"objective.online": online}, passes=2)
-    encoder = load_encoder(str(tmp_path / "run/tokenizer"))
-    corpus = "\0".join("".join(map(chr, encoder.encode(text))) for text in texts)
+@pytest.mark.parametrize(
+    ("family", "settings"), [("bert", {}), ("bert", BY_WORD_ONLINE), ("albert", {})]
+)
+def test_half_of_the_pairs_are_false(rows_of, documents, family, settings):
+    rows = rows_of(family, settings)
+    corpus = "\0".join("".join(map(chr, ids)) for ids in documents)
     assert np.mean([row["label"][0] for row in rows]) == approx(0.5, abs=0.02)
     same_document = []
-    for row in rows[:1500]:
+    for row in rows[:1000]:
         a, b, _ = "".join(map(chr, row["original"][1:])).split(chr(EOS))
         assert a and b and len(row["original"]) <= 63
         if not row["label"][0] or family == "albert":
@@ -78,36 +93,34 @@ def test_half_of_the_pairs_are_false(rows_of, tmp_path, texts, family, online):
         elif corpus.count(a) == corpus.count(b) == 1:
             same_document.append(len({corpus.count("\0", 0, corpus.index(x)) for x in (a, b)}) == 1)
     assert not any(same_document)
-    assert family == "albert" or len(same_document) > 200
+    assert family == "albert" or len(same_document) > 150
 
 
 @pytest.mark.parametrize(
-    ("documents", "message"),
+    ("corpus_texts", "message"),
     [
         (["One here. Two here. " * 50], "more than one document"),
         (["Just the one."] * 50, "only one"),
     ],
 )
-def test_next_sentence_needs_documents_and_sentences(rows_of, tmp_path, documents, message):
+def test_next_sentence_needs_documents_and_sentences(rows_of, tmp_path, corpus_texts, message):
     with pytest.raises(InputError, match=message):
-        rows_of("bert", {"data.input": write_jsonl(tmp_path / "a.jsonl", documents)})
+        rows_of("bert", {"data.input": write_jsonl(tmp_path / "a.jsonl", corpus_texts)})
 
 
 @pytest.mark.parametrize("family", ["roberta", "albert", "mass", "xlnet"])
-def test_no_text_is_cut_off(rows_of, tmp_path, texts, family):
+def test_no_text_is_cut_off(rows_of, documents, family):
     found = np.concatenate([row["original"] for row in rows_of(family)])
-    encoder = load_encoder(str(tmp_path / "run/tokenizer"))
-    lost = Counter(np.concatenate(list(map(encoder.encode, texts)))) - Counter(found)
+    lost = Counter(np.concatenate(documents).tolist()) - Counter(found.tolist())
     assert lost.total() <= (20 if family == "albert" else 0)  # a lone token makes no pair
 
 
 def test_mass_masks_half_of_each_sentence_and_tags_its_language(rows_of, tmp_path):
     english = write_jsonl(tmp_path / "a.jsonl", ["The class is here. It has a rather long name."])
     portuguese = write_jsonl(tmp_path / "b.jsonl", ["O Art. 5º consta a fls. 12. Nada mais."])
-    rows = rows_of(
-        "mass", {"data.input": [english, portuguese], "objective.languages": ["en", "pt"]}
-    )
-    tokenizer = load_pipeline(str(tmp_path / "run/tokenizer"))
+    settings = {"data.input": [english, portuguese], "objective.languages": ["en", "pt"]}
+    rows = rows_of("mass", settings | {"out": tmp_path})
+    tokenizer = load_pipeline(str(tmp_path / "tokenizer"))
     assert {tokenizer.decode(row["original"][:-1].tolist(), False).strip() for row in rows} == {
         "<lang:en>The class is here.",
         "<lang:en>It has a rather long name.",

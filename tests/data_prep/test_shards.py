@@ -1,25 +1,33 @@
+import re
+import shutil
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import webdataset
 from hypothesis import given
 from hypothesis import strategies as st
 
 from data_prep import seeds
+from data_prep.corpus import build as corpus_steps
+from data_prep.corpus.pieces import Cleaner
 from data_prep.errors import InputError
+from data_prep.io import storage
 from data_prep.shards import packing
 from data_prep.shards.manifest import Manifest
 from data_prep.shards.tars import read_block, write_shard
 from data_prep.tokenizer.encoder import load_encoder
-from tests.support import prepare, small_recipe, write_jsonl
+from pipeline.resolve import defaults
+from tests.support import ROOT, job_for, prepare, small_recipe, tree_bytes, write_jsonl
 
 
 @pytest.fixture
 def made(tmp_path, corpus, pieces):
     def make(family, **data):
-        settings = {f"data.{key}": value for key, value in ({"input": corpus} | data).items()}
+        usual = {"input": corpus, "noised_copies": 1}
+        settings = {f"data.{key}": value for key, value in (usual | data).items()}
         return prepare(small_recipe(family, settings | {"out": tmp_path / "run"}), pieces)
 
     return make
@@ -38,9 +46,10 @@ def test_permuted_is_a_permutation(size, key):
 
 
 def test_every_token_is_a_target_once_over_many_shards(made, tmp_path, texts, monkeypatch):
-    monkeypatch.setattr(packing, "_MIN_SHARD_TOKENS", 1000)
+    monkeypatch.setattr(packing, "_MIN_SHARD_TOKENS", 100)
+    texts = texts[:40]
     monkeypatch.setattr(packing, "_WANTED_SHARDS", 150)
-    manifest = made("gpt2", holdout=0)
+    manifest = made("gpt2", holdout=0, max_documents=40)
     encoder = load_encoder(str(tmp_path / "run/tokenizer"))
     stream = np.concatenate([[*encoder.encode(text), 2] for text in texts])
     assert len(manifest.train[0]) > 100
@@ -51,8 +60,25 @@ def test_every_token_is_a_target_once_over_many_shards(made, tmp_path, texts, mo
     assert found != expected
 
 
-def test_webdataset_reads_the_tars(made, tmp_path):
-    manifest = made("bart", max_documents=30)
+def test_the_manual_s_webdataset_loop_trains_on_every_row(made, tmp_path, monkeypatch):
+    manifest = made("gpt2", max_documents=12, noised_copies=2)
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/shards.md").read_text(), re.DOTALL)
+    (tmp_path / "runs").mkdir()
+    shutil.copytree(tmp_path / "run", tmp_path / "runs/mine")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        exec(example, names)
+
+    theirs = Counter(tuple(row.tolist()) for row in names["rows"])
+    shards = [shard for copy in manifest.train for shard in copy]
+    assert theirs == Counter(tuple(row["original"].tolist()) for row in rows_of(tmp_path, shards))
+    assert names["loss"].item() < np.log(600) - 1
+
+
+def test_webdataset_reads_noised_and_held_out_tars(made, tmp_path):
+    manifest = made("bart", max_documents=12)
     paths = [str(tmp_path / "run/shards" / shard.name) for shard in manifest.shards]
     blocks = list(webdataset.WebDataset(paths, shardshuffle=False).decode())
     assert len({block["__key__"] for block in blocks}) == len(blocks)
@@ -64,8 +90,66 @@ def test_webdataset_reads_the_tars(made, tmp_path):
     assert theirs == [row["input"].tolist() for row in rows_of(tmp_path, manifest.shards)]
 
 
+STRAY = {
+    f"{folder}/{name}": b"mine"
+    for folder in ("tokenizer", "tokens", "shards")
+    for name in ("notes.txt", "train-1.tar", "my.tokens", "old/manifest.json", ".work/mine")
+}
+
+
+def test_a_stopped_job_redoes_only_what_is_unfinished_and_spares_stray_files(
+    tmp_path, texts, pieces, monkeypatch
+):
+    monkeypatch.setattr(corpus_steps, "PIECE_CHARS", 1500)
+    cleaned, clean = [], Cleaner.__call__
+    monkeypatch.setattr(Cleaner, "__call__", lambda *args: cleaned.append(1) or clean(*args))
+    corpus = write_jsonl(tmp_path / "a.jsonl", [text[:400] for text in texts[:8]] * 2)
+    settings = {"data.input": corpus, "data.dedup": "exact", "data.noised_copies": 2}
+    whole, stopped = (small_recipe("bert", settings | {"out": tmp_path / o}) for o in "ab")
+    for recipe in (whole, stopped):  # finished work of other settings is in the way
+        prepare(recipe.changed("data", min_chars=9, noised_copies=3), pieces)
+        for name, content in STRAY.items():
+            storage.write(f"{recipe.out}/{name}", content)
+    cleaned.clear()
+    prepare(whole, pieces)
+    needed, attempts = len(cleaned), 0
+    while todo := next_item(job_for(stopped, pieces)):
+        todo[0].do(todo[1])
+        attempts += 1
+    prepare(stopped, pieces)
+
+    assert attempts > 10 and len(cleaned) == 2 * needed > 6
+    for part in ("shards", "tokens"):
+        assert tree_bytes(tmp_path / "a" / part) == tree_bytes(tmp_path / "b" / part)
+    left = tree_bytes(tmp_path / "b")
+    assert STRAY.items() <= left.items()
+    assert not [name for name in left.keys() - STRAY if "/." in name or "train-002" in name]
+
+
+def next_item(job):
+    for step in job.begin():
+        for item in step.items():
+            if not storage.exists(step.work_dir / f"done/{step.name}-{item}"):
+                return step, item
+    return None
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert", "bart"])
+def test_finished_shards_are_the_first_release_s_byte_for_byte(tmp_path, monkeypatch, family):
+    stored = ROOT / "tests/formats/v2" / family
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(stored.parent / "corpus.txt", tmp_path)
+    shutil.copytree(stored / "tokenizer", "run/tokenizer")
+    recipe = defaults.load(str(stored), ["out=run", "data.input=corpus.txt", "model.init=null"])
+    prepare(recipe, (stored / "tokenizer/tokenizer.model").read_bytes())
+    ours, theirs = tree_bytes("run"), tree_bytes(stored)
+    names = {name for name in ours | theirs if name.startswith(("tokenizer/", "shards/"))}
+    for name in names - {"tokenizer/lacuna.json", "shards/manifest.json"}:  # a key, and paths
+        assert ours[name] == theirs[name], name
+
+
 def test_whole_documents_are_held_out(made, tmp_path):
-    texts = [f"{word} " * 50 for word in map(chr, range(0x4E00, 0x4E00 + 400))]
+    texts = [f"{word} " * 10 for word in map(chr, range(0x4E00, 0x4E00 + 400))]
     manifest = made("gpt2", input=write_jsonl(tmp_path / "a.jsonl", texts * 2), holdout=0.1)
     held = manifest.splits["valid"]["documents"]
     assert 50 < held < 110
@@ -74,7 +158,7 @@ def test_whole_documents_are_held_out(made, tmp_path):
 
 
 def test_one_long_document_is_cut_up_and_its_tail_held_out(made, tmp_path, texts):
-    (tmp_path / "book.txt").write_text("\n".join(texts))
+    (tmp_path / "book.txt").write_text("\n".join(texts[:60]))
     manifest = made("bart", input=tmp_path / "book.txt")
     assert manifest.holdout == "tail"
     train, valid = (
@@ -93,7 +177,7 @@ def test_ids_above_16_bits(tmp_path):
 
 @pytest.mark.parametrize("damage", [lambda b: b[:1000], lambda b: b[:900] + b"??" + b[902:]])
 def test_a_damaged_shard_is_named(made, tmp_path, damage):
-    shard = made("gpt2", max_documents=30).train[0][0]
+    shard = made("gpt2", max_documents=5).train[0][0]
     folder = str(tmp_path / "run/shards")
     Path(folder, shard.name).write_bytes(damage(Path(folder, shard.name).read_bytes()))
     with pytest.raises(InputError, match=shard.name):

@@ -36,7 +36,7 @@ def saved(draft, where, objective=None):
 @pytest.fixture(scope="module", params=["unigram", "bpe", "byte_bpe"])
 def both(request, corpus, tmp_path_factory):
     data = DataSettings(input=str(corpus))
-    settings = TokenizerSettings(vocab_size=1500, algorithm=request.param)
+    settings = TokenizerSettings(vocab_size=1000, sample_chars=60_000, algorithm=request.param)
     draft, again = (train_draft(find_sources(data, "out", print), data, settings) for _ in range(2))
     assert draft.pipeline.to_str() == again.pipeline.to_str()
     where = tmp_path_factory.mktemp("tokenizer")
@@ -70,11 +70,13 @@ def test_special_tokens_are_plain_text_in_the_corpus_but_not_in_a_prompt(both):
     assert exported("the <mask> is")["input_ids"] == expected
 
 
-def test_the_same_model_on_one_core(corpus, pieces):
+def test_the_same_model_on_one_core(corpus):
+    settings = {"vocab_size": 600, "sample_chars": 60_000}
+    pieces = trained(corpus, **settings)
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])
     try:
-        assert trained(corpus, vocab_size=600) == pieces
+        assert trained(corpus, **settings) == pieces
     finally:
         os.sched_setaffinity(0, cores)
 
@@ -101,7 +103,7 @@ def test_a_vocabulary_too_large_names_one_that_works(tmp_path, texts):
 def test_a_foreign_sentencepiece_model_gains_what_it_lacks(tmp_path, texts):
     written = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(texts), model_writer=written, vocab_size=500, minloglevel=2
+        sentence_iterator=iter(texts[:60]), model_writer=written, vocab_size=500, minloglevel=2
     )
     (tmp_path / "their.model").write_bytes(written.getvalue())
     encoder, exported = saved(folder.from_path(str(tmp_path / "their.model")), tmp_path / "ours")
