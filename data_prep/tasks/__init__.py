@@ -1,1 +1,1 @@
-"""Task files to rows: reading, labels, and fitting the texts into sequences."""
+"""Task files to rows of token ids. Each task has a file of its own, and a line in `registry`."""

@@ -36,6 +36,10 @@ class Task(ABC):
     """Whether the model answers with a text of its own."""
     translates: ClassVar[bool] = False
     """Whether the source is in another language, which may get a tag or an encoder of its own."""
+    points_at_text: ClassVar[bool] = False
+    """Whether a row's target is the first and last position of a span in it."""
+    reads_lists: ClassVar[bool] = False
+    """Whether one example's text and label are lists of the same length."""
     has_classes: ClassVar[bool] = False
     """Whether its labels come from one list of names."""
     needs_names: ClassVar[bool] = False

@@ -176,7 +176,7 @@ def _options_in_columns(values: Values, fields: Fields) -> tuple[list[str], list
     options = [get(values, column) for column in columns]
     if not any(options):
         options = fields.values(values, "options_field")  # which names a missing column
-    while options and (options[-1] in ("", None) or options[-1] != options[-1]):
+    while options and (options[-1] in ("", None) or options[-1] != options[-1]):  # or NaN
         options.pop()
     keys = [_OPTION_COLUMN.sub(r"\1\2", column) for column in columns[: len(options)]]
     are_numbers = any(map(str.isdecimal, columns))  # of a table without a header

@@ -1,4 +1,4 @@
-"""What a model knows of its task."""
+"""The head of a fine-tuned model: its task, its labels and its output layer."""
 
 import re
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ class Head:
     task: str
     labels: tuple[str, ...] = ()
     kind: str = "single"
-    """Whether one of the labels holds, `multi`ple ones, or each is a number for `regression`."""
+    """`single` for one label at a time, `multi` for several, `regression` for a number each."""
     unanswerable: bool = False
     """Whether it has learnt that a question may have no answer."""
     pooler: str | None = None
@@ -27,5 +27,5 @@ class Head:
 
     @property
     def outputs(self) -> int:
-        """None are needed where the model writes text."""
+        """The width of the output layer; 0 where the model writes text."""
         return {"qa": 2, "choice": 1}.get(self.task, len(self.labels))

@@ -19,6 +19,7 @@ class QuestionAnswering(Task):
     batch_size = 16
     texts = PASSAGES
     labels = ("answers", "answer")
+    points_at_text = True
 
     def choose_fields(self, fields: Fields) -> None:
         fields.choose("text_field", self.given_text, self.texts)

@@ -44,9 +44,13 @@ class Dataset:
         return [record for record in self.records if isinstance(record, LeftOut)]
 
     def first(self, count: int | None) -> list[Example | LeftOut]:
-        """The records that come before the example after so many."""
+        """The records up to and with the first `count` examples, or all of them."""
         indexes = [n for n, record in enumerate(self.records) if isinstance(record, Example)]
-        return self.records[: indexes[count]] if count and count < len(indexes) else self.records
+        return (
+            self.records[: indexes[count - 1] + 1]
+            if count and count < len(indexes)
+            else self.records
+        )
 
     def head(self) -> Head:
         """What a new model needs to learn these examples."""
@@ -109,7 +113,7 @@ def _read_file(dataset: Dataset, url: str, labelled: bool) -> list[Example | Lef
         if task.data.label_field and not any(map(fields.exists, task.data.label_field)):
             task.notes.append(f"Warning: {url} has no field {listing(task.data.label_field)}.")
         del fields.chosen["label_field"]
-    if len(records) == 1 and not task.needs_names:
+    if len(records) == 1 and not task.reads_lists:
         _check_not_by_column(url, records[0], fields)
     for key, names in fields.chosen.items():
         dataset.fields[key] = list(dict.fromkeys([*dataset.fields.get(key, ()), *names]))

@@ -74,7 +74,8 @@ class Encoder:
     def parts(self, examples: Sequence[Example], labels: Labels | None) -> Iterator[Part]:
         """With `labels`, each row has its `target`. Without, the examples' labels play no part."""
         self.cut.clear()
-        self.tokens = self.unknown = 0
+        self.tokens = 0
+        self.unknown = 0
         for first in range(0, len(examples), _BATCH):
             batch = examples[first : first + _BATCH]
             texts = self.encode([example.text for example in batch], self.input_layout)

@@ -28,7 +28,7 @@ class TaskSettings(Settings):
     kind: Literal["auto", "single", "multi", "regression"] = "auto"
     """`classify`: `auto` takes lists for several labels at once, and fractions for a number."""
     labels: list[str] = Field([])
-    """All labels, in the export's order; those of `data.train`, sorted, when empty."""
+    """All labels in order, which also names a file's numbers from 0; else the file's own."""
     answers: Literal["auto", "key", "letter", "from_0", "from_1", "text"] = "auto"
     """`choice`: how the file names the right option; `auto` takes the way that fits all of it."""
     references: bool | None = None
@@ -42,7 +42,7 @@ class TaskSettings(Settings):
     target_len: int = Field(128, ge=3)
     """The most tokens of a summary or translation; for GPT, at most half of `data.seq_len`."""
     beams: int | None = Field(None, ge=1)
-    """The width of the search; when null, 4 for BART and MASS, and 1 for GPT."""
+    """The beams of the search; when null, 4 for BART and MASS, and 1 for GPT."""
     no_repeat: int | None = Field(None, ge=0)
     """Write no run of so many tokens twice; when null, 3 for BART's and MASS's summaries."""
     source_layers: int | None = Field(None, ge=0)
@@ -50,14 +50,15 @@ class TaskSettings(Settings):
     source_vocab_size: int = Field(8000, ge=300)
     """The most pieces of that encoder's own vocabulary."""
     frozen_share: float = Field(0.5, ge=0, le=1)
-    """The share of the steps in which only it, the positions and the first QKV projection learn."""
+    """The share of the steps that train only that encoder, the positions and the first QKV."""
     languages: list[Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]] = Field([])
     """`translate`: the source's code and the target's, which name fields, and MASS's tags."""
 
     _lists = field_validator("labels", "languages", mode="before")(listed)
 
     def longest_target(self, seq_len: int, one_stack: bool) -> int:
-        return min(self.target_len, seq_len // (1 + one_stack))
+        """With `one_stack`, the source and the target share a sequence."""
+        return min(self.target_len, seq_len // 2 if one_stack else seq_len)
 
     @field_validator("labels")
     @classmethod

@@ -87,5 +87,5 @@ def _divided(
 ) -> tuple[list[Example], list[Example]]:
     """So many of the examples at random, and the rest, both in their order."""
     order = seeds.generator(*key).permutation(len(examples))
-    first, rest = ([examples[i] for i in sorted(part)] for part in (order[:count], order[count:]))
-    return first, rest
+    chosen = [examples[index] for index in sorted(order[:count])]
+    return chosen, [examples[index] for index in sorted(order[count:])]

@@ -87,6 +87,7 @@ class TaskData:
 
 
 def _shards(folder: str, split: str, rows: list[Row], seed: int) -> list[Shard]:
+    """Write a split's rows in a random order."""
     rows = [rows[index] for index in seeds.generator(seed, "task", split).permutation(len(rows))]
     shards = []
     for number, start in enumerate(range(0, len(rows), _SHARD_ROWS)):

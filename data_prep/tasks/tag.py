@@ -30,6 +30,7 @@ class Tag(Task):
     batch_size = 32
     texts = (*_WORDS, *_SENTENCES)
     labels = ("ner_tags", "tags", "labels", "label", "ner_tag", "tag", "ner")
+    reads_lists = True
     has_classes = True
     needs_names = True
 

@@ -1,9 +1,9 @@
-"""A look at a run's examples."""
+"""The first examples that a run trains on, as ids and as text with the noise marked."""
 
 from collections.abc import Collection
 from difflib import SequenceMatcher
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.console import Console
@@ -15,6 +15,7 @@ from data_prep.io import storage
 from data_prep.objectives.base import IGNORED
 from data_prep.shards.manifest import Manifest
 from data_prep.tasks.head import Head
+from data_prep.tasks.registry import TASKS
 from data_prep.tokenizer.folder import SOURCE, load_pipeline
 from pipeline.report import corpus_stats
 from pipeline.run.folder import RunFolder
@@ -28,10 +29,11 @@ _STYLES = {"lost": "bold green", "new": "bold red", "special": "blue", "": ""}
 
 
 def examples(run: RunFolder, count: int) -> list[Example]:
-    """The first that training sees."""
+    """The first examples that training sees, each as its `original`, `input` and `target` ids."""
     recipe = run.recipe()
-    manifest, noise = Manifest.load(run.shards), None if recipe.task.name else recipe.objective
-    rows, found = Rows(run.shards, manifest, noise, recipe.seed), []
+    noise = None if recipe.task.name else recipe.objective
+    rows = Rows(run.shards, Manifest.load(run.shards), noise, recipe.seed)
+    found = []
     for row in map(rows.train, range(min(count, rows.per_pass))):
         given, target = noise.input_and_target(row) if noise else (row["original"], row["target"])
         arrays = {"original": row["original"], "input": given, "target": target}
@@ -41,52 +43,69 @@ def examples(run: RunFolder, count: int) -> list[Example]:
 
 def marked(run: RunFolder, found: list[Example]) -> list[dict[str, Spans]]:
     """Each example's sequences as text, with what the noise took away and put in."""
-    manifest, tokenizer = Manifest.load(run.shards), load_pipeline(run.tokenizer)
-    special, source = set(manifest.vocabulary.special), storage.join(run.tokenizer, SOURCE)
-    reader = Tokenizer.from_buffer(storage.read(source)) if storage.exists(source) else tokenizer
+    special = set(Manifest.load(run.shards).vocabulary.special)
+    decoder = _Decoder(load_pipeline(run.tokenizer), special)
+    arch = run.recipe().imported
+    if not (arch and arch.head):
+        return [_noised(example, decoder) for example in found]
+    source_decoder = decoder
+    source = storage.join(run.tokenizer, SOURCE)
+    if storage.exists(source):
+        source_decoder = _Decoder(Tokenizer.from_buffer(storage.read(source)), special)
+    return [_of_task(example, arch.head, source_decoder, decoder) for example in found]
 
-    def spans(
-        ids: list[int], places: Collection[int], kind: str, by: Tokenizer = tokenizer
-    ) -> Spans:
+
+class _Decoder(NamedTuple):
+    tokenizer: Tokenizer
+    special: set[int]
+
+    def spans(self, ids: list[int], positions: Collection[int] = (), kind: str = "") -> Spans:
+        """The ids as text, in which the tokens at these positions are of this kind."""
         stream = DecodeStream(skip_special_tokens=False)
-        texts = (_visible(stream.step(by, token) or "") for token in ids)
-        kinds = (kind if n in places else "special" * (t in special) for n, t in enumerate(ids))
-        runs = groupby(zip(texts, kinds, strict=True), lambda pair: pair[1])
-        return [("".join(text for text, _ in run), kind) for kind, run in runs]
-
-    shown, head = [], recipe.imported.head if (recipe := run.recipe()).imported else None
-    for example in found:
-        original, given, target = example["original"], example["input"], example["target"]
-        if head and not head.outputs:
-            shown.append({"input": spans(given, (), "", reader), "target": spans(target, (), "")})
-            continue
-        if head:
-            answer = range(target[0], target[-1] + 1) if head.task == "qa" else ()
-            named = [(_visible(_named(head, target)), "")]
-            shown.append({"input": spans(given, answer, "lost"), "target": named})
-            continue
-        lost, new = ({p for p, t in enumerate(target) if t != IGNORED},) * 2
-        if IGNORED not in target:
-            lost, new = _differences(original, given)
-        lines = {"original": spans(original, lost, "lost")}
-        if given != original[: len(given)]:
-            lines["input"] = spans(given, new, "new")
-        if target != original:
-            lines["target"] = spans([token for token in target if token != IGNORED], (), "")
-        shown.append(lines)
-    return shown
+        pieces = []
+        for position, token in enumerate(ids):
+            usual = "special" if token in self.special else ""
+            text = _visible(stream.step(self.tokenizer, token) or "")
+            pieces.append((text, kind if position in positions else usual))
+        runs = groupby(pieces, lambda piece: piece[1])
+        return [("".join(text for text, _ in run), own) for own, run in runs]
 
 
-def _named(head: Head, target: list[int]) -> str:
+def _noised(example: Example, decoder: _Decoder) -> dict[str, Spans]:
+    original, given, target = example["original"], example["input"], example["target"]
+    if IGNORED in target:
+        lost = new = {position for position, token in enumerate(target) if token != IGNORED}
+    else:
+        lost, new = _differences(original, given)
+    lines = {"original": decoder.spans(original, lost, "lost")}
+    if given != original[: len(given)]:
+        lines["input"] = decoder.spans(given, new, "new")
+    if target != original:
+        lines["target"] = decoder.spans([token for token in target if token != IGNORED])
+    return lines
+
+
+def _of_task(example: Example, head: Head, source: _Decoder, decoder: _Decoder) -> dict[str, Spans]:
+    task = TASKS[head.task]
+    target = example["target"]
+    answer = range(target[0], target[-1] + 1) if task.points_at_text else ()
+    return {
+        "input": source.spans(example["input"], answer, "lost"),
+        "target": decoder.spans(target) if task.writes else [(_visible(_label(head, target)), "")],
+    }
+
+
+def _label(head: Head, target: list[int]) -> str:
+    """A row's target in words. Shards hold a float as its bits."""
     if head.kind != "single":
         values = np.array(target, np.uint32).view(np.float32)
-        return ", ".join(
-            f"{name} {value:g}" for name, value in zip(head.labels, values, strict=True)
-        )
+        pairs = zip(head.labels, values, strict=True)
+        return ", ".join(f"{name} {value:g}" for name, value in pairs)
     return " ".join(head.labels[index] if head.labels else str(index) for index in target)
 
 
 def show(run: RunFolder, found: list[Example], console: Console) -> None:
+    """Print the examples, and then the corpus's counts."""
     manifest = Manifest.load(run.shards)
     for number, lines in enumerate(marked(run, found), 1):
         console.rule(f"Example {number}")
@@ -107,7 +126,7 @@ def show(run: RunFolder, found: list[Example], console: Console) -> None:
 
 
 def _differences(original: list[int], given: list[int]) -> tuple[set[int], set[int]]:
-    """The places of each that the other lacks."""
+    """The positions of each sequence's tokens that the other lacks."""
     lost, new = set(range(len(original))), set(range(len(given)))
     for there, here, size in SequenceMatcher(None, original, given, False).get_matching_blocks():
         lost -= set(range(there, there + size))
@@ -120,5 +139,5 @@ def _counts(counts: dict[str, Any]) -> str:
 
 
 def _visible(text: str) -> str:
-    """The corpus's control characters must not reach the terminal."""
+    """Escape control characters, which must not reach the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,4 +1,4 @@
-"""The keys that a student's or a task's recipe leaves to the model that it starts from."""
+"""Fills in the defaults that a student's or a task's recipe takes from its starting model."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -15,19 +15,20 @@ from training.export.importing import read_architecture, read_model
 from training.families import FAMILIES
 
 Describe = Callable[[str, str], Described]
-"""Takes a MODEL, and the folder of the run that will hold its copy."""
+"""Gives a MODEL's family and shape. Its second argument is the model's role: init or teacher."""
 
 
 def describer(run: RunFolder, with_head: bool) -> Describe:
+    """Describe models from the run's own copies once it depends on those."""
+
     @cache
-    def describe(source: str, part: str) -> Described:
-        # Once it has learnt, the run's own copy holds; another model is then refused by its key.
-        own = imported.describe(
-            run.teacher if part == "teacher" else run.init, None if run.has_trained else source
-        )
+    def describe(source: str, role: str) -> Described:
+        # Once the run has trained, its copy holds; another model is then refused by its key.
+        folder = run.teacher if role == "teacher" else run.init
+        own = imported.describe(folder, None if run.has_trained else source)
         if own and (run.has_trained or run.has_shards):
             return own
-        read = read_model if with_head or part == "teacher" else read_architecture
+        read = read_model if with_head or role == "teacher" else read_architecture
         return Described(*read(source))
 
     return describe
@@ -38,17 +39,21 @@ def load(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def student_tree(recipe: str, overrides: Sequence[str]) -> Tree:
-    if not with_sections(tree := read_tree(recipe, overrides)).get("teacher"):
+    """The keys of `lacuna distill`."""
+    tree = read_tree(recipe, overrides)
+    if not with_sections(tree).get("teacher"):
         raise InputError(NO_TEACHER)
     return tree
 
 
 def task_tree(task: str, overrides: Sequence[str]) -> Tree:
+    """The keys of `lacuna finetune`."""
     check_task(task)
     return overridden({"out": f"runs/{task}"}, [*overrides, f"task.name={task}"])
 
 
 def is_derived(tree: Tree) -> bool:
+    """Whether the recipe is a student's or a task's."""
     tree = with_sections(tree)
     return bool(tree.get("teacher") or tree["task"].get("name") or tree["data"].get("train"))
 
@@ -60,48 +65,50 @@ def check_task(name: object, known: Sequence[str] = tuple(TASKS)) -> None:
 
 
 def derive(tree: Tree, describe: Describe | None = None) -> Recipe:
+    """Validate a recipe, with the defaults that follow from `model.init` or the teacher."""
     if not is_derived(tree):
         return from_tree(tree)
     tree = with_sections(tree)
-    model, task, teacher = tree["model"], tree["task"], tree.get("teacher")
-    places = {"teacher": teacher, "model.init": model.get("init"), "out": tree["out"]}
-    for key, value in places.items():
+    model, task = tree["model"], tree["task"]
+    init, teacher = model.get("init"), tree.get("teacher")
+    for key, value in {"teacher": teacher, "model.init": init, "out": tree["out"]}.items():
         if not isinstance(value, str | None) or value == "":
             raise InputError(f"{key} must be one path or name")
     describe = describe or describer(RunFolder.at(tree["out"] or "."), with_head=True)
     if task.get("name"):
         check_task(task["name"])
-        if not (model.get("init") or teacher):
+        if not (init or teacher):
             raise InputError("model.init is not set. Name the model that is to be fine-tuned.")
     elif tree["data"].get("train"):
-        if not (head := teacher and describe(teacher, "teacher").arch.head):
+        head = describe(teacher, "teacher").arch.head if teacher else None
+        if not head:
             raise InputError("data.train needs a task. Use `lacuna finetune`, or set task.name.")
         task["name"] = head.task
 
-    if init := model.get("init"):
+    if init:
         family, arch = describe(init, "init")
         model.setdefault("family", family)
         hidden = arch.hidden
     else:
         family, arch = describe(str(teacher), "teacher")
-        hidden = _student(model, family, arch)
-    if name := task.get("name"):
-        defaults = _task_defaults(name, hidden, arch)
+        hidden = _fill_in_student(model, family, arch)
+    if task.get("name"):
+        defaults = _task_defaults(task["name"], hidden, arch)
         if "steps" not in tree["train"]:
             task.setdefault("epochs", 3)
     else:
         defaults = {
             "data": {"seq_len": min(128, arch.positions)},
             "train": {"lr": _rounded(0.128 / max(hidden, 128))},
+            "objective": {"online": bool(arch.encoder_layers)},  # GPT has no noise
         }
-        defaults["objective"] = {"online": bool(arch.encoder_layers)}  # GPT has no noise
     for section, keys in defaults.items():
         tree[section] = keys | tree[section]
     return from_tree(tree)
 
 
-def _student(model: Tree, family: str, teacher: Architecture) -> int:
-    """Fill in the student's shape, and give its width."""
+def _fill_in_student(model: Tree, family: str, teacher: Architecture) -> int:
+    """Fill in the student's family and shape, and return its hidden size."""
     if FAMILIES[family].shares_layers:
         raise InputError("the teacher is an ALBERT, whose layers are shared: half is no smaller")
     own = FAMILIES[family].student or family
@@ -124,8 +131,9 @@ def _student(model: Tree, family: str, teacher: Architecture) -> int:
         number("decoder_layers", min(half, number("layers", teacher.encoder_layers)))
     else:
         number("layers", half)
-    hidden, width = number("hidden", teacher.hidden), teacher.hidden // teacher.heads
-    model.setdefault("heads", teacher.heads if hidden % width else hidden // width)
+    hidden = number("hidden", teacher.hidden)
+    head_size = teacher.hidden // teacher.heads
+    model.setdefault("heads", teacher.heads if hidden % head_size else hidden // head_size)
     model.setdefault("ffn", teacher.ffn * hidden // teacher.hidden)
     model.setdefault("max_positions", teacher.positions)
     if teacher.window:

@@ -78,6 +78,7 @@ def differs_from_shards(recipe: Recipe, run: RunFolder) -> bool:
 
 
 def _source_layers(recipe: Recipe) -> int:
+    """The layers of the source encoder that the model has, or is to get."""
     assert recipe.imported
     if not TASKS[str(recipe.task.name)].translates or recipe.teacher or recipe.imported.head:
         return recipe.imported.source_layers
@@ -120,6 +121,7 @@ def _encode(recipe: Recipe, splits: Splits) -> TaskData:
 
 
 def describe(manifest: Manifest, seq_len: int) -> str:
+    """One sentence with the counts of a task's shards."""
     train, valid = manifest.splits["train"], manifest.splits["valid"]
     return (
         f"{train['documents']:,} examples to train on ({train['rows']:,} sequences) and "

@@ -19,7 +19,7 @@ _DETAILS = ({"probabilities"}, {"words"}, {"index", "option"}, {"start"})
 
 
 def _is_from_an_earlier_release(url: str) -> bool:
-    """Those left no receipt, so the file must be exactly as they would have written it."""
+    """Earlier releases left no receipt, so the file must be exactly as they wrote it."""
     if not ownership.is_json_lines_with(url, "prediction"):
         return False
     content = storage.read(url)

@@ -60,7 +60,8 @@ def score(
 
     predictor = Predictor.load(name, task, seq_len)
     labels = (head or predictor.head).labels
-    predictor.head = head = replace(predictor.head, task=str(task.name), labels=labels)
+    head = replace(predictor.head, task=str(task.name), labels=labels)
+    predictor.head = head
     examples = [record for record in records if isinstance(record, Example)]
     labelled = [example for example in examples if example.label is not None]
     lacks_names = _describe_labels(name, head, task, labelled, reporter)
@@ -106,6 +107,7 @@ def _describe_labels(
 
 
 def describe(scores: dict[str, Any], between: str) -> str:
+    """The scores as text, with `between` between them."""
     shown = {
         name: "none" if value is None else f"{round(value, 4):,}" for name, value in scores.items()
     }

@@ -35,4 +35,5 @@ def encoder_for(
 
 
 def source_tokenizer(name: str) -> Tokenizer:
+    """The tokenizer of a model's source encoder."""
     return Tokenizer.from_file(read_file(name, tokenizers.SOURCE))
