@@ -61,7 +61,7 @@ class Classify(Task):
     def example(self, place: str, values: Values, fields: Fields) -> Example | None:
         text = fields.text(values, "text_field")
         second = fields.text(values, "pair_field") if "pair_field" in fields.chosen else None
-        return Example(place, text, second) if text and second != "" else None
+        return Example(place, text, second) if text else None
 
     def raw_label(self, example: Example, values: Values, fields: Fields) -> Any:
         cells = fields.values(values, "label_field")

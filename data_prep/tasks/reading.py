@@ -78,7 +78,7 @@ def read_dataset(
     if head and head.labels:
         settings = settings.model_copy(update={"kind": head.kind})
     task = TASKS[str(settings.name)](data, settings)
-    dataset = Dataset(key, task, names=list(settings.labels) if task.has_classes else [])
+    dataset = Dataset(key, task, names=list(settings.labels) if _has_names(task) else [])
     dataset.files = [source.url for source in expand(pattern, key, None, os.devnull, note)]
     for url in dataset.files:
         try:
@@ -95,6 +95,10 @@ def read_dataset(
     if labelled and not dataset.labelled:
         raise InputError(f"{key}: no example of {pattern} has a gold label")
     return dataset
+
+
+def _has_names(task: Task) -> bool:
+    return task.has_classes and task.settings.kind != "regression"
 
 
 def _read_file(dataset: Dataset, url: str, labelled: bool) -> list[Example | LeftOut]:
@@ -119,7 +123,7 @@ def _read_file(dataset: Dataset, url: str, labelled: bool) -> list[Example | Lef
         dataset.fields[key] = list(dict.fromkeys([*dataset.fields.get(key, ()), *names]))
     found = [_example(task, e, fields) if isinstance(e, Entry) else e for e in entries]
     label_fields = fields.chosen.get("label_field", [])
-    if task.has_classes and len(label_fields) == 1:
+    if _has_names(task) and len(label_fields) == 1:
         examples = [each for each in found if isinstance(each, Example)]
         _name_numbers(dataset, examples, file.label_names(label_fields[0]))
     return found

@@ -38,6 +38,9 @@ def describe_files(dataset: Dataset) -> str:
         if records:
             first = ": ".join(filter(None, [records[0].place, records[0].problem]))
             lines.append(f"Left out {len(records):,} {words}. The first: {first}")
+    halves = sum(example.second == "" for example in dataset.examples)
+    if halves:
+        lines.append(f"Kept {halves:,} whose data.pair_field is empty.")
     without = [example for example in dataset.examples if example.label is None]
     if "label_field" not in dataset.fields:
         lines.append("No labels were found. If it has any, set data.label_field.")

@@ -268,6 +268,7 @@ def test_label_names_in_parquet_metadata(inspect, tmp_path):
     classes = inspect("classify", "a.parquet", None)
     assert (classes["labels"], column(classes)) == (names["names"], ["B-PER"])
     assert column(inspect("classify", "a.parquet", None, labels="x,y,z")) == ["y"]
+    assert column(inspect("classify", "a.parquet", None, kind="regression")) == [1, -1]
 
 
 @pytest.mark.parametrize(
@@ -361,6 +362,12 @@ def test_records_without_an_example_are_counted(inspect):
     found = inspect("classify", "a.jsonl", records, on_error="skip")
     assert column(found, "text") == ["a", "b"]
     assert found["left_out"] == {"empty": 3, "total": 0, "bad": 1, "no_gold_label": 0}
+
+
+def test_a_pair_with_one_text_is_kept_and_counted(dataset):
+    found = dataset("classify", "a.csv", "premise,hypothesis,label\na,b,1\nc,NaN,0\n,,1\n")
+    assert [(e.text, e.second) for e in found.examples] == [("a", "b"), ("c", "")]
+    assert "Kept 1 " in summary.describe_files(found)
 
 
 def test_a_data_sets_folder(read, tmp_path):
