@@ -18,6 +18,7 @@ from data_prep.settings import DataSettings, Settings, TokenizerSettings
 from data_prep.tasks.settings import TaskSettings
 from pipeline.recipe.files import VERSION, Tree, nearest, overridden
 from training.architecture import Architecture
+from training.eval.benchmarks import BENCHMARKS
 from training.families import FAMILIES
 from training.families.base import Family
 from training.settings import DistillSettings, ModelSettings, ResumeSettings, TrainSettings
@@ -83,7 +84,7 @@ def scoring_settings(
     task: str, file: str, overrides: Sequence[str]
 ) -> tuple[DataSettings, TaskSettings]:
     """The data and task settings of a command that reads one file without a recipe."""
-    own = {} if task == "lm" else {"name": task}
+    own = {} if task in BENCHMARKS else {"name": task}
     tree = overridden({"data": {"input": file}, "task": own}, overrides)
     if list(tree) != ["data", "task"] or not all(isinstance(each, dict) for each in tree.values()):
         raise InputError("only keys of data and task can be set here, as in data.text_field=body")

@@ -35,6 +35,7 @@ def _load(run: RunPaths) -> dict[str, Any]:
         return {"first_steps": None, "changes": [], "history": []}
     stored = storage.read_json(run.resume_overrides)
     storage.check_version(run.resume_overrides, stored, VERSION)
+    FILE.check(run.resume_overrides)
     return stored
 
 

@@ -95,7 +95,7 @@ def _plan(tree: Tree, run: RunFolder, planned: dict[str, Described], display: Di
         recipe = task.fit(recipe, run, display)[0]
     arch = Training.of(compatibility.reconcile(recipe, run)).architecture()
     if recipe.task.name and not run.has_shards:
-        arch = recipe.family.exporter(arch).with_head(arch, task.read(recipe, display)[0])
+        arch = recipe.family.exporter(arch).with_head(arch, task.read(recipe, display).head)
     return Described(recipe.model.family, arch)
 
 

@@ -59,6 +59,8 @@ def plant(names, rng):
 @pytest.mark.parametrize("seed", range(12))
 def test_any_commands_leave_the_user_s_files_as_they_are(seed, project, commands):
     rng, names, theirs, succeeded = random.Random(seed), names_that_lacuna_uses(), {}, 0
+    if seed % 3:  # the user's files then arrive in a run that exists
+        commands(*rng.choice([pretrain("train.stop_at=2"), pretrain(), finetune()]))
     for _ in range(10):
         theirs |= plant(names, rng)
         before, command = tree_bytes(project), rng.choice(COMMANDS)
