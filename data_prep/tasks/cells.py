@@ -12,6 +12,7 @@ from typing import Any
 
 from data_prep.filters import empty
 
+_PRINTED = re.compile(r"\[.*\]|\{.*\}|array\(\[.*\)", re.DOTALL)
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|,\s*dtype=[^)]*|[-+\w.]+\(?|\S""")
 
 
@@ -56,7 +57,7 @@ def as_list(value: Any) -> list[Any]:
 
 def parsed(value: Any) -> Any:
     """The list or object in a cell, as JSON, Python or NumPy prints it; else the value itself."""
-    if isinstance(value, str) and re.fullmatch(r"\[.*\]|\{.*\}", value.strip(), re.DOTALL):
+    if isinstance(value, str) and _PRINTED.fullmatch(value.strip()):
         for parse in (json.loads, _literal):
             try:
                 return parse(value.strip())

@@ -118,4 +118,5 @@ class Fields:
     def text(self, values: Values, key: str) -> str:
         """Empty where the value is missing, or no field was chosen."""
         value = next(iter(self.values(values, key)), None)
-        return "" if is_blank(value) else as_text(value, self.chosen[key][0])
+        text = "" if is_blank(value) else as_text(value, self.chosen[key][0])
+        return text if text.strip() else ""

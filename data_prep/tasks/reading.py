@@ -117,8 +117,13 @@ def _read_file(dataset: Dataset, url: str, labelled: bool) -> list[Example | Lef
         if task.data.label_field and not any(map(fields.exists, task.data.label_field)):
             task.notes.append(f"Warning: {url} has no field {listing(task.data.label_field)}.")
         del fields.chosen["label_field"]
-    if len(records) == 1 and not task.reads_lists:
-        _check_not_by_column(url, records[0], fields)
+    # Several records that each have lists may also be sentences with their translations.
+    may_be_columns = len(records) == 1 or (task.has_classes and "label_field" in fields.chosen)
+    if may_be_columns and not task.reads_lists and all(_is_table(r, fields) for r in records):
+        raise InputError(
+            f"{url} holds its examples column by column. Write one JSON object for each, as "
+            "pandas does with to_json(orient='records', lines=True)."
+        )
     for key, names in fields.chosen.items():
         dataset.fields[key] = list(dict.fromkeys([*dataset.fields.get(key, ()), *names]))
     found = [_example(task, e, fields) if isinstance(e, Entry) else e for e in entries]
@@ -142,15 +147,11 @@ def _example(task: Task, entry: Entry, fields: Fields) -> Example | LeftOut:
     return example
 
 
-def _check_not_by_column(url: str, values: Values, fields: Fields) -> None:
-    """A file's only record may be a whole table, with a list or an object for each column."""
+def _is_table(values: Values, fields: Fields) -> bool:
+    """Whether each of a record's fields is a list or an object, and all are equally long."""
     columns = [get(values, name) for names in fields.chosen.values() for name in names]
     sizes = {len(column) if isinstance(column, list | dict) else 0 for column in columns}
-    if len(sizes) == 1 and min(sizes) > 1:
-        raise InputError(
-            f"{url} holds its examples column by column. Write one JSON object for each, as "
-            "pandas does with to_json(orient='records', lines=True)."
-        )
+    return len(sizes) == 1 and min(sizes) > 1
 
 
 def _name_numbers(dataset: Dataset, examples: Sequence[Example], names: list[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from data_prep.readers import formats
-from data_prep.readers.base import NoTextError
+from data_prep.readers.base import NoTextError, Record
 from data_prep.tasks import conll
 from data_prep.tasks.base import LabelReader, Task
 from data_prep.tasks.cells import as_list, as_name, as_text, is_blank, parsed
@@ -22,6 +22,7 @@ _WORDS = ("tokens", "words", "token", "word")
 _SENTENCES = ("text", "sentence")
 _SENTENCE_ID = re.compile(r"(?i)sent(ence)?[ _-]?(id|idx|no|#)?")
 _INDEX = re.compile(r"(?i)((word|token)[ _-]?)?(id|idx|index)|")
+_WORDS_IN_BRACKETS = re.compile(r"\[ [^'\",]* \]")
 _SPAN_TAG = re.compile(r"O|[BIESLUM]-.+")
 
 
@@ -68,9 +69,7 @@ class Tag(Task):
     def _from_lines(self, file: TaskFile) -> Iterator[Entry | LeftOut]:
         """By default, the word is first or after an index, the tag last."""
         records = file.records
-        header = [name.lower() for name in records[0].text.split()] if records else []
-        if not (set(header) & set(self.texts) and set(header) & set(self.labels)):
-            header = []
+        header = self._header(records)
         universal = formats.extension(file.url) == ".conllu"
         lines, indexed = conll.lines_of(records[1:] if header else records, universal)
         if not lines:
@@ -86,6 +85,15 @@ class Tag(Task):
             columns[next(iter(self.data.label_field), "tags")] = tag
             self.notes.append(f"The words are column {word + 1}, the tags {tag + 1 or width}.")
         return conll.sentences(file.url, lines, columns)
+
+    def _header(self, records: Sequence[Record]) -> list[str]:
+        """The first line's cells, if they are usual names or it alone has no entity tag."""
+        first = records[0].text.lower().split() if records else []
+        has_names = set(first) & set(self.texts) and set(first) & set(self.labels)
+        lasts = [record.text.split()[-1] for record in records if record.text.strip()]
+        untagged = [n for n, last in enumerate(lasts) if not _SPAN_TAG.fullmatch(last)]
+        is_odd = len(lasts) > 2 and untagged == [0] and len(first) == len(records[1].text.split())
+        return first if has_names or is_odd else []
 
     def _from_word_rows(self, file: TaskFile) -> Iterator[Entry | LeftOut] | None:
         """The sentences of a file that has a record for each word, if it is one."""
@@ -187,7 +195,11 @@ def _is_single(cell: Any) -> bool:
 def _items(cell: Any) -> list[Any]:
     """The words or tags of a list, or of a text that has spaces between them."""
     value = parsed(cell)
-    return value.split() if isinstance(value, str) else as_list(value)
+    if isinstance(cell, str) and (value == cell or _WORDS_IN_BRACKETS.fullmatch(cell)):
+        return cell.split()
+    if any(isinstance(item, list) for item in as_list(value)):
+        raise ValueError("it holds a list of lists. Write one record for each sentence.")
+    return as_list(value)
 
 
 def _column(given: Sequence[str], header: list[str], names: Sequence[str], usual: int) -> int:

@@ -91,6 +91,7 @@ def test_columns_by_key_by_number_and_in_parquet(read, tmp_path):
         ("a.csv", "tokens,tags\nAna #,B-PER O\n['ran'],['O']\n"),
         ("numpy.csv", "tokens,tags\n\"['Ana'\n '#']\",['B-PER' 'O']\n['ran'],['O']\n"),
         ("header.tsv", "tokens\ttags\nAna\tB-PER\n#\tO\n\nran\tO\n"),
+        ("odd-header.tsv", "NO\tFORM\tNE\n1\tAna\tB-PER\n2\t#\tO\n\n1\tran\tO\n"),
         ("header.txt", "Word POS Tag\nAna N B-PER\n# S O\n\nran V O\n"),
         ("header.csv", "tags,word\nB-PER,Ana\nO,#\n,\nO,ran\n"),
         ("ids.csv", "sentence_id,words,labels\n0,Ana,B-PER\n0,#,O\n1,ran,O\n"),
@@ -112,6 +113,11 @@ def test_words_under_a_header_may_be_quotes_or_hold_spaces(read, row):
     words = [("tokens", "tags"), ('"', "O"), ("New York", "B-LOC"), ('"', "O")]
     [found] = read("tag", "a.tsv", "\n".join(row.format(*pair) for pair in words))
     assert (found.words, found.label) == (['"', "New York", '"'], ["O", "B-LOC", "O"])
+
+
+def test_brackets_among_words_are_no_list(read):
+    [found] = read("tag", "a.csv", "text,tags\n[ 1 2 ],O O O O\n")
+    assert found.words == ["[", "1", "2", "]"]
 
 
 def test_questions(read):
@@ -177,6 +183,8 @@ def test_choices(read, name, content):
         ("classify", "a.jsonl", labelled([1, 0, 1], [0, 1], [0, 0, 1]), "line 2: .* list of 3"),
         ("classify", "a.jsonl", labelled([1, 0, 1], [0, "n/a", 1]), "line 2: .* list of 3"),
         ("tag", "a.jsonl", jsonl({"words": "a " * 20, "tags": "0 " * 19 + "?"}), "is no number"),
+        ("classify", "a.jsonl", '{"text": ["a", "b"], "label": [0, 1]}\n' * 2, "by column"),
+        ("tag", "a.json", '{"tokens": [["a"], ["b"]], "tags": [["O"], ["O"]]}', "list of lists"),
         ("classify", "a.jsonl", labelled(-1, -1), "no example .* has a gold label"),
         ("tag", "a.csv", "tokens,tags\n['a' ... 'b'],['O' ... 'O']\n", "line 2: .* no text"),
         ("tag", "a.csv", 'tokens,tags\n"[a, b]","[O, O]"\n', "line 2: .* in quotes"),
