@@ -63,10 +63,10 @@ class Choice(Task):
     def example(self, place: str, values: Values, fields: Fields) -> Example | None:
         passage = fields.text(values, "text_field")
         question = fields.text(values, "pair_field")
-        if not (passage or question):
-            return None
         read_options = _options_in_columns if self._has_columns else _options_in_one_field
         keys, options = read_options(values, fields)
+        if not (passage or question or options):
+            return None
         if len(options) < 2:
             raise ValueError("it needs two options or more. Set data.options_field.")
         texts = [as_text(option, "options") for option in options]
