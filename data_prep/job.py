@@ -1,6 +1,5 @@
 """A whole preparation: the user's files, or another run's clean tokens, to finished shards."""
 
-import posixpath
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from data_prep.errors import InputError, RunError
 from data_prep.io import storage
 from data_prep.io.run_paths import RunPaths
 from data_prep.io.secrets import hidden
-from data_prep.objectives.base import Objective, Vocabulary
+from data_prep.objectives.base import Objective
 from data_prep.readers.sources import Source, expand
 from data_prep.settings import DataSettings
 from data_prep.shards.build import Sharding
@@ -35,17 +34,16 @@ class PrepJob:
     data: DataSettings
     objective: Objective
     seed: int
-    tokenizer: str
-    vocabulary: Vocabulary
-    folder: str
+    run: RunPaths
+    """Its tokenizer is finished, and its tokens and shards are to be written."""
     prepared: str | None = None
     """A finished folder of clean tokens, to use in place of `sources`."""
     resplit: bool = False
     """Whether the sentences in those tokens must be found again, for another language."""
 
-    @property
-    def run(self) -> RunPaths:
-        return RunPaths.at(posixpath.dirname(self.folder))
+    def __post_init__(self) -> None:
+        self.run = RunPaths(self.run.shown, self.run.url)  # a subclass may not load on a worker
+        self.vocabulary = tokenizers.vocabulary(self.run.tokenizer)
 
     def begin(self) -> list[Step]:
         """Clear away stale work, and give the steps that a runner must do, in their order."""
@@ -129,8 +127,8 @@ class PrepJob:
     def finish(self) -> Manifest:
         """Write the manifest and delete the work files, once every step is done."""
         manifest = self._sharding.manifest()
-        manifest.verify_sizes(self.folder)
+        manifest.verify_sizes(self.run.shards)
         if not self.prepared:
             clean_tokens.FOLDER.finish(self.run.tokens)
-        manifest.save(self.folder)
+        manifest.save(self.run.shards)
         return manifest

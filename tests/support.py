@@ -54,17 +54,10 @@ def job_for(recipe, pieces):
     """A preparation job, with its tokenizer in place. Without `pieces`, the run has one already."""
     run = RunFolder.at(recipe.out)
     if pieces:
-        tokenizers.save(tokenizers.from_pieces(pieces), recipe.objective, run / "tokenizer", "test")
+        tokenizers.save(tokenizers.from_pieces(pieces), recipe.objective, run.tokenizer, "test")
     run.record(Provenance(recipe.to_yaml()))
-    return PrepJob(
-        find_sources(recipe.data, run.url, print),
-        recipe.data,
-        recipe.objective,
-        recipe.seed,
-        run / "tokenizer",
-        tokenizers.vocabulary(run / "tokenizer"),
-        run / "shards",
-    )
+    sources = find_sources(recipe.data, run.url, print)
+    return PrepJob(sources, recipe.data, recipe.objective, recipe.seed, run)
 
 
 def prepare(recipe, pieces):

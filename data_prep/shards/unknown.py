@@ -18,5 +18,5 @@ def unknown_share(manifest: Manifest, folder: str) -> float:
     blocks = ((shard, block) for shard in manifest.train[0] for block in range(shard.blocks))
     rows = (row for at in islice(blocks, _SAMPLED_BLOCKS) for row in read_block(folder, *at))
     tokens = np.concatenate([row["original"] for row in rows])
-    unknown = np.count_nonzero(tokens == vocabulary.unk)
-    return unknown / max(1, unknown + np.count_nonzero(vocabulary.is_plain[tokens]))
+    unknown = int((tokens == vocabulary.unk).sum())
+    return unknown / max(1, unknown + int(vocabulary.is_plain[tokens].sum()))

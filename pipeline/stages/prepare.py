@@ -46,11 +46,10 @@ def make_shards(
             display.note(f"Warning: {warning}")
         if not (run.has_trained and tokenizers.describe(run.tokenizer)):
             tokenizers.save(reused.tokenizer, objective, run.tokenizer, "prepared")
-        vocabulary = tokenizers.vocabulary(run.tokenizer)
     else:
-        vocabulary = tokenizer(preparation, run, sources, display)
+        tokenizer(preparation, run, sources, display)
 
-    job = PrepJob(sources, data, objective, seed, run.tokenizer, vocabulary, run.shards)
+    job = PrepJob(sources, data, objective, seed, run)
     if reused and reused.manifest:
         display.note(f"Taking the shards of {reused.source.shown}.")
         manifest = reused.manifest
@@ -86,7 +85,7 @@ def _warnings(manifest: Manifest, run: RunFolder) -> Iterator[str]:
             "If your files hold many, set data.text_unit to block or line."
         )
     share = unknown_share(manifest, run.shards)
-    if share >= _NOTABLE_UNKNOWN_SHARE:
+    if share >= _NOTABLE_UNKNOWN_SHARE and manifest.vocabulary.unk is not None:
         unknown = tokenizers.load_pipeline(run.tokenizer).id_to_token(manifest.vocabulary.unk)
         yield (
             f"Warning: {share:.0%} of the tokens are the unknown token {unknown}, so that text is "

@@ -46,7 +46,7 @@ def score(
         if vocabulary.size > model.arch.vocab_size:
             raise InputError(f"{name}'s tokenizer lacks special tokens that its objective needs")
 
-        job = PrepJob(sources, data, objective, 0, run.tokenizer, vocabulary, run.shards)
+        job = PrepJob(sources, data, objective, 0, run)
         total = 0.0
         targets = 0
         with reporter.bar("Scoring") as update:
@@ -69,7 +69,7 @@ def _without_pairs(objective: Objective) -> Objective:
 
 
 def _as_in_training(model: Transformer, job: PrepJob) -> _Sums:
-    rows = Rows(job.folder, job.run_here(), job.objective, 0)
+    rows = Rows(job.run.shards, job.run_here(), job.objective, 0)
     task = pretraining_task(model.arch, job.objective, job.vocabulary, job.data.seq_len)
     size = max(1, _BATCH_TOKENS // job.data.seq_len)
     for start in range(0, rows.per_pass, size):
@@ -82,7 +82,7 @@ def _left_to_right(model: Transformer, job: PrepJob) -> _Sums:
     """XLNet predicts each token of a document after an end token, and carries its memory along."""
     objective: Any = job.objective
     length = objective.segment_length(job.data.seq_len)
-    encoder = load_encoder(job.tokenizer)
+    encoder = load_encoder(job.run.tokenizer)
     for text in (text for source in job.sources for text in source.documents(job.data)):
         ids = torch.tensor([job.vocabulary.eos, *encoder.encode(text).tolist()])
         memory = None
