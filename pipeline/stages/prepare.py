@@ -11,7 +11,6 @@ from data_prep import cache_keys, cache_keys_v1, host
 from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.job import PrepJob, Progress
-from data_prep.objectives.base import Vocabulary
 from data_prep.readers.sources import Source
 from data_prep.shards.manifest import Manifest
 from data_prep.shards.unknown import unknown_share
@@ -47,7 +46,7 @@ def make_shards(
         if not (run.has_trained and tokenizers.describe(run.tokenizer)):
             tokenizers.save(reused.tokenizer, objective, run.tokenizer, "prepared")
     else:
-        tokenizer(preparation, run, sources, display)
+        make_tokenizer(preparation, run, sources, display)
 
     job = PrepJob(sources, data, objective, seed, run)
     if reused and reused.manifest:
@@ -100,14 +99,14 @@ def beam_runner() -> ModuleType:
     return runner
 
 
-def tokenizer(
+def make_tokenizer(
     preparation: Preparation, run: RunFolder, sources: list[Source], display: Display
-) -> Vocabulary:
+) -> None:
     """Train or import the run's tokenizer, unless it has the one that this would give."""
     data, settings, objective, _ = preparation
     found = tokenizers.describe(run.tokenizer)
     if found and run.has_trained:
-        return tokenizers.vocabulary(run.tokenizer)
+        return
     inputs = cache_keys.of_tokenizer(settings, objective, sources, data)
     origin = cache_keys.key_of(inputs)
     stored = found["origin"] if found else None
@@ -118,7 +117,7 @@ def tokenizer(
         except InputError:
             if storage.exists(settings.path) or not (is_old or stored == origin):
                 raise
-            return tokenizers.vocabulary(run.tokenizer)  # it is gone, and the run has a copy
+            return  # it is gone, and the run has a copy
         if not (is_old and tokenizers.splits_alike(draft, tokenizers.from_path(run.tokenizer))):
             tokenizers.save(draft, objective, run.tokenizer, origin)
     elif stored != origin and not (is_old and data.on_error != "skip"):
@@ -128,7 +127,6 @@ def tokenizer(
             draft = _interruptibly(lambda: train_draft(sources, data, settings))
             tokenizers.save(draft, objective, run.tokenizer, origin)
             update(1, 1, f"{draft.pipeline.get_vocab_size():,} pieces")
-    return tokenizers.vocabulary(run.tokenizer)
 
 
 def _interruptibly(work: Callable[[], T]) -> T:

@@ -135,9 +135,14 @@ def test_unfinished_shards_are_made_again_after_the_noiser_is_edited(tmp_path, t
 def test_the_tokenizer_behind_a_path_is_loaded_again(tmp_path, pieces):
     model, run = tmp_path / "my.model", RunFolder.at(str(tmp_path / "run"))
     preparation = Preparation.of(small_recipe("bart", {"tokenizer.path": model}))
+
+    def size():
+        stage.make_tokenizer(preparation, run, [], Display())
+        return tokenizers.vocabulary(run.tokenizer).size
+
     model.write_bytes(pieces)
-    assert stage.tokenizer(preparation, run, [], Display()).size == 600
+    assert size() == 600
     shutil.copy(ROOT / "tests/formats/v2/bart/tokenizer" / tokenizers.PIECES, model)
-    assert stage.tokenizer(preparation, run, [], Display()).size == 320
+    assert size() == 320
     model.unlink()  # the run has its own copy
-    assert stage.tokenizer(preparation, run, [], Display()).size == 320
+    assert size() == 320

@@ -52,9 +52,8 @@ def started_from(source, family, tmp_path, corpus, **settings):
     initialize.store_models(Training.of(recipe), run, display)
     run.record(Provenance(recipe.to_yaml()))
     sources = find_sources(recipe.data, run.url, print)
-    vocabulary = prepare.tokenizer(Preparation.of(recipe), run, sources, display)
-    parts = recipe.data, recipe.objective, 5, run / "tokenizer", vocabulary, run / "shards"
-    PrepJob(sources, *parts).run_here()
+    prepare.make_tokenizer(Preparation.of(recipe), run, sources, display)
+    PrepJob(sources, recipe.data, recipe.objective, 5, run).run_here()
     manifest = Manifest.load(run / "shards")
     return Run(recipe, manifest, Training.of(recipe).job(run, manifest))
 
