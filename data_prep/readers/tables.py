@@ -68,10 +68,10 @@ def read(file: io.TextIOWrapper, sample: str, reading: Reading) -> Iterator[Reco
 
 def is_total(cells: list[str]) -> bool:
     """Whether a row is a spreadsheet's sum: a word such as `Total`, and then only numbers."""
-    filled = [cell.strip() for cell in cells if cell.strip()]
-    if len(cells) < 2 or not filled or not _TOTAL.fullmatch(filled[0]):
+    filled = filter(None, map(str.strip, cells))
+    if len(cells) < 2 or not _TOTAL.fullmatch(next(filled, "")):
         return False
-    return not any(character.isalpha() for cell in filled[1:] for character in cell)
+    return not any(map(str.isalpha, "".join(filled)))
 
 
 def _fields(cells: list[str], layout: Layout) -> dict[str, str]:
