@@ -43,10 +43,6 @@ def first_reason(text: str, filters: list[Filter]) -> str | None:
     return next(filter(None, (each.reason(text) for each in filters)), None)
 
 
-def reason_to_drop(text: str, data: DataSettings) -> str | None:
-    return first_reason(text, filters_for(data))
-
-
 def evaluation_hashes(files: Iterable[Source], data: DataSettings) -> np.ndarray:
     """The sorted n-gram hashes of every string in the files, in whichever field it stands."""
     defaults = DataSettings.model_validate({"max_record_chars": data.max_record_chars})

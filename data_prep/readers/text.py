@@ -10,33 +10,37 @@ from data_prep.readers.base import HEAD_BYTES, Reading, Record, Stream, is_unico
 MAX_DOCUMENT_CHARS = 1 << 24
 """A longer document of a text file becomes several, to bound memory."""
 
-_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # first, since it starts with UTF-16's
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
 _MIN_CONFIDENCE = 0.03
 """chardet gives a line of ordinary text 0.04 or more, and what it cannot place about 0.01."""
 
 
 def find_encoding(head: bytes, reading: Reading) -> str:
     """A byte-order mark's encoding, the user's, or UTF-8. chardet tells any other."""
-    has_mark = head.startswith(_BYTE_ORDER_MARKS)
-    if not has_mark and reading.data.encoding != "auto":
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    if reading.data.encoding != "auto":
         return reading.data.encoding
-    if not has_mark and _is_utf8(head):
+    if _is_utf8(head):
         return "utf-8"
     import chardet
 
     era = chardet.EncodingEra.MODERN_WEB
     found = chardet.detect(head, encoding_era=era, max_bytes=HEAD_BYTES, compat_names=False)
-    encoding = found["encoding"]
-    if not encoding or found["confidence"] < _MIN_CONFIDENCE:
+    if not found["encoding"] or found["confidence"] < _MIN_CONFIDENCE:
         raise InputError(
             f"{reading.url} is not UTF-8 text, and its encoding cannot be told. If it is text, "
             "set data.encoding, for example to cp1252 or utf-16-le."
         )
-    if encoding in ("ascii", "utf-8", "utf-8-sig"):
-        return "utf-8"
-    if not has_mark:
-        reading.found["guessed"] = encoding
-    return encoding
+    reading.found["guessed"] = "utf-8" if found["encoding"] == "ascii" else found["encoding"]
+    return reading.found["guessed"]
 
 
 def _is_utf8(head: bytes) -> bool:
@@ -56,7 +60,9 @@ def decoded(stream: Stream, encoding: str) -> io.TextIOWrapper:
 
 def undecodable(text: str, encoding: str) -> str | None:
     """A record's problem, if it has a NUL or bytes that did not decode."""
-    if "\0" in text or not is_unicode(text):
+    if "\0" in text:
+        return "it holds a NUL byte. Remove that, or set data.encoding if the file is UTF-16."
+    if not is_unicode(text):
         return (
             f"this is not {encoding} text. If it is text, set data.encoding, for example to "
             "cp1252 or utf-16-le."

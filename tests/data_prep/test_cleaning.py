@@ -178,10 +178,11 @@ def test_a_new_filter_is_one_file_and_one_line(tmp_path):
         table.write("from data_prep.filters.digits import Digits\nFILTERS['digits'] = Digits\n")
     program = (
         "from data_prep.cache_keys import key_of, of_tokens\n"
-        "from data_prep.filters.cleaning import reason_to_drop\n"
+        "from data_prep.filters.cleaning import filters_for, first_reason\n"
         "from data_prep.settings import DataSettings\n"
         "for data in (DataSettings(), DataSettings(drop_digits=True)):\n"
-        "    print(reason_to_drop('12', data), key_of(of_tokens([], [], data, None, 0, '')))\n"
+        "    reason = first_reason('12', filters_for(data))\n"
+        "    print(reason, key_of(of_tokens([], [], data, None, 0, '')))\n"
     )
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     off, on = map(str.split, printed.splitlines())

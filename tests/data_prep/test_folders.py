@@ -6,6 +6,8 @@ import pytest
 from data_prep.errors import InputError
 from data_prep.readers.sources import expand, find_files
 from data_prep.settings import DataSettings
+from data_prep.shards.manifest import Manifest
+from tests.support import write_jsonl
 
 RECORD = '{"text": "words"}\n'
 
@@ -96,3 +98,14 @@ def test_runs_are_recognised_in_remote_storage():
         memory.pipe(f"/listing/{name}", RECORD.encode())
     files = find_files(DataSettings(input="memory://listing/*"), "memory://listing", print)
     assert [file.url.rpartition("listing/")[2] for file in files] == ["a.jsonl"]
+
+
+def test_preparing_into_the_corpus_s_own_folder_reads_the_same_again(folder, commands, texts):
+    (folder / "g").mkdir()
+    write_jsonl(folder / "g/a.jsonl", [*texts[:40], ""])
+    keys = ["gpt2-tiny", "data.input=.", "tokenizer.vocab_size=400"]
+    for out in (".", ".", "second"):
+        commands("prepare", *keys, f"out={out}")
+        [source] = Manifest.load(f"{out}/shards").sources
+        assert source["read"]["documents"] == 41
+    assert (folder / "dropped/sample.jsonl").exists()

@@ -355,6 +355,11 @@ def test_one_damaged_byte_costs_one_record(tmp_path, damage, plain_lines):
     assert read(tmp_path, "a.txt", content, on_error="skip", text_unit="line") == ["é", *texts]
 
 
+def test_a_byte_order_mark_holds_in_a_damaged_file(tmp_path):
+    content = "plain\n".encode("utf-8-sig") + b"bad \xe7 byte\n" * 9
+    assert read(tmp_path, "a.txt", content, on_error="skip") == ["plain\n"]
+
+
 @pytest.mark.parametrize("content", ["“Wait…” — no.".encode("cp1252"), bytes(range(256)) * 9])
 def test_an_encoding_that_cannot_be_told_is_asked_for(tmp_path, content):
     with pytest.raises(InputError, match=r"cannot be told.*data\.encoding"):
