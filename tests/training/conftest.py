@@ -1,12 +1,16 @@
 import itertools
+import math
+import shutil
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pytest
 
 from data_prep.shards.manifest import Manifest
 from pipeline.recipe.schema import Recipe
-from pipeline.resolve.settings import Training
+from pipeline.resolve.settings import Preparation, Training
 from pipeline.run.folder import RunFolder
+from pipeline.run.provenance import Provenance
 from tests.support import prepare, small_recipe
 from tests.training.pool import run_loop
 from training.checkpoint import checkpoints
@@ -34,21 +38,44 @@ class Run:
         job = replace(self.job, resume=saved.step if saved else 0)
         self.results = pool.call(function, job, *arguments)
         self.notes = self.results[0]
-        ledger = CheckpointCoordinator(job, self.metrics, self.manifest.digest)
+        coordinator = CheckpointCoordinator(job, self.metrics, self.manifest.digest)
         for event in itertools.chain(*pool.events):
-            ledger.receive(event)
+            coordinator.receive(event)
         return self
 
     def column(self, name):
         return [record.get(name) for record in read_metrics(self.metrics)]
+
+    def gradient(self):
+        """The first step's, up to a factor, as one vector: it is the first of Adam's moments."""
+        saved = checkpoints.Checkpoint.open(self.job.checkpoints, 1)
+        sizes = {name: math.prod(shape) for name, shape in saved.shapes.items()}
+        return np.concatenate([saved.read(f"{name}/exp_avg", 0, n) for name, n in sizes.items()])
 
     def weights(self, step=None):
         saved = checkpoints.Checkpoint.open(self.job.checkpoints, step or self.job.train.steps)
         return {name: saved.weight(name) for name in saved.shapes}
 
 
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory):
+    """Fills a run's folder by `make()` the first time that a key is given, and then by copying."""
+    originals = {}
+
+    def fill(folder, key, make):
+        if key in originals:
+            shutil.copytree(originals[key], folder, dirs_exist_ok=True)
+            return
+        make()
+        original = tmp_path_factory.mktemp("original")
+        own = shutil.ignore_patterns("recipe.yaml", ".lacuna.json")  # they name their folder
+        originals[key] = shutil.copytree(folder, original, ignore=own, dirs_exist_ok=True)
+
+    return fill
+
+
 @pytest.fixture
-def new_run(tmp_path, corpus, pieces):
+def new_run(tmp_path, corpus, pieces, made_once):
     """Makes prepared runs of a small model."""
     numbers = itertools.count()
 
@@ -60,7 +87,22 @@ def new_run(tmp_path, corpus, pieces):
             | (settings or {})
             | {f"train.{key}": value for key, value in train.items()},
         )
-        manifest = prepare(recipe, pieces)
-        return Run(recipe, manifest, Training.of(recipe).job(RunFolder.at(recipe.out), manifest))
+        folder = RunFolder.at(recipe.out)
+        made_once(folder.url, repr(Preparation.of(recipe)), lambda: prepare(recipe, pieces))
+        folder.record(Provenance(recipe.to_yaml()))
+        manifest = Manifest.load(folder.shards)
+        return Run(recipe, manifest, Training.of(recipe).job(folder, manifest))
+
+    return make
+
+
+@pytest.fixture
+def trained_run(new_run, made_once, pool):
+    """Makes runs that are trained already. Each is a copy, which a test may change."""
+
+    def make(family, workers, **train):
+        run = new_run(family, **train)
+        made_once(run.recipe.out, repr((family, workers, train)), lambda: run.train(pool(workers)))
+        return run
 
     return make

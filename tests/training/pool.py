@@ -1,7 +1,9 @@
-"""Workers that stay alive between tests, without Ray: starting one takes ten seconds."""
+"""Workers that stay alive between tests, without Ray."""
 
+import gc
 import multiprocessing
 import os
+import sys
 import traceback
 from dataclasses import dataclass, field
 
@@ -34,6 +36,8 @@ class WorkerContext:
 
 def _serve(context, pipe):
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    if os.access(sys.prefix, os.W_OK):  # compiled kernels last as long as the environment does
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(sys.prefix, "cache", "inductor")
     import torch
 
     torch.set_num_threads(1)
@@ -45,16 +49,18 @@ def _serve(context, pipe):
             except Exception as error:
                 error.add_note(traceback.format_exc())
                 pipe.send((None, error, context.events))
+            gc.freeze()  # ZeRO 3 collects garbage as it starts, which would take ever longer
 
 
 class Pool:
     def __init__(self, workers, store, on_gpus=False):
-        spawn = multiprocessing.get_context("spawn")
+        starter = multiprocessing.get_context("spawn" if on_gpus else "forkserver")
+        starter.set_forkserver_preload(["tests.training.preload"])
         self._pipes, self._processes, self.broken = [], [], False
         for rank in range(workers):
-            ours, theirs = spawn.Pipe()
+            ours, theirs = starter.Pipe()
             context = WorkerContext(rank, workers, workers, rank if on_gpus else None, store)
-            process = spawn.Process(target=_serve, args=(context, theirs))
+            process = starter.Process(target=_serve, args=(context, theirs))
             process.start()
             theirs.close()
             self._pipes.append(ours)

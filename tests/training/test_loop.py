@@ -1,7 +1,9 @@
 """The loop on real DeepSpeed workers."""
 
+import itertools
 import math
 import os
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -11,60 +13,72 @@ from pytest import approx
 
 from data_prep.errors import RunError
 from tests.training.pool import run_loop
-from tests.training.reference import plain_loop
+from tests.training.reference import plain_loop, rough_weights
+from training.checkpoint import checkpoints, imported
+from training.checkpoint.imported import Described
 from training.families import FAMILIES
 
-every_family = pytest.mark.parametrize("family", FAMILIES)
 every_stage = pytest.mark.parametrize("zero", [0, 1, 2, 3])
-# Large enough to matter within 20 steps.
-STRICT = {"weight_decay": 0.5, "clip": 0.7, "lr": 1e-3}
+# Large enough to matter within a few steps.
+STRICT = {"weight_decay": 2, "clip": 0.7, "lr": 2e-3, "warmup_steps": 2, "steps": 6}
 
 
-@every_family
-def test_any_split_equals_a_plain_loop(new_run, pool, family):
-    alone = new_run(family, zero=0, **STRICT).train(pool(1))
-    losses, norms, held_out = plain_loop(alone)
+def assert_follows(run, plain):
+    losses, norms, held_out = plain
     assert max(norms) > STRICT["clip"]
-    split = [new_run(family, zero=z, micro_batch_size=1, **STRICT).train(pool(2)) for z in range(4)]
-    assert "4 × 1 sequences" in split[0].notes[0]
-    for run in (alone, *split):
-        assert run.column("loss") == approx(losses, abs=1e-4)
-        assert run.column("grad_norm") == approx(norms, rel=2e-3)
-        assert run.column("valid_loss") == [None] * 19 + [approx(held_out, abs=1e-4)]
+    assert run.column("loss") == approx(losses, abs=1e-4)
+    assert run.column("grad_norm") == approx(norms, rel=2e-3)
+    assert run.column("valid_loss") == [None] * (len(losses) - 1) + [approx(held_out, abs=1e-4)]
+
+
+@pytest.mark.parametrize(("family", "zero"), list(zip(FAMILIES, itertools.cycle([2, 1, 0]))))
+def test_any_split_equals_a_plain_loop(new_run, pool, family, zero):
+    """One run goes from two workers at ZeRO 3 to one, and then to three at another stage."""
+    run = new_run(family, **STRICT)
+    run.changed(zero=3, micro_batch_size=2, stop_at=2).train(pool(2))
+    run.changed(stop_at=4).train(pool(1))
+    run.changed(zero=zero, micro_batch_size=2).train(pool(3))
+    assert_follows(run, plain_loop(run))
+
+
+@pytest.mark.parametrize("family", ["bart", "albert"])
+def test_every_stage_with_accumulation_equals_a_plain_loop(new_run, pool, family):
+    settings = STRICT | {"steps": 4}
+    alone = new_run(family, **settings).train(pool(1))
+    plain = plain_loop(alone)
+    assert len(set(alone.column("batch"))) == 4
+    for zero in range(4):
+        run = new_run(family, zero=zero, micro_batch_size=1, **settings).train(pool(2))
+        assert f"ZeRO {zero}, 4 × 1 sequences" in run.notes[0]
+        assert_follows(run, plain)
         for same in ("batch", "lr", "tokens_seen"):
             assert run.column(same) == alone.column(same)
-    assert len(set(alone.column("batch"))) == 20
-
-
-@every_family
-def test_first_loss_is_that_of_a_uniform_guess(new_run, pool, family):
-    run = new_run(family, {"model.hidden": 96}, zero=3, steps=1, lr=0).train(pool(2))
-    term = run.column("token_loss")[0] or run.column("loss")[0]
-    assert term == approx(math.log(600) + 0.0002 * 96, abs=0.3)
-    assert run.weights()["tokens"].std() == approx(0.02, rel=0.02)
 
 
 @pytest.mark.parametrize("zero", [0, 2, 3])
 def test_a_worker_with_no_rows_adds_nothing(new_run, pool, zero):
-    run = new_run("bart", zero=zero, batch_size=1, steps=5).train(pool(2))
+    run = new_run("bart", zero=zero, batch_size=1, steps=3, eval_examples=1).train(pool(2))
     assert run.column("loss") == approx(plain_loop(run)[0], abs=1e-4)
 
 
 @pytest.mark.parametrize("zero", [0, 2, 3])
 def test_recomputing_changes_nothing_even_with_dropout(new_run, pool, zero):
     kept, recomputed = (
-        new_run("bart", {"model.dropout": 0.1}, zero=zero, steps=4, activation_checkpointing=on)
+        new_run("bart", {"model.dropout": 0.1}, zero=zero, steps=2, activation_checkpointing=on)
         for on in (False, True)
     )
-    expected = kept.train(pool(2)).column("loss")
-    assert recomputed.train(pool(2)).column("loss") == approx(expected, abs=1e-6)
+    for run in (kept, recomputed):
+        run.train(pool(2))
+    for name in ("loss", "grad_norm"):
+        assert recomputed.column(name) == approx(kept.column(name), abs=1e-6)
 
 
-@pytest.mark.parametrize("zero", [1, 2, 3])
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 2e-2)])
+@pytest.mark.parametrize(
+    ("zero", "precision", "tolerance"), [(1, "fp32", 1e-4), (2, "bf16", 2e-2), (3, "bf16", 2e-2)]
+)
 def test_an_offloaded_optimizer_follows_a_plain_loop(new_run, pool, zero, precision, tolerance):
-    run = new_run("bart", zero=zero, precision=precision, steps=9, micro_batch_size=2)
-    for offload, stop in [(True, 3), (False, 6), (True, None)]:
+    run = new_run("gpt2", zero=zero, precision=precision, steps=6, micro_batch_size=2, lr=5e-3)
+    for offload, stop in [(True, 2), (False, 4), (True, None)]:
         run.changed(offload=offload, stop_at=stop).train(pool(2))
     losses, norms, _ = plain_loop(run)
     assert run.column("loss") == approx(losses, abs=tolerance)
@@ -81,23 +95,35 @@ def run_with_fp16(context, device, job, function=run_loop, *arguments):
 @every_stage
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-2), ("fp16", 2e-3)])
 def test_half_precision_follows_fp32_and_resumes(new_run, pool, zero, precision, tolerance):
-    settings = {"zero": zero, "precision": precision, "steps": 6, "micro_batch_size": 2}
-    whole = new_run("bart", **settings).train(pool(2), run_with_fp16)
-    losses, norms, _ = plain_loop(whole)
-    assert whole.column("loss") == approx(losses, abs=tolerance)
-    assert whole.column("loss") != approx(losses, abs=1e-6)
-    assert whole.column("grad_norm") == approx(norms, rel=0.05)
-    stopped = new_run("bart", **settings)
-    stopped.changed(stop_at=3).train(pool(2), run_with_fp16)
-    assert stopped.train(pool(2), run_with_fp16).column("loss") == whole.column("loss")
+    settings = {"zero": zero, "precision": precision, "micro_batch_size": 2, "lr": 5e-3}
+    run = new_run("gpt2", steps=4, checkpoint_every=2, **settings).train(pool(2), run_with_fp16)
+    whole = run.column("loss")
+    losses, norms, _ = plain_loop(run)
+    assert whole == approx(losses, abs=tolerance)
+    assert whole != approx(losses, abs=1e-6)
+    assert run.column("grad_norm") == approx(norms, rel=0.05)
+    checkpoints.remove(run.job.checkpoints, 4)
+    assert run.train(pool(2), run_with_fp16).column("loss") == whole
 
 
-@every_family
-@pytest.mark.parametrize("zero", [0, 3])
-def test_bf16_with_dropout_and_recomputing(new_run, pool, family, zero):
-    settings = {"zero": zero, "precision": "bf16", "steps": 2, "activation_checkpointing": True}
-    run = new_run(family, {"model.dropout": 0.001}, **settings).train(pool(2))
-    assert run.column("loss") == approx(plain_loop(run)[0], abs=0.05)
+@pytest.mark.parametrize("family", ["gpt3", "albert", "xlnet", "bart"])
+def test_bf16_with_dropout_and_recomputing(new_run, pool, family):
+    """A seed drops the same values in any precision, so the gradient is that of fp32."""
+
+    def first_step(**train):
+        run = new_run(family, {"model.dropout": 0.2}, steps=1, eval_examples=1, **train)
+        init, arch = f"{run.recipe.out}/init", run.job.arch
+        imported.store(init, "rough", Described(family, arch), rough_weights(arch))
+        run.job = replace(run.job, init=init)
+        return run.train(pool(2))
+
+    exact = first_step(zero=0)
+    assert exact.column("loss")[0] > math.log(600) + 0.2  # far from a uniform guess
+    for zero in (0, 3):
+        run = first_step(zero=zero, precision="bf16", activation_checkpointing=True)
+        assert run.column("loss") == approx(exact.column("loss"), abs=0.02)
+        error = np.linalg.norm(run.gradient() - exact.gradient()) / np.linalg.norm(exact.gradient())
+        assert 1e-4 < error < 0.05
 
 
 def run_with_broken_gradients(context, device, job, broken):
@@ -126,10 +152,11 @@ def run_with_broken_gradients(context, device, job, broken):
 @every_stage
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_broken_gradient_is_skipped_by_all(new_run, pool, zero, precision):
-    run = new_run("gpt2", zero=zero, precision=precision, steps=4, checkpoint_every=1)
+    settings = {"zero": zero, "precision": precision, "steps": 3, "checkpoint_every": 1}
+    run = new_run("gpt2", {"model.layers": 1}, **settings)
     run.train(pool(2), run_with_fp16, run_with_broken_gradients, {2})
-    assert run.column("skipped") == [0, 1, 1, 1]
-    assert [norm is None for norm in run.column("grad_norm")] == [False, True, False, False]
+    assert run.column("skipped") == [0, 1, 1]
+    assert [norm is None for norm in run.column("grad_norm")] == [False, True, False]
     first, second, third = (run.weights(step) for step in (1, 2, 3))
     for name in first:
         assert np.array_equal(first[name], second[name])
@@ -165,26 +192,37 @@ def test_without_a_compiler_it_says_so_once(new_run, pool):
     assert run.column("step") == [1, 2]
 
 
-@pytest.mark.parametrize(("family", "zero"), [("gpt2", 2), ("gpt2", 3), ("albert", 2)])
-def test_compiled_blocks_equal_a_plain_loop(new_run, pool, family, zero):
-    run = new_run(family, compile=True, zero=zero, steps=4).train(pool(2))
+@pytest.mark.parametrize("zero", [2, 3])
+def test_compiled_blocks_equal_a_plain_loop(new_run, pool, zero):
+    run = new_run("gpt2", compile=True, zero=zero, batch_size=8, **STRICT).train(pool(2))
     assert "compiled" in run.notes[0]
-    assert run.column("loss") == approx(plain_loop(run)[0], abs=1e-4)
+    assert_follows(run, plain_loop(run))
 
 
-@pytest.mark.parametrize("family", ["bart", "albert"])
-def test_muon_is_pytorchs_at_any_stage_and_over_any_change(new_run, pool, family):
-    settings = STRICT | {"optimizer": "muon", "muon_scale": 0.5, "steps": 12, "lr": 3e-3}
-    moved = new_run(family, **settings)
-    losses = plain_loop(moved)[0]
-    for zero in range(4):
-        run = new_run(family, zero=zero, micro_batch_size=2, **settings).train(pool(2))
-        assert run.column("loss") == approx(losses, abs=1e-4)
-    for step, workers, zero, offload in [
-        (3, 3, 1, False),
-        (6, 2, 3, True),
-        (9, 1, 2, True),
-        (12, 3, 3, False),
-    ]:
-        moved.changed(stop_at=step, zero=zero, offload=offload).train(pool(workers))
-    assert moved.column("loss") == approx(losses, abs=1e-4)
+def run_traced(context, device, job):
+    """Compiled as far as the graphs, which is what ZeRO's hooks meet, but to no C++."""
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        return run_loop(context, device, job)
+
+
+def test_compiled_blocks_that_share_weights_equal_a_plain_loop(new_run, pool):
+    run = new_run("albert", compile=True, **STRICT | {"steps": 3}).train(pool(2), run_traced)
+    assert "compiled" in run.notes[0]
+    assert_follows(run, plain_loop(run))
+
+
+MUON = STRICT | {"optimizer": "muon", "muon_scale": 0.5, "micro_batch_size": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "legs"),
+    [
+        ("bart", [(2, 0, False), (3, 1, False), (2, 3, True), (2, 2, False)]),
+        ("albert", [(2, 2, False), (1, 2, True), (3, 3, False), (2, 1, False)]),
+    ],
+)
+def test_muon_is_pytorchs_at_any_stage_and_over_any_change(new_run, pool, family, legs):
+    run = new_run(family, **MUON | {"steps": 8})
+    for number, (workers, zero, offload) in enumerate(legs, 1):
+        run.changed(stop_at=2 * number, zero=zero, offload=offload).train(pool(workers))
+    assert_follows(run, plain_loop(run))

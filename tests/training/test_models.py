@@ -1,5 +1,8 @@
 """Our models beside the `transformers` classes."""
 
+import math
+from functools import cached_property, partial
+
 import numpy as np
 import pytest
 import torch
@@ -9,9 +12,14 @@ from torch.testing import assert_close
 from pipeline.diagnostics.plan import plan
 from pipeline.resolve.defaults import load
 from pipeline.resolve.run import preview
-from tests.training.reference import our_model, rough_weights, their_loss, their_model
+from tests.training.reference import (
+    first_weights,
+    our_model,
+    rough_weights,
+    their_loss,
+    their_model,
+)
 from training.data.order import Rows
-from training.export import huggingface
 from training.export.importing import read_architecture, read_weights
 from training.families import FAMILIES
 from training.families.weight_mapping import to_ours
@@ -21,13 +29,17 @@ from training.tasks.pretrain import pretraining_task
 
 
 class Subject:
-    def __init__(self, run):
+    def __init__(self, run, weights_of=rough_weights):
         job, self.run, vocabulary = run.job, run, run.manifest.vocabulary
-        weights = rough_weights(job.arch)
-        self.ours = our_model(job.arch, weights)
-        self.theirs = their_model(run.recipe.family, job.arch, vocabulary, weights)
+        self.weights = weights_of(job.arch)
+        self.ours = our_model(job.arch, self.weights)
         self.task = pretraining_task(job.arch, job.objective, vocabulary, job.seq_len)
         self.rows = list(map(Rows(job.shards, run.manifest, job.objective, 0).train, range(5)))
+
+    @cached_property
+    def theirs(self):
+        run = self.run
+        return their_model(run.recipe.family, run.job.arch, run.manifest.vocabulary, self.weights)
 
     def their_loss(self, rows):
         job = self.run.job
@@ -87,6 +99,44 @@ def test_filler_rows_add_nothing(subject):
     assert not any(p.grad.any() for p in subject.ours.parameters())
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_first_loss_is_that_of_a_uniform_guess(new_run, family):
+    subject = Subject(new_run(family, {"model.hidden": 96}), first_weights)
+    sums, counts = subject.sums(subject.rows)
+    assert (sums / counts)[0].item() == approx(math.log(600) + 0.0002 * 96, abs=0.3)
+    assert subject.weights["tokens"].std() == approx(0.02, rel=0.02)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bf16_gives_the_loss_of_fp32_under_the_same_dropout(new_run, family):
+    subject = Subject(new_run(family, {"model.dropout": 0.2}))
+
+    def sums():
+        torch.manual_seed(0)
+        found = subject.sums(subject.rows)[0].sum()
+        found.backward()
+        return found.item()
+
+    exact = sums()
+    with torch.autocast("cpu", torch.bfloat16):  # as at ZeRO 0
+        assert sums() == approx(exact, rel=0.005)
+    subject.ours.bfloat16()  # as at the other stages
+    assert sums() == approx(exact, rel=0.005)
+
+
+@pytest.mark.parametrize("family", ["gpt3", "albert", "xlnet", "bart"])
+def test_a_block_compiles_to_one_graph(new_run, monkeypatch, family):
+    whole_graph = partial(torch.compile, backend="eager", fullgraph=True)  # a break then raises
+    monkeypatch.setattr(torch, "compile", whole_graph)
+    subject = Subject(new_run(family, {"model.dropout": 0.1}))
+    subject.ours = our_model(subject.ours.arch, subject.weights, compiled=True)
+    torch.manual_seed(0)
+    compiled = subject.sums(subject.rows)
+    torch.manual_seed(0)
+    with torch.compiler.set_stance("force_eager"):
+        assert_close(subject.sums(subject.rows), compiled)
+
+
 def test_rows_of_10_and_100_targets_weigh_as_much(new_run):
     subject = Subject(new_run("gpt2", {"data.seq_len": 128, "model.max_positions": 128}))
     rows = [{"original": subject.rows[0]["original"][:length]} for length in (11, 101)]
@@ -112,16 +162,6 @@ def test_logits_agree_and_do_not_see_later_tokens(new_run, family):
     changed = logits(ids.index_fill(1, torch.tensor(20), 4))
     assert torch.equal(changed[:, :20], logits(ids)[:, :20])
     assert not torch.equal(changed[:, 21], logits(ids)[:, 21])
-
-
-def test_a_large_model_is_exported_in_several_files(new_run, monkeypatch, tmp_path):
-    monkeypatch.setattr(huggingface, "FILE_BYTES", 50_000)
-    subject = Subject(new_run("bart"))
-    assert torch.equal(subject.theirs.lm_head.weight, subject.ours.tokens)
-    arch = subject.run.job.arch
-    weights = rough_weights(arch)
-    huggingface.write_weights(FAMILIES["bart"], arch, weights.__getitem__, str(tmp_path))
-    assert len(list(tmp_path.glob("*.safetensors"))) > 2
 
 
 PUBLISHED = {

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from data_prep.io import storage
 from data_prep.shards import packing
+from tests.support import prepare, small_recipe
 from training.data.order import Rows
 from training.data.split import Split
 
@@ -19,11 +20,13 @@ def test_a_split_deals_each_row_once(rows, workers, most):
     assert max(len(part) for parts in dealt for part in parts) <= split.size <= most
 
 
-def test_each_pass_has_every_example_once_in_a_new_order(new_run, monkeypatch):
+def test_each_pass_has_every_example_once_in_a_new_order(monkeypatch, tmp_path, corpus, pieces):
     monkeypatch.setattr(packing, "_MIN_SHARD_TOKENS", 5000)
-    run = new_run("bart", {"data.noised_copies": 2})
-    assert len(run.manifest.train[0]) > 2
-    rows = Rows(run.job.shards, run.manifest, run.job.objective, 0)
+    data = {"data.input": corpus, "data.max_documents": 40, "data.noised_copies": 2}
+    recipe = small_recipe("bart", data | {"out": tmp_path})
+    manifest = prepare(recipe, pieces)
+    assert len(manifest.train[0]) > 2
+    rows = Rows(str(tmp_path / "shards"), manifest, recipe.objective, 0)
     passes = [[rows.train(p * rows.per_pass + i) for i in range(rows.per_pass)] for p in range(5)]
     clean, noised = (
         [tuple(row[field].tobytes() for row in each) for each in passes]

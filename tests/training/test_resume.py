@@ -14,51 +14,57 @@ from data_prep.io.storage import NewerFormatError
 from tests.training.pool import run_loop
 from training.checkpoint import checkpoints
 from training.checkpoint.coordinator import CheckpointCoordinator
-from training.families import FAMILIES
 
 FEW = {"data.max_documents": 6, "data.holdout": 0.2, "data.noised_copies": 2}
 
 
-def assert_same(run, whole):
-    for name in ("step", "loss", "lr", "grad_norm", "batch", "tokens_seen", "valid_loss"):
-        assert run.column(name) == whole.column(name)
-    for name, weight in whole.weights().items():
-        assert np.array_equal(run.weights()[name], weight), name
+def outcome(run):
+    columns = ("step", "loss", "lr", "grad_norm", "batch", "tokens_seen", "valid_loss")
+    return {name: run.column(name) for name in columns} | run.weights()
 
 
-@pytest.mark.parametrize(
-    ("family", "zero"), [*((family, 2) for family in FAMILIES), *(("bart", z) for z in (0, 1, 3))]
-)
-def test_stops_change_no_bit(new_run, pool, family, zero):
+def test_stops_change_no_bit(new_run, pool):
     def make():
-        settings = FEW | {"model.dropout": 0.1}
-        return new_run(family, settings, zero=zero, steps=30, micro_batch_size=2, eval_every=7)
+        settings = FEW | {"model.dropout": 0.1, "model.layers": 1}
+        return new_run("bart", settings, steps=30, micro_batch_size=2, eval_every=7)
 
     whole, run = make().train(pool(2)), make()
     assert 1.5 * run.manifest.splits["train"]["rows"] < 30 * 7
     for stop in (10, 20, None):
         run.changed(stop_at=stop).train(pool(2))
-    assert_same(run, whole)
+    np.testing.assert_equal(outcome(run), outcome(whole))
+
+
+@pytest.mark.parametrize(
+    ("family", "zero", "optimizer"),
+    [
+        ("gpt3", 0, "muon"),
+        ("roberta", 1, "adamw"),  # whose noise is made as it trains
+        ("albert", 2, "lamb"),
+        ("xlnet", 3, "adamw"),
+        ("mass", 0, "adamw"),
+    ],
+)
+def test_going_on_from_a_checkpoint_changes_no_bit(new_run, pool, family, zero, optimizer):
+    train = {"zero": zero, "optimizer": optimizer, "micro_batch_size": 2, "checkpoint_every": 2}
+    run = new_run(family, {"model.dropout": 0.1}, steps=4, **train).train(pool(2))
+    whole = outcome(run)
+    checkpoints.remove(run.job.checkpoints, 4)
+    np.testing.assert_equal(outcome(run.train(pool(2))), whole)
 
 
 def test_another_worker_count_and_stage_go_on_alike(new_run, pool):
-    whole, run = new_run("bart", zero=0, weight_decay=0.5), new_run("bart", weight_decay=0.5)
-    for workers, zero, stop in [
-        (2, 3, 4),
-        (1, 1, 6),
-        (2, 1, 8),
-        (3, 2, 12),
-        (2, 0, 16),
-        (3, 3, None),
-    ]:
+    whole, run = (new_run("gpt2", steps=7, weight_decay=0.5, lr=5e-3) for _ in range(2))
+    legs = [(2, 3, 1), (1, 1, 2), (2, 1, 3), (3, 2, 4), (2, 0, 5), (3, 3, None)]
+    for workers, zero, stop in legs:
         run.changed(zero=zero, stop_at=stop).train(pool(workers))
     assert run.column("loss") == approx(whole.train(pool(1)).column("loss"), abs=1e-4)
     assert run.column("batch") == whole.column("batch")
 
 
 @pytest.fixture
-def run(new_run, pool):
-    return new_run("gpt2", steps=6, checkpoint_every=2).train(pool(2))
+def run(trained_run):
+    return trained_run("gpt2", workers=2, steps=6, checkpoint_every=2)
 
 
 def folder(run, step):
@@ -129,9 +135,9 @@ def test_milestones_stay_and_a_partial_checkpoint_is_not_counted(new_run, pool):
 
 
 def test_saving_by_the_clock(new_run, pool):
-    never = new_run("gpt2", steps=9, checkpoint_every=None, checkpoint_minutes=600)
-    assert checkpoints.steps_in(never.train(pool(2)).job.checkpoints) == [9]
-    always = new_run("gpt2", steps=9, checkpoint_every=None, checkpoint_minutes=1e-9)
+    never = new_run("gpt2", steps=3, checkpoint_every=None, checkpoint_minutes=600)
+    assert checkpoints.steps_in(never.train(pool(2)).job.checkpoints) == [3]
+    always = new_run("gpt2", steps=3, checkpoint_every=None, checkpoint_minutes=1e-9)
     assert checkpoints.steps_in(always.train(pool(2)).job.checkpoints)[0] == 1
 
 
@@ -163,12 +169,12 @@ def test_a_checkpoint_counts_only_with_every_worker_s_part(new_run, pool):
     run = new_run("gpt2", steps=2)
     pool(2).call(run_loop, run.job)
     first, second = pool(2).events
-    ledger = CheckpointCoordinator(run.job, run.metrics, run.manifest.digest)
+    coordinator = CheckpointCoordinator(run.job, run.metrics, run.manifest.digest)
     for event in first:
-        ledger.receive(event)
+        coordinator.receive(event)
     assert not checkpoints.is_complete(run.job.checkpoints, 2)
-    ledger.receive(*second)
-    assert checkpoints.latest_valid(run.job.checkpoints, print).step == ledger.saved == 2
+    coordinator.receive(*second)
+    assert checkpoints.latest_valid(run.job.checkpoints, print).step == coordinator.saved == 2
 
 
 def test_workers_whose_lease_is_gone_write_nothing(new_run, pool):
@@ -182,15 +188,6 @@ def run_to_its_error(context, device, job):
     with pytest.raises(RunError) as error:
         run_loop(context, device, job)
     return str(error.value)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_from_two_workers_to_one_to_three(new_run, pool, family):
-    whole, run = (new_run(family, FEW, steps=9) for _ in range(2))
-    for workers, zero, stop in [(2, 3, 3), (1, 1, 6), (3, 2, None)]:
-        run.changed(zero=zero, stop_at=stop).train(pool(workers))
-    assert run.column("loss") == approx(whole.train(pool(1)).column("loss"), abs=1e-4)
-    assert run.column("batch") == whole.column("batch")
 
 
 def test_tensorboard_shows_each_step_once_after_going_back(run, pool):

@@ -20,7 +20,7 @@ from training.optim.schedule import Change, Schedule
 from training.settings import TrainSettings
 
 
-def steered(run, *overrides):
+def overridden(run, *overrides):
     """The run after what a command does before it trains."""
     folder = RunFolder.at(run.recipe.out)
     resolved = resolve(defaults.load(folder.url, overrides), Display())
@@ -31,9 +31,9 @@ def steered(run, *overrides):
 
 
 @pytest.fixture
-def run(new_run, pool):
+def run(trained_run):
     settings = {"steps": 12, "checkpoint_every": 4, "decay": "linear", "warmup_steps": 2}
-    run = new_run("gpt2", lr=0.01, final_lr_share=0, **settings).train(pool(1))
+    run = trained_run("gpt2", workers=1, lr=0.01, final_lr_share=0, **settings)
     folder = RunFolder.at(run.recipe.out)
     export.export_step(folder, 12, folder.model, print)
     return run
@@ -66,7 +66,7 @@ def test_skips_count_steps_as_the_metrics_showed_them():
 
 def test_a_finished_run_goes_on_without_a_jump(run, pool):
     before = run.column("lr")
-    run = steered(run, "train.steps=16").train(pool(1))
+    run = overridden(run, "train.steps=16").train(pool(1))
     assert run.column("lr") == approx([*before, 1e-3, 7.5e-4, 5e-4, 2.5e-4])
     assert Path(run.recipe.out, "superseded/1/model/config.json").exists()
     assert not Path(run.recipe.out, "model").exists()
@@ -75,8 +75,8 @@ def test_a_finished_run_goes_on_without_a_jump(run, pool):
 def test_going_back_to_skip_a_spike_happens_once(run, pool):
     batches, last = run.column("batch"), run.weights()
     words = ["resume.step=4", "resume.skip=6-8", "resume.lr=0.004"]
-    steered(run, *words, "train.stop_at=8").train(pool(1))
-    run = steered(run, *words, "train.stop_at=null")
+    overridden(run, *words, "train.stop_at=8").train(pool(1))
+    run = overridden(run, *words, "train.stop_at=null")
     assert checkpoints.steps_in(run.job.checkpoints) == [4, 8]
     run.train(pool(1))
     assert run.column("batch")[:9] == batches[:5] + batches[8:]
@@ -86,7 +86,7 @@ def test_going_back_to_skip_a_spike_happens_once(run, pool):
     aside = checkpoints.Checkpoint.open(f"{run.recipe.out}/superseded/1/checkpoints", 12)
     assert np.array_equal(aside.weight("tokens"), last["tokens"])
 
-    run = steered(run, "resume.step=4").train(pool(1))
+    run = overridden(run, "resume.step=4").train(pool(1))
     assert run.column("batch") == batches
     assert np.array_equal(run.weights()["tokens"], last["tokens"])
 
@@ -106,5 +106,5 @@ def test_going_back_to_skip_a_spike_happens_once(run, pool):
 def test_a_refused_change_touches_nothing(run, override, message):
     before = tree_bytes(run.recipe.out)
     with pytest.raises(InputError, match=message):
-        steered(run, override)
+        overridden(run, override)
     assert tree_bytes(run.recipe.out) == before
