@@ -25,9 +25,9 @@ class Architecture:
     decoder_layers: int = 0
     """Causal layers, which attend to the encoder if there is one."""
     pre_norm: bool = False
-    """Norms before each sublayer and after the stack, not after each and before the stack."""
+    """Normalise before each sublayer and after the stack; else after each and before the stack."""
     stack_norm: bool = True
-    """Whether there is that norm before or after the stack."""
+    """Whether the stack as a whole has a norm."""
     activation: str = "gelu"
     """As `transformers` names it: `gelu`, or `gelu_new` for the tanh approximation."""
     ffn_dropout: bool = False
@@ -62,7 +62,7 @@ class Architecture:
 
     @property
     def outputs(self) -> int:
-        """Those of a task's head, which then stands in place of the vocabulary projection."""
+        """The outputs of a task's head; 0 if the model has its vocabulary projection instead."""
         return self.head.outputs if self.head else 0
 
     @property
@@ -97,7 +97,8 @@ class Architecture:
 
     def outer_shapes(self) -> Shapes:
         """The weights that no one layer owns. `tokens` is also the output projection."""
-        hidden, width = self.hidden, self.embedding or self.hidden
+        hidden = self.hidden
+        width = self.embedding or hidden
         shapes: Shapes = {"tokens": (self.vocab_size, width)}
         for stack in self.stacks:
             if not self.relative:
@@ -120,7 +121,10 @@ class Architecture:
             shapes["source_tokens"] = (self.source_vocab_size, width)
         if self.projection:
             shapes["projection_weight"] = (self.projection, hidden)
-        return shapes | self._head_shapes() | ({"query": (hidden,)} if self.relative else {})
+        shapes |= self._head_shapes()
+        if self.relative:
+            shapes["query"] = (hidden,)
+        return shapes
 
     def _head_shapes(self) -> Shapes:
         if not (self.head and self.outputs):

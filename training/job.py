@@ -1,4 +1,4 @@
-"""All that a worker is told. It needs no torch, so a driver can make one."""
+"""All that a worker is told. It needs no torch, so the driver can make it."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -37,7 +37,7 @@ class TrainJob:
 
     @property
     def noise(self) -> Objective | None:
-        """What made the stored rows; a task's are used as they are."""
+        """The objective that made the stored rows; None for a task's, which take no noise."""
         return None if self.arch.head else self.objective
 
 
@@ -59,7 +59,7 @@ class WorkerContext(Protocol):
         """Send the driver an event. The first one that `is_step` ends the start-up time."""
 
     def report_progress(self) -> None:
-        """Show that this worker is getting on."""
+        """Tell the supervisor that this worker does not hang."""
 
     def must_leave(self) -> bool:
         """Whether this worker was asked to save and end."""

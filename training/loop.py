@@ -11,11 +11,12 @@ from training.events import StepFinished
 from training.trainer import Trainer
 
 # fp16 halves its loss scale at each skipped step, and may need a run of them to find it.
-_MOST_SKIPS = {"fp32": 5, "bf16": 5, "fp16": 20}
+_MAX_SKIPS = {"fp32": 5, "bf16": 5, "fp16": 20}
 
 
 def run(trainer: Trainer) -> None:
-    job, context, train = trainer.job, trainer.context, trainer.job.train
+    job, context = trainer.job, trainer.context
+    train = job.train
     progress = state.restore(trainer.engine, job, context)
     trainer.note(_describe(trainer))
     steps = range(progress.step + 1, train.last_step + 1)
@@ -23,10 +24,11 @@ def run(trainer: Trainer) -> None:
 
     with Saver(trainer.engine, job, context) as saver:
         began = time.perf_counter()
-        for step, share in zip(steps, prefetch(trainer.share, steps), strict=True):
+        for step, batch in zip(steps, prefetch(trainer.local_batch, steps), strict=True):
             fetched = time.perf_counter()
-            record = trainer.step(step, share)
-            seconds, tokens = time.perf_counter() - began, record.pop("tokens")
+            record = trainer.step(step, batch)
+            seconds = time.perf_counter() - began
+            tokens = record.pop("tokens")
 
             streak = streak + 1 if math.isnan(record["grad_norm"]) else 0
             progress.step = step
@@ -44,7 +46,7 @@ def run(trainer: Trainer) -> None:
                 record |= trainer.evaluate()
             if not context.rank:
                 context.emit(StepFinished(record), is_step=True)
-            if streak >= _MOST_SKIPS[trainer.precision]:
+            if streak >= _MAX_SKIPS[trainer.precision]:
                 raise RunError(
                     f"the gradient was not finite in {streak} steps in a row, up to step {step}, "
                     f"in {trainer.precision}. Go on with a lower resume.lr, or with resume.skip."
@@ -59,9 +61,11 @@ def run(trainer: Trainer) -> None:
 
 def _describe(trainer: Trainer) -> str:
     job, split = trainer.job, trainer.split
+    device = "GPU" if trainer.device.type == "cuda" else "CPU"
+    workers = "workers" if split.workers > 1 else "worker"
+    compiled = ", compiled" if trainer.compiled else ""
     return (
-        f"Training {job.arch.parameters:,} parameters on {split.workers} "
-        f"{'GPU' if trainer.device.type == 'cuda' else 'CPU'} worker{'s' * (split.workers > 1)}: "
+        f"Training {job.arch.parameters:,} parameters on {split.workers} {device} {workers}: "
         f"{trainer.precision}, ZeRO {trainer.engine.stage}, {split.accumulation} × {split.size} "
-        f"sequences each{', compiled' * trainer.compiled}."
+        f"sequences each{compiled}."
     )

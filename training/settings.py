@@ -163,7 +163,7 @@ class DistillSettings(Settings):
 
 class ResumeSettings(Settings):
     step: int | None = Field(None, ge=1)
-    """Go back to this step's checkpoint, and undo the steering from there on."""
+    """Go back to this step's checkpoint, and undo the overrides made from there on."""
     lr: float | None = Field(None, ge=0)
     """The next step's learning rate, from which it decays over the steps that are left."""
     skip: list[tuple[int, int]] = Field([])

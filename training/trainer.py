@@ -23,7 +23,7 @@ from training.models.transformer import Transformer
 from training.perf import costs, memory
 from training.tasks.base import Inputs
 from training.tasks.choosing import task_of
-from training.trackers.metrics import Record
+from training.trackers.base import Record
 
 _CACHED_TOKENS = 1 << 22
 """A held-out sample of more tokens for each worker is read again for each evaluation."""
@@ -31,7 +31,9 @@ _CACHED_TOKENS = 1 << 22
 
 class Trainer:
     def __init__(self, job: TrainJob, context: WorkerContext, device: torch.device) -> None:
-        self.job, self.context, self.device = job, context, device
+        self.job = job
+        self.context = context
+        self.device = device
         train = job.train
         if train.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -39,16 +41,16 @@ class Trainer:
         self.manifest = Manifest.load(job.shards)
         self.precision = choose_precision(train.precision, device)
         self.task = task_of(job, self.manifest.vocabulary, device, DTYPES[self.precision])
-        self._weights = torch.tensor(list(self.task.terms.values()), dtype=torch.float32)
+        self._term_weights = torch.tensor(list(self.task.terms.values()), dtype=torch.float32)
         # Counts are added up between the hosts, so that no GPU is waited for.
-        self._hosts = dist.new_group(backend="gloo") if device.type == "cuda" else None
+        self._cpu_group = dist.new_group(backend="gloo") if device.type == "cuda" else None
         stage = memory.stage_of(train, context.world_size, self.precision, device.type)
         train = train.model_copy(update={"zero": stage})
         self.compiled = choose_compile(job, self.precision, device, self.note)
         self.split = Split.of(train.batch_size, context.world_size, self._most_rows())
         self._flops = costs.flops_per_token(job.arch, job.objective, job.seq_len, job.teacher)
         speed = torch.tensor(peak_flops(device, self.precision))
-        self._peak_flops = float(self._over_workers(speed))
+        self._peak_flops = float(self._all_reduce(speed))
         self._rows = Rows(job.shards, self.manifest, job.noise, job.seed)
         self._valid_rows = Rows(job.shards, self.manifest, job.noise, job.seed)
         cached = _CACHED_TOKENS // (self.split.size * self.manifest.seq_len)
@@ -59,7 +61,7 @@ class Trainer:
             self.precision,
             self.split.accumulation,
             device,
-            two_steps=job.frozen_steps > 0,
+            starts_frozen=job.frozen_steps > 0,
         )
 
     def utilisation(self, tokens_per_s: float) -> float:
@@ -71,7 +73,9 @@ class Trainer:
             self.context.emit(Note(text))
 
     def _most_rows(self) -> int:
-        job, kind = self.job, self.device.type
+        """The largest micro-batch that fits on every worker."""
+        job = self.job
+        kind = self.device.type
         if kind == "cuda":
             total = torch.cuda.get_device_properties(self.device).total_memory
         else:
@@ -81,47 +85,51 @@ class Trainer:
         least = torch.tensor(
             memory.most_rows(job.arch, job.train, tokens, self.context.world_size, kind, total)
         )
-        dist.all_reduce(least, dist.ReduceOp.MIN, self._hosts)
+        dist.all_reduce(least, dist.ReduceOp.MIN, self._cpu_group)
         return int(least)
 
-    def share(self, step: int) -> LocalBatch:
+    def local_batch(self, step: int) -> LocalBatch:
+        """This worker's rows of a step's global batch."""
         size = self.job.train.batch_size
         first = (self.job.schedule.batch(step) - 1) * size
-        places = self.split.places(size, self.context.rank)
+        positions = self.split.positions(size, self.context.rank)
         pin = self.device.type == "cuda"
         return make_local_batch(
-            lambda row: self._rows.train(first + row), places, self.split.size, self.task, pin
+            lambda row: self._rows.train(first + row), positions, self.split.size, self.task, pin
         )
 
-    def step(self, step: int, share: LocalBatch) -> Record:
+    share = local_batch
+
+    def step(self, step: int, batch: LocalBatch) -> Record:
+        """Take one optimizer step, and return its metrics."""
         torch.manual_seed(seeds.derive(self.job.seed, "dropout", step, self.context.rank))
-        tally = self._over_workers(share.tally)
-        scales = self._moved(self._weights / tally[:-3].clamp(min=1))  # [terms]
+        totals = self._all_reduce(batch.totals)
+        scales = self._to_device(self._term_weights / totals[:-3].clamp(min=1))  # [terms]
         sums = torch.zeros(len(scales), pin_memory=self.device.type == "cuda")
 
         def losses() -> Iterator[Tensor]:
             total = torch.zeros_like(scales)
-            for inputs in share.micro_batches:
-                part = self._sums(inputs | {"scales": scales})
+            for inputs in batch.micro_batches:
+                part = self._loss_sums(inputs | {"scales": scales})
                 total += part.detach()
                 sums.copy_(total, non_blocking=True)  # done when the engine has the norm
                 yield part.mul(scales).sum()
 
         lr = self.job.schedule.learning_rate(step, self.job.train)
         norm = self.engine.update(losses(), lr, frozen=step <= self.job.frozen_steps)
-        *_, tokens, high, low = tally.tolist()
+        *_, tokens, high, low = totals.tolist()
         return {
             "step": step,
-            **self._means(sums, tally),
+            **self._means(sums, totals),
             "lr": lr,
             "grad_norm": norm if math.isfinite(norm) else math.nan,
             "tokens": tokens,
             "batch": batch_hash([high, low]),
         }
 
-    def _means(self, sums: Tensor, tally: Tensor) -> Record:
+    def _means(self, sums: Tensor, totals: Tensor) -> Record:
         """The loss over all workers, and each of its terms unless it is the only one."""
-        means = (self._over_workers(sums) / tally[:-3].clamp(min=1)).tolist()
+        means = (self._all_reduce(sums) / totals[:-3].clamp(min=1)).tolist()
         terms = dict(zip(self.task.terms, means, strict=True))
         loss = sum(weight * terms[name] for name, weight in self.task.terms.items())
         named = terms.items() if list(self.task.terms.values()) != [1] else ()
@@ -134,37 +142,40 @@ class Trainer:
         if not count:
             return {}
         split = Split.of(count, self.context.world_size, self.split.size)
-        sums, tallies = [], []
+        sums, counts = [], []
         self.engine.model.eval()
-        for places in split.places(count, self.context.rank):
-            (inputs,), tally = self._held_out(places, split.size)
-            sums.append(self._sums(inputs | {"scales": self._weights}))
-            tallies.append(tally)
+        for positions in split.positions(count, self.context.rank):
+            (inputs,), totals = self._held_out(positions, split.size)
+            sums.append(self._loss_sums(inputs | {"scales": self._term_weights}))
+            counts.append(totals)
         self.engine.model.train()
-        tally = self._over_workers(torch.stack(tallies).sum(0))
-        means = self._means(torch.stack(sums).sum(0).cpu(), tally)
+        totals = self._all_reduce(torch.stack(counts).sum(0))
+        means = self._means(torch.stack(sums).sum(0).cpu(), totals)
         return {f"valid_{name}": mean for name, mean in means.items()}
 
-    def _read_held_out(self, places: range, size: int) -> LocalBatch:
-        return make_local_batch(self._valid_rows.valid, [places], size, self.task, False)
+    def _read_held_out(self, positions: range, size: int) -> LocalBatch:
+        return make_local_batch(self._valid_rows.valid, [positions], size, self.task, False)
 
-    def anyone(self, *wishes: bool) -> list[bool]:
-        """For each wish, whether any worker has it."""
+    def anyone(self, *flags: bool) -> list[bool]:
+        """For each flag, whether it is set on any worker."""
         if self.context.world_size == 1:
-            return list(wishes)
-        return self._over_workers(torch.tensor(wishes, dtype=torch.int32)).bool().tolist()
+            return list(flags)
+        return self._all_reduce(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
 
-    def _sums(self, inputs: Inputs) -> Tensor:
+    def _loss_sums(self, inputs: Inputs) -> Tensor:
+        """Each term of the loss, summed over one micro-batch."""
         self.context.report_progress()
-        return self.engine(self.task.losses, {name: self._moved(t) for name, t in inputs.items()})
+        return self.engine(
+            self.task.losses, {name: self._to_device(t) for name, t in inputs.items()}
+        )
 
-    def _moved(self, tensor: Tensor) -> Tensor:
+    def _to_device(self, tensor: Tensor) -> Tensor:
         if tensor.is_cpu and self.device.type == "cuda":  # only a pinned one goes without waiting
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor
 
-    def _over_workers(self, tensor: Tensor) -> Tensor:
-        """The sum of a tensor that lies on the host."""
+    def _all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum over all workers of a CPU tensor."""
         total = tensor.clone()
-        dist.all_reduce(total, group=self._hosts)
+        dist.all_reduce(total, group=self._cpu_group)
         return total

@@ -1,4 +1,4 @@
-"""A run that takes its shape and tokenizer from `model.init` or its teacher."""
+"""Resolves a run's shape and tokenizer, which `model.init` or a teacher may decide."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -25,7 +25,7 @@ def with_shape(
     describe: Describe | None = None,
     note: Callable[[str], None] = lambda _: None,
 ) -> Recipe:
-    """The recipe with the shape and the tokenizer of those models. A task's head comes later."""
+    """The recipe with the shape and tokenizer that it will use. A task's head comes later."""
     _check_batch(recipe)
     init = recipe.model.init
     source = recipe.teacher or init
@@ -90,7 +90,9 @@ def _with_tokenizer(recipe: Recipe, source: str, size: int, note: Callable[[str]
 
 
 def _fitting(recipe: Recipe, source: str, model: Described) -> Architecture:
-    family, arch = model.family or recipe.model.family, model.arch
+    """The architecture of `model.init`, if the recipe's family can take it."""
+    family = model.family or recipe.model.family
+    arch = model.arch
     kind = FAMILIES[family].exporter(arch).model_type
     fitting = [name for name, f in FAMILIES.items() if f.exporter(arch).model_type == kind]
     if recipe.model.family not in fitting:
@@ -145,7 +147,8 @@ def _student(recipe: Recipe, teacher: Architecture) -> Architecture:
 
 
 def _check_teacher(recipe: Recipe, teacher: Architecture, arch: Architecture) -> None:
-    task, known = recipe.task.name, teacher.head and teacher.head.task
+    task = recipe.task.name
+    known = teacher.head and teacher.head.task
     if known != task and not (known is None and task in WRITING and teacher.encoder_layers):
         state = f"fine-tuned for {known}" if known else "not fine-tuned"
         way_out = "Give examples of that in data.train" if known else "Fine-tune it first"

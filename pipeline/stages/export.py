@@ -16,7 +16,7 @@ from training.architecture import Architecture
 from training.checkpoint import checkpoints, imported
 from training.checkpoint.checkpoints import Checkpoint
 from training.export import FORMATS, huggingface
-from training.export.model import TrainedModel
+from training.export.model import History, TrainedModel
 from training.families import trained_as
 from training.trackers.metrics import read_metrics
 
@@ -55,70 +55,45 @@ def _write(training: Training, run: RunFolder, saved: Checkpoint, folder: str) -
     arch = replace(training.architecture(vocabulary), projection=None)
     lengths = training.task.model_dump(include={"stride", "answer_len", "target_len", "languages"})
     model = TrainedModel(
-        family=training.family,
+        family=training.model.family,
+        trained_as=trained_as(training.model.family, training.objective),
         arch=arch,
         weight=saved.weight,
         tokenizer=run.tokenizer,
-        card=_card(training, run, saved, arch),
-        lacuna_family=trained_as(training.model.family, training.objective),
+        history=_history(training, run, saved),
         task_settings=lengths | {"seq_len": training.seq_len} if arch.head else None,
         generation=_search(training, arch, vocabulary) if training.task.name in WRITING else None,
     )
     FORMATS["transformers"](model, folder)
 
 
-def _search(training: Training, arch: Architecture, vocabulary: Vocabulary) -> dict[str, Any]:
-    task, rewrites = training.task, bool(arch.encoder_layers)
-    no_repeat = (
-        3 * (rewrites and task.name == "summarize") if task.no_repeat is None else task.no_repeat
+def _history(training: Training, run: RunFolder, saved: Checkpoint) -> History:
+    losses = {record["step"]: record.get("valid_loss") for record in read_metrics(run.metrics)}
+    return History(
+        step=saved.step,
+        steps=training.train.steps,
+        batch_size=training.train.batch_size,
+        seq_len=training.seq_len,
+        tokens_seen=saved.tokens_seen,
+        held_out_loss=losses.get(saved.step),
+        started_at_random=not (training.imported and imported.names(run.init)),
+        had_teacher=bool(training.teacher),
     )
+
+
+def _search(training: Training, arch: Architecture, vocabulary: Vocabulary) -> dict[str, Any]:
+    """The `generation_config.json` of a model that was fine-tuned to write."""
+    task = training.task
+    has_encoder = bool(arch.encoder_layers)
+    usual_no_repeat = 3 if has_encoder and task.name == "summarize" else 0
     search = {
-        "num_beams": task.beams or (4 if rewrites else 1),
-        "no_repeat_ngram_size": no_repeat,
-        "max_new_tokens": task.longest_target(training.seq_len, one_stack=not rewrites),
+        "num_beams": task.beams or (4 if has_encoder else 1),
+        "no_repeat_ngram_size": usual_no_repeat if task.no_repeat is None else task.no_repeat,
+        "max_new_tokens": task.longest_target(training.seq_len, one_stack=not has_encoder),
         "eos_token_id": vocabulary.eos,
         "pad_token_id": vocabulary.pad,
     }
-    if rewrites:
+    if has_encoder:
         search["decoder_start_token_id"] = vocabulary.decoder_start
         search["forced_bos_token_id"] = None if vocabulary.tags else vocabulary.bos
     return search
-
-
-def _card(training: Training, run: RunFolder, saved: Checkpoint, arch: Architecture) -> str:
-    """It names no path of the user's, since a card is made to be published."""
-    records = read_metrics(run.metrics)
-    losses = {record["step"]: record.get("valid_loss") for record in records}
-    loss = losses.get(saved.step)
-    model, stock = training.model, training.family.exporter(arch).class_of(arch)
-    start = "another model's" if training.imported and imported.names(run.init) else "random"
-    how = f"Fine-tuned for `{training.task.name}`" if arch.head else "Pretrained"
-    if training.teacher:
-        how += " under a teacher"
-    use = "No `transformers` class holds all of it. `lacuna eval` and `lacuna generate` load it."
-    if stock:
-        auto = stock if arch.head else training.family.auto_class
-        use = f"""```python
-from transformers import {auto}, AutoTokenizer
-
-tokenizer = AutoTokenizer.from_pretrained(folder)
-model = {auto}.from_pretrained(folder)
-```"""
-    return f"""---
-library_name: transformers
-tags: [{model.family}, lacuna]
----
-
-# A {model.family} model with {arch.parameters:,} parameters
-
-{how} with Lacuna, from {start} weights. It will repeat what is in its data.
-
-| | |
-|---|---|
-| Steps | {saved.step:,} of {training.train.steps:,} |
-| Batch | {training.train.batch_size} sequences of {training.seq_len} tokens |
-| Tokens seen | {saved.tokens_seen:,} |
-| Held-out loss | {"not measured" if loss is None else f"{loss:.4f}"} |
-
-{use}
-"""

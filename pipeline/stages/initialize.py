@@ -1,4 +1,4 @@
-"""A run's own copies of its teacher and its first weights."""
+"""The stage that copies a run's teacher and its first weights into its folder."""
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from training.models import student
 
 def store_models(training: Training, run: RunFolder, display: Display) -> None:
     """Copy the teacher and the first weights into the run, unless it has them already."""
-    source, arch = training.model.init or training.teacher_name, training.imported
-    teacher = training.teacher and training.teacher.arch
+    source = training.model.init or training.teacher_name
+    arch = training.imported
     if not (source and arch) or run.has_trained:
         return
     # Only with its shards does a run record what it copied, and so know that to be unchanged.
@@ -27,17 +27,18 @@ def store_models(training: Training, run: RunFolder, display: Display) -> None:
     if training.teacher_name and not has_teacher:
         _store_teacher(training, training.teacher_name, run)
     stored = imported.describe(run.init, source) if run.has_shards else None
-    anew = _starts_anew(training)
-    if stored and stored.arch == arch and bool(imported.names(run.init)) != anew:
+    is_random = _starts_at_random(training, arch)
+    if stored and stored.arch == arch and bool(imported.names(run.init)) != is_random:
         return
-    if anew:
+    if is_random:
         display.note(f"Starting from random weights, with the tokenizer of {source}.")
         weights = {}
     elif training.model.init:
         display.note(f"Starting from {source}, with its shape and tokenizer.")
         weights = _first_weights(training, source, arch, display)
     else:
-        assert teacher
+        assert training.teacher
+        teacher = training.teacher.arch
         stack: Stack = "decoder" if arch.decoder_layers else "encoder"
         kept = student.chosen_layers(teacher.stacks[stack], arch.stacks[stack])
         display.note(
@@ -47,16 +48,18 @@ def store_models(training: Training, run: RunFolder, display: Display) -> None:
     imported.store(run.init, source, Described(training.model.family, arch), weights)
 
 
-def _starts_anew(training: Training) -> bool:
-    arch, teacher = training.imported, training.teacher and training.teacher.arch
-    narrower = arch and teacher and not training.model.init and not student.can_copy(arch, teacher)
-    return training.model.reset or bool(narrower)
+def _starts_at_random(training: Training, arch: Architecture) -> bool:
+    if training.model.reset:
+        return True
+    teacher = None if training.model.init else training.teacher
+    return bool(teacher and not student.can_copy(arch, teacher.arch))
 
 
 def _store_teacher(training: Training, source: str, run: RunFolder) -> None:
     family, arch = read_model(source)
     draft = tokenizers.from_path(source)
-    init, known = training.model.init, draft.pipeline.get_vocab().items()
+    init = training.model.init
+    known = draft.pipeline.get_vocab().items()
     if init and not tokenizers.from_path(init).pipeline.get_vocab().items() <= known:
         raise InputError(f"model.init={init} has another tokenizer than teacher={source}")
     needed = tokenizers.fitted(draft, training.objective).vocabulary.size
@@ -70,18 +73,19 @@ def _first_weights(
     training: Training, source: str, arch: Architecture, display: Display
 ) -> dict[str, np.ndarray]:
     family, theirs = (read_model if training.task.name else read_architecture)(source)
-    weights, shapes = read_weights(source, FAMILIES[family], theirs)[0], arch.shapes()
-    same_head = _answers(theirs.head) == _answers(arch.head)
+    weights, _ = read_weights(source, FAMILIES[family], theirs)
+    shapes = arch.shapes()
+    same_head = _outputs(theirs.head) == _outputs(arch.head)
     weights = {
         name: weight
         for name, weight in weights.items()
         if name in shapes and (same_head or not name.startswith("task_"))
     }
-    new = (name for name in shapes if name not in weights and not name.startswith("source"))
-    if lacking := ", ".join(new):
-        display.note(f"These start at random: {lacking}.")
+    new = [name for name in shapes if name not in weights and not name.startswith("source")]
+    if new:
+        display.note(f"These start at random: {', '.join(new)}.")
     return weights
 
 
-def _answers(head: Head | None) -> object:
+def _outputs(head: Head | None) -> object:
     return head and (head.task, head.labels, head.kind)

@@ -26,8 +26,12 @@ class Run:
     job: TrainJob
 
     @property
+    def folder(self):
+        return RunFolder.at(self.recipe.out)
+
+    @property
     def metrics(self):
-        return f"{self.recipe.out}/metrics.jsonl"
+        return self.folder.metrics
 
     def changed(self, **train):
         job = replace(self.job, train=self.job.train.model_copy(update=train))
@@ -38,7 +42,7 @@ class Run:
         job = replace(self.job, resume=saved.step if saved else 0)
         self.results = pool.call(function, job, *arguments)
         self.notes = self.results[0]
-        coordinator = CheckpointCoordinator(job, self.metrics, self.manifest.digest)
+        coordinator = CheckpointCoordinator(job, self.folder, self.manifest.digest)
         for event in itertools.chain(*pool.events):
             coordinator.receive(event)
         return self

@@ -130,11 +130,11 @@ def run_with_broken_gradients(context, device, job, broken):
     """The last worker alone gets a NaN."""
     from training.trainer import Trainer
 
-    step_of, sums_of, now = Trainer.step, Trainer._sums, [0]
+    step_of, sums_of, now = Trainer.step, Trainer._loss_sums, [0]
 
-    def step(self, number, share):
+    def step(self, number, batch):
         now[0] = number
-        return step_of(self, number, share)
+        return step_of(self, number, batch)
 
     def sums(self, inputs):
         bad = (
@@ -142,7 +142,7 @@ def run_with_broken_gradients(context, device, job, broken):
         )
         return sums_of(self, inputs) * (math.nan if bad else 1)
 
-    with mock.patch.multiple(Trainer, step=step, _sums=sums):
+    with mock.patch.multiple(Trainer, step=step, _loss_sums=sums):
         try:
             return run_loop(context, device, job)
         except RunError as error:

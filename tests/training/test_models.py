@@ -73,9 +73,11 @@ def test_loss_and_gradients(subject):
     (ours + theirs).backward()
     grads = {name: p.grad.numpy() for name, p in subject.theirs.named_parameters()}
     expected = dict.fromkeys(arch.shapes(), 0)
-    for link in subject.run.recipe.family.exporter(arch).links(arch):  # copies' gradients add up
-        back = link._replace(scale=1 / link.scale)
-        expected[link.ours] += to_ours(back, grads.__getitem__, arch.shapes()[link.ours])
+    for mapping in subject.run.recipe.family.exporter(arch).mappings(
+        arch
+    ):  # copies' gradients add up
+        back = mapping._replace(scale=1 / mapping.scale)
+        expected[mapping.ours] += to_ours(back, grads.__getitem__, arch.shapes()[mapping.ours])
     for name, parameter in subject.ours.named_parameters():
         assert_close(parameter.grad, torch.tensor(expected[name]), atol=1e-4, rtol=0)
 

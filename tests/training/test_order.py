@@ -14,8 +14,8 @@ from training.data.split import Split
 @given(st.integers(1, 200), st.integers(1, 9), st.integers(1, 40))
 def test_a_split_deals_each_row_once(rows, workers, most):
     split = Split.of(rows, workers, most)
-    dealt = [split.places(rows, rank) for rank in range(workers)]
-    assert [place for parts in dealt for part in parts for place in part] == list(range(rows))
+    dealt = [split.positions(rows, rank) for rank in range(workers)]
+    assert [position for parts in dealt for part in parts for position in part] == list(range(rows))
     assert len({len(parts) for parts in dealt}) == 1
     assert max(len(part) for parts in dealt for part in parts) <= split.size <= most
 

@@ -169,7 +169,7 @@ def test_a_checkpoint_counts_only_with_every_worker_s_part(new_run, pool):
     run = new_run("gpt2", steps=2)
     pool(2).call(run_loop, run.job)
     first, second = pool(2).events
-    coordinator = CheckpointCoordinator(run.job, run.metrics, run.manifest.digest)
+    coordinator = CheckpointCoordinator(run.job, run.folder, run.manifest.digest)
     for event in first:
         coordinator.receive(event)
     assert not checkpoints.is_complete(run.job.checkpoints, 2)

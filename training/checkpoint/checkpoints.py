@@ -37,12 +37,12 @@ _FOLDER = ownership.Folder(FILES, _looks_like_a_checkpoint, INDEX)
 
 
 class DamagedError(InputError):
-    pass
+    """A checkpoint is incomplete, or differs from its index."""
 
 
 @dataclass(frozen=True)
 class Stored:
-    """Where one piece is."""
+    """Where one piece of a tensor is stored."""
 
     file: str
     offset: int
@@ -58,7 +58,7 @@ def folder_of(root: str, step: int) -> str:
 
 
 def steps_in(root: str) -> list[int]:
-    """Whole and partial checkpoints alike, oldest first."""
+    """The steps of all checkpoints, complete or not, oldest first."""
     matches = (re.fullmatch(r"step-(\d{8,})", name) for name in storage.names(root))
     return sorted(int(match[1]) for match in matches if match)
 
@@ -71,7 +71,7 @@ def stage_pieces(
     The values may then change. The function that is returned does the slow rest.
     """
     file = f"worker-{rank:05d}.safetensors"
-    places = {key: (start, len(values)) for key, (start, values) in pieces.items()}
+    spans = {key: (start, len(values)) for key, (start, values) in pieces.items()}
     with ExitStack() as stack:
         path = stack.enter_context(storage.writing(storage.join(folder, file)))
         write_tensors({key: values for key, (_, values) in pieces.items()}, path)
@@ -82,8 +82,9 @@ def stage_pieces(
         with writing, open(path, "rb") as written:
             size = int.from_bytes(written.read(8), "little")
             header = json.loads(written.read(size))
-            for key, (start, count) in places.items():
-                written.seek(offset := 8 + size + header[key]["data_offsets"][0])
+            for key, (start, count) in spans.items():
+                offset = 8 + size + header[key]["data_offsets"][0]
+                written.seek(offset)
                 stored[key] = Stored(file, offset, start, count, _crc(written, 4 * count))
         return stored
 
@@ -91,6 +92,7 @@ def stage_pieces(
 
 
 def write_tensors(tensors: dict[str, np.ndarray], path: str, **metadata: str) -> None:
+    """Write a safetensors file. A full disk raises OSError, as for any other file."""
     try:
         save_file(tensors, path, metadata or None)
     except SafetensorError as error:
@@ -115,14 +117,16 @@ class Checkpoint:
     """Steps left out for a gradient that was not finite."""
     counters: dict[str, Any]
     shards: str
-    """The digest of the shards that it learnt from."""
+    """The digest of the shards that it was trained on."""
     shapes: dict[str, list[int]]
     pieces: dict[str, list[Stored]]
 
     def commit(self) -> None:
         index = {"version": VERSION, **asdict(self)}
         del index["folder"]
-        storage.write(storage.join(self.folder, INDEX), json.dumps(index | {"crc32": _sum(index)}))
+        storage.write(
+            storage.join(self.folder, INDEX), json.dumps(index | {"crc32": _checksum(index)})
+        )
 
     @classmethod
     def open(cls, root: str, step: int) -> "Checkpoint":
@@ -132,7 +136,7 @@ class Checkpoint:
             index = json.loads(storage.read(url))
             if index["version"] > VERSION:
                 storage.check_version(url, index, VERSION)
-            if index.pop("crc32") != _sum(index) or index["step"] != step:
+            if index.pop("crc32") != _checksum(index) or index["step"] != step:
                 raise ValueError
         except FileNotFoundError:
             raise DamagedError(f"the checkpoint {folder} is incomplete") from None
@@ -143,7 +147,7 @@ class Checkpoint:
         return cls(folder, **index)
 
     def read(self, key: str, start: int, count: int) -> np.ndarray:
-        """Part of a flattened `parameter/kind`."""
+        """Read a range of the flattened tensor `parameter/kind`."""
         values = np.empty(count, np.float32)
         for piece in self.pieces[key]:
             low, high = max(start, piece.start), min(start + count, piece.start + piece.count)
@@ -161,7 +165,7 @@ class Checkpoint:
 
     @property
     def files(self) -> dict[str, int]:
-        """The size of each."""
+        """The size of each of its files."""
         sizes: dict[str, int] = {}
         for piece in (piece for pieces in self.pieces.values() for piece in pieces):
             sizes[piece.file] = max(sizes.get(piece.file, 0), piece.offset + 4 * piece.count)
@@ -191,7 +195,7 @@ class Checkpoint:
         return np.frombuffer(content, "<f4")
 
 
-def _sum(index: dict[str, Any]) -> int:
+def _checksum(index: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(index, sort_keys=True).encode())
 
 
@@ -210,9 +214,9 @@ def is_complete(root: str, step: int) -> bool:
 def latest_valid(
     root: str, note: Callable[[str], None], unread: Callable[[Checkpoint], bool] = lambda _: False
 ) -> Checkpoint | None:
-    """The checkpoint to go on from. Each newer one that is unsound is named.
+    """The checkpoint to go on from. Each newer one that is damaged is named.
 
-    Of one that may stay `unread`, only the files' sizes are checked.
+    Where `unread` returns true for a checkpoint, only the sizes of its files are checked.
     """
     damaged = None
     for step in reversed(steps_in(root)):
@@ -237,7 +241,8 @@ def latest_valid(
 
 def remove(root: str, step: int) -> None:
     """Delete a checkpoint, unless it is too damaged to be known as one."""
-    if _FOLDER.is_ours(folder := folder_of(root, step)):
+    folder = folder_of(root, step)
+    if _FOLDER.is_ours(folder):
         _FOLDER.remove(folder)
 
 

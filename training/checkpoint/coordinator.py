@@ -3,25 +3,30 @@
 So workers that outlive their driver, or die in the middle of a save, change nothing.
 """
 
+from data_prep.io.run_paths import RunPaths
 from training.checkpoint import checkpoints
 from training.checkpoint.checkpoints import Checkpoint, Stored
 from training.events import CheckpointPartSaved, Event, StepFinished
 from training.job import TrainJob
-from training.trackers.metrics import Metrics
+from training.trackers import TRACKERS
 
 
 class CheckpointCoordinator:
-    def __init__(self, job: TrainJob, metrics: str, shards: str) -> None:
-        """`shards` is their digest."""
-        self._job, self._shards = job, shards
-        self._metrics = Metrics(metrics, job.resume)
+    def __init__(self, job: TrainJob, run: RunPaths | str, shards_digest: str) -> None:
+        run = RunPaths.at(run.rpartition("/")[0]) if isinstance(run, str) else run
+        self._job = job
+        self._shards_digest = shards_digest
+        self._trackers = [make(run) for make in TRACKERS.values()]
+        for tracker in self._trackers:
+            tracker.start(job.resume)
         self._parts: dict[int, dict[int, dict[str, Stored]]] = {}
         self.reached = self.saved = job.resume
 
     def receive(self, event: Event) -> None:
         match event:
             case StepFinished(record=record):
-                self._metrics.add(record)
+                for tracker in self._trackers:
+                    tracker.log(record)
                 self.reached = record["step"]
             case CheckpointPartSaved(step=step):
                 parts = self._parts.setdefault(step, {})
@@ -30,11 +35,12 @@ class CheckpointCoordinator:
                     self._commit(event)
 
     def _commit(self, last: CheckpointPartSaved) -> None:
-        job, step = self._job, last.step
+        job = self._job
+        step = last.step
         parts = self._parts.pop(step)
         saved = Checkpoint(
             folder=checkpoints.folder_of(job.checkpoints, step),
-            shards=self._shards,
+            shards=self._shards_digest,
             shapes={name: list(shape) for name, shape in job.arch.shapes().items()},
             pieces=checkpoints.merge(parts[rank] for rank in sorted(parts)),
             step=step,
@@ -43,8 +49,11 @@ class CheckpointCoordinator:
             counters=last.counters,
         )
         saved.verify_sizes()
-        self._metrics.flush()  # a resumed run will not take these steps again
+        for tracker in self._trackers:
+            tracker.flush()  # a resumed run will not take these steps again
         saved.commit()
         self.saved = step
-        if keep := job.train.keep_checkpoints:
-            checkpoints.prune(job.checkpoints, step, keep, job.train.milestones)
+        if job.train.keep_checkpoints:
+            checkpoints.prune(
+                job.checkpoints, step, job.train.keep_checkpoints, job.train.milestones
+            )

@@ -41,8 +41,9 @@ def store(folder: str, source: str, model: Described, weights: dict[str, np.ndar
 
 
 def describe(folder: str, source: str | None = None) -> Described | None:
-    """A finished folder; if a `source` is given, only one made from that."""
-    if not storage.exists(url := storage.join(folder, _NAME)):
+    """The model in a finished folder. Given a `source`, None unless it was copied from that."""
+    url = storage.join(folder, _NAME)
+    if not storage.exists(url):
         return None
     stored = storage.read_json(url)
     storage.check_version(url, stored, VERSION)
@@ -52,7 +53,7 @@ def describe(folder: str, source: str | None = None) -> Described | None:
 
 
 def names(folder: str) -> list[str]:
-    """Of its weights."""
+    """The names of the stored weights."""
     return list(Checkpoint.open(folder, 0).shapes)
 
 

@@ -19,7 +19,9 @@ from training.job import TrainJob, WorkerContext
 
 class Saver:
     def __init__(self, engine: Engine, job: TrainJob, context: WorkerContext) -> None:
-        self._engine, self._job, self._context = engine, job, context
+        self._engine = engine
+        self._job = job
+        self._context = context
         self._thread = ThreadPoolExecutor(1, "saver")
         self._pending: Future[None] = self._thread.submit(lambda: None)
         self._last = time.monotonic()
@@ -33,7 +35,7 @@ class Saver:
             self._pending.result()
 
     def overdue(self) -> bool:
-        """Whether the time for a checkpoint has come. Raises what went wrong with the last."""
+        """Whether the time for a checkpoint has come. Raises if the last save failed."""
         if not self._pending.done():
             return False
         self._pending.result()
@@ -55,7 +57,8 @@ class Saver:
         self._pending = self._thread.submit(self._send, finish, part)
 
     def _pieces(self) -> dict[str, tuple[int, np.ndarray]]:
-        rank, workers, pieces = self._context.rank, self._context.world_size, {}
+        rank, workers = self._context.rank, self._context.world_size
+        pieces = {}
         for name, start, tensors in self._engine.pieces():
             low, high = 0, len(tensors["weight"])
             if not self._engine.stage:  # all workers hold the same, so each writes a part

@@ -1,4 +1,4 @@
-"""Filling an engine, from nothing or from a checkpoint."""
+"""Fills an engine from a checkpoint, or with a run's first weights."""
 
 from dataclasses import dataclass
 

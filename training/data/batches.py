@@ -1,4 +1,4 @@
-"""A worker's share of each global batch, as tensors, made ahead of the step that needs it."""
+"""A worker's local part of each global batch, as tensors, prefetched on a thread."""
 
 import hashlib
 from collections import deque
@@ -13,33 +13,33 @@ from torch import Tensor
 from data_prep.objectives.base import Row
 from training.tasks.base import Inputs, Task
 
-_AHEAD = 2
+_PREFETCHED = 2
 
 
 class LocalBatch(NamedTuple):
     micro_batches: list[Inputs]
-    tally: Tensor
+    totals: Tensor
     """To be added up over the workers: each term's targets, the tokens, and a hash's halves."""
 
 
 def make_local_batch(
-    row_at: Callable[[int], Row], places: list[range], size: int, task: Task, pin: bool
+    row_at: Callable[[int], Row], positions: list[range], size: int, task: Task, pin: bool
 ) -> LocalBatch:
     micro_batches = []
-    tally = np.zeros(len(task.terms) + 3, np.int64)
-    for part in places:
-        rows = [row_at(place) for place in part]
+    totals = np.zeros(len(task.terms) + 3, np.int64)
+    for part in positions:
+        rows = [row_at(position) for position in part]
         arrays, counts, tokens = task.collate(rows, size)
-        tally[:-2] += [*counts, tokens]
-        for place, row in zip(part, rows, strict=True):
-            tally[-2:] += _hash(place, row)
+        totals[:-2] += [*counts, tokens]
+        for position, row in zip(part, rows, strict=True):
+            totals[-2:] += _hash(position, row)
         inputs = {name: torch.from_numpy(array) for name, array in arrays.items()}
         micro_batches.append({k: t.pin_memory() for k, t in inputs.items()} if pin else inputs)
-    return LocalBatch(micro_batches, torch.from_numpy(tally))
+    return LocalBatch(micro_batches, torch.from_numpy(totals))
 
 
-def _hash(place: int, row: Row) -> np.ndarray:
-    digest = hashlib.blake2b(str(place).encode(), digest_size=8)
+def _hash(position: int, row: Row) -> np.ndarray:
+    digest = hashlib.blake2b(str(position).encode(), digest_size=8)
     for field in sorted(row):
         digest.update(field.encode() + row[field].astype("<i8", copy=False).tobytes())
     return np.frombuffer(digest.digest(), "<u4")
@@ -50,11 +50,12 @@ def batch_hash(halves: list[int]) -> str:
 
 
 def prefetch(make: Callable[[int], LocalBatch], steps: Iterable[int]) -> Iterator[LocalBatch]:
+    """Yield each step's batch, while the next ones are being made."""
     with ThreadPoolExecutor(1, "batches") as pool:
         waiting: deque[Future[LocalBatch]] = deque()
         for step in steps:
             waiting.append(pool.submit(make, step))
-            if len(waiting) > _AHEAD:
+            if len(waiting) > _PREFETCHED:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()

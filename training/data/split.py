@@ -1,5 +1,6 @@
 """How a global batch is divided among workers and forward passes."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -13,11 +14,12 @@ class Split:
 
     @classmethod
     def of(cls, rows: int, workers: int, most: int) -> "Split":
-        share = -(-rows // workers)
-        accumulation = -(-share // most)
-        return cls(workers, accumulation, -(-share // accumulation))
+        """Divide so many rows into micro-batches of at `most` so many."""
+        local = math.ceil(rows / workers)
+        accumulation = math.ceil(local / min(most, local))
+        return cls(workers, accumulation, math.ceil(local / accumulation))
 
-    def places(self, rows: int, rank: int) -> list[range]:
-        """The places in the global batch of each of a worker's micro-batches."""
+    def positions(self, rows: int, rank: int) -> list[range]:
+        """The positions in the global batch of each of a worker's micro-batches."""
         mine = range(rank * rows // self.workers, (rank + 1) * rows // self.workers)
         return [mine[i * self.size : (i + 1) * self.size] for i in range(self.accumulation)]

@@ -1,4 +1,4 @@
-"""All that is known of DeepSpeed."""
+"""The DeepSpeed engine. No other module touches its internals."""
 
 import math
 import sys
@@ -41,18 +41,19 @@ class Engine:
         precision: str,
         accumulation: int,
         device: torch.device,
-        two_steps: bool = False,
+        starts_frozen: bool = False,
     ) -> None:
-        # This spends 40 s on building an op that only inference uses.
-        sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
+        _skip_building_shm_op()
         deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
         config = _config(train, precision, accumulation, device)
         with deepspeed.zero.Init(config_dict_or_path=config) if train.zero == 3 else nullcontext():
             self.model = build()
         if train.zero < 3:
             self.model.to(device)
-        self.device, self.stage, self._clip = device, train.zero, train.clip
-        self._optimizer = make_optimizer(self.model, train, two_steps)
+        self.device = device
+        self.stage = train.zero
+        self._clip = train.clip
+        self._optimizer = make_optimizer(self.model, train, starts_frozen)
         self._group_of: dict[Tensor, int] = {}
         self._frozen = False
         for number, group in enumerate(self._optimizer.param_groups):
@@ -63,21 +64,25 @@ class Engine:
         self._engine, self._zero, *_ = deepspeed.initialize(
             model=self.model, optimizer=self._optimizer, config=config, dist_init_required=False
         )
+        self._grad_scaler = self._engine.torch_autocast_z0_gradscaler  # fp16 at ZeRO 0 has one
         if not self.stage and dist.get_world_size() == 1:
-            self._engine.enable_backward_allreduce = False  # it would copy every gradient twice
+            _skip_lone_all_reduce(self._engine)
         for flat in self._masters():  # so that there is something to load into
             step = torch.zeros((), device=flat.device)
             self._optimizer.state[flat] = {m: torch.zeros_like(flat) for m in MOMENTS}
             self._optimizer.state[flat]["step"] = step
         if isinstance(self._optimizer, MatrixOptimizer):
-            self._optimizer.matrices, self._optimizer.device = self._matrices(), device
+            self._optimizer.matrices = self._matrices()
+            self._optimizer.device = device
 
     def _matrices(self) -> dict[Tensor, list[Matrix]]:
+        """Where each matrix, or this worker's part of it, lies in the master tensors."""
         found = []
         for name, parameter in self.model.named_parameters():
             master, offset, start, count = self._locate(parameter)
             rows, *rest = getattr(parameter, "ds_shape", parameter.shape)
-            size = math.prod(shape := (rows // matrices_in(name), *rest))
+            shape = (rows // matrices_in(name), *rest)
+            size = math.prod(shape)
             for first in range(0, size * matrices_in(name), size):
                 low = max(first, start)
                 high = max(low, min(first + size, start + count))
@@ -96,8 +101,8 @@ class Engine:
     def update(self, losses: Iterable[Tensor], lr: float, frozen: bool = False) -> float:
         """One step down the sum of all workers' `losses`, one for each micro-batch.
 
-        Returns the gradient's norm. If that is not finite, no worker took the step. While they
-        are `frozen`, the weights of the second of `two_steps` stay as they are.
+        Returns the gradient's norm. If that is not finite, no worker took the step. In a step
+        that is `frozen`, only a new source encoder and what it feeds are updated.
         """
         self._frozen = frozen
         for group in self._optimizer.param_groups:
@@ -115,8 +120,8 @@ class Engine:
 
     def _clip_unsharded(self) -> float:
         """At ZeRO 0, DeepSpeed neither reports the norm nor skips a broken step."""
-        if scaler := self._engine.torch_autocast_z0_gradscaler:
-            scaler.unscale_(self._optimizer)
+        if self._grad_scaler:
+            self._grad_scaler.unscale_(self._optimizer)
         grads = [p.grad for p in self.model.parameters() if p.grad is not None]
         norm = float(_norm(grads))
         if not math.isfinite(norm):
@@ -132,7 +137,7 @@ class Engine:
         return [p for group in self._optimizer.param_groups for p in group["params"]]
 
     def pieces(self) -> Iterator[Piece]:
-        """At ZeRO 0, every worker has all of them."""
+        """The parts of the parameters that this worker updates: at ZeRO 0, all of them whole."""
         for name, parameter in self.model.named_parameters():
             master, offset, start, count = self._locate(parameter)
             if count > 0:
@@ -150,7 +155,8 @@ class Engine:
             start = dist.get_rank() * count
             return self._masters()[group], offset, start, min(count, p.ds_numel - start)
         master = self._zero.single_partition_of_fp32_groups[self._group_of[p]]
-        if (mapping := p._hp_mapping) is None:
+        mapping = p._hp_mapping
+        if mapping is None:
             return master, 0, 0, 0
         there, here = mapping.hp_fragment_address, mapping.lp_fragment_address
         return master, there.start, here.start, here.numel
@@ -166,13 +172,15 @@ class Engine:
 
     @property
     def counters(self) -> dict[str, Any]:
-        """The rest of the state, as JSON."""
+        """The count of updates and the loss scale, for a checkpoint's index."""
         updates = max(int(self._optimizer.state[master]["step"]) for master in self._masters())
-        if plain := self._engine.torch_autocast_z0_gradscaler:
-            scale, good = plain.get_scale(), plain.state_dict()["_growth_tracker"]
+        if self._grad_scaler:
+            scale = self._grad_scaler.get_scale()
+            good = self._grad_scaler.state_dict()["_growth_tracker"]
         elif self._engine.fp16_enabled():
             scaler = self._zero.loss_scaler
-            scale, good = scaler.cur_scale, scaler.cur_iter - scaler.last_overflow_iter - 1
+            scale = scaler.cur_scale
+            good = scaler.cur_iter - scaler.last_overflow_iter - 1
         else:
             return {"updates": updates}
         return {"updates": updates, "loss_scale": scale, "good_steps": good}
@@ -184,12 +192,25 @@ class Engine:
         if "loss_scale" not in counters:
             return
         scale, good = counters["loss_scale"], counters["good_steps"]
-        if plain := self._engine.torch_autocast_z0_gradscaler:
-            tracker = good % plain.get_growth_interval()
-            plain.load_state_dict(plain.state_dict() | {"scale": scale, "_growth_tracker": tracker})
+        if self._grad_scaler:
+            tracker = good % self._grad_scaler.get_growth_interval()
+            state = self._grad_scaler.state_dict() | {"scale": scale, "_growth_tracker": tracker}
+            self._grad_scaler.load_state_dict(state)
         elif self._engine.fp16_enabled():
             scaler = self._zero.loss_scaler
-            scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = scale, good, -1
+            scaler.cur_scale = scale
+            scaler.cur_iter = good
+            scaler.last_overflow_iter = -1
+
+
+def _skip_building_shm_op() -> None:
+    """Patch DeepSpeed: on a CPU it would spend 40 s building an op that only inference uses."""
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
+
+
+def _skip_lone_all_reduce(engine: Any) -> None:
+    """Patch DeepSpeed: at ZeRO 0 it would copy every gradient twice, even with one worker."""
+    engine.enable_backward_allreduce = False
 
 
 def _norm(grads: list[Tensor]) -> Tensor:

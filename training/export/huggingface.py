@@ -1,19 +1,20 @@
-"""Weights as a folder that `transformers` loads. It needs no torch."""
+"""Exports a model as a folder that `transformers` loads. It needs no torch."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from data_prep.io import ownership, storage
 from data_prep.objectives.base import Vocabulary
-from data_prep.tokenizer import folder as tokenizer_files
+from data_prep.tokenizer import folder as tokenizers
 from training.architecture import Architecture
 from training.checkpoint.checkpoints import write_tensors
+from training.export.card import model_card
 from training.export.model import TrainedModel
+from training.families import FAMILIES
 from training.families.base import Family
-from training.families.weight_mapping import WeightMapping, to_theirs
+from training.families.weight_mapping import ReadWeight, WeightMapping, to_theirs
 
 CONFIG, GENERATION, CARD = "config.json", "generation_config.json", "README.md"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -29,7 +30,6 @@ PROBLEMS = {
 FILE_BYTES = 4 << 30
 """Larger models are written as several files, so that no more than this is held at once."""
 
-
 FOLDER = ownership.Folder(
     r"(generation_|tokenizer_)?config\.json|README\.md|(source_)?tokenizer\.(json|model)"
     r"|model(-\d{5})?\.safetensors(\.index\.json)?",
@@ -39,14 +39,15 @@ FOLDER = ownership.Folder(
 
 
 def write(model: TrainedModel, folder: str) -> None:
+    family = FAMILIES[model.family]
     FOLDER.begin(folder)
-    write_weights(model.family, model.arch, model.weight, folder)
+    write_weights(family, model.arch, model.weight, folder)
     write_tokenizer(model.tokenizer, model.arch, folder)
-    storage.write(storage.join(folder, CARD), model.card)
+    storage.write(storage.join(folder, CARD), model_card(model))
     if model.generation:
         storage.write_json(storage.join(folder, GENERATION), model.generation)
-    config = config_of(model.family, model.arch, tokenizer_files.vocabulary(model.tokenizer))
-    config["lacuna_family"] = model.lacuna_family
+    config = config_of(family, model.arch, tokenizers.vocabulary(model.tokenizer))
+    config["lacuna_family"] = model.trained_as
     if model.task_settings:
         config[TASK]["settings"] = model.task_settings
     storage.write_json(storage.join(folder, CONFIG), config)
@@ -56,9 +57,10 @@ def write(model: TrainedModel, folder: str) -> None:
 def config_of(family: Family, arch: Architecture, vocabulary: Vocabulary) -> dict[str, Any]:
     family = family.exporter(arch)
     config = family.config(arch) | dict.fromkeys(family.dropouts, arch.dropout)
+    name = family.class_of(arch)
     config |= {
-        "architectures": [name] if (name := family.class_of(arch)) else [],
-        "model_type": family.model_type + WITH_SOURCE * bool(arch.source_layers),
+        "architectures": [name] if name else [],
+        "model_type": family.model_type + (WITH_SOURCE if arch.source_layers else ""),
         "dtype": "float32",
         "bos_token_id": vocabulary.bos,
         "eos_token_id": vocabulary.eos,
@@ -71,30 +73,32 @@ def config_of(family: Family, arch: Architecture, vocabulary: Vocabulary) -> dic
 
 
 def _task_config(arch: Architecture) -> dict[str, Any]:
-    if not (head := arch.head):
+    head = arch.head
+    if not head:
         return {}
     ours = {"version": TASK_VERSION, "name": head.task, "unanswerable": head.unanswerable}
     if arch.source_layers:
         keys = ("source_layers", "source_vocab_size")
         ours["source_encoder"] = {key: getattr(arch, key) for key in keys}
     config: dict[str, Any] = {TASK: ours}
-    if labels := ("score",) if head.task == "choice" else head.labels:
+    labels = ("score",) if head.task == "choice" else head.labels
+    if labels:
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: index for index, label in enumerate(labels)}
-    return config | ({"problem_type": PROBLEMS[head.kind]} if head.task == "classify" else {})
+    if head.task == "classify":
+        config["problem_type"] = PROBLEMS[head.kind]
+    return config
 
 
-def write_weights(
-    family: Family, arch: Architecture, weight: Callable[[str], np.ndarray], folder: str
-) -> None:
+def write_weights(family: Family, arch: Architecture, weight: ReadWeight, folder: str) -> None:
     groups = _groups(family, arch)
     files: dict[str, str] = {}
     total = 0
-    for number, links in enumerate(groups, 1):
+    for number, mappings in enumerate(groups, 1):
         name = SINGLE if len(groups) == 1 else f"model-{number:05d}.safetensors"
         tensors: dict[str, np.ndarray] = {}
-        for link in links:
-            tensors |= to_theirs(link, weight)
+        for mapping in mappings:
+            tensors |= to_theirs(mapping, weight)
         with storage.writing(storage.join(folder, name)) as path:
             write_tensors(tensors, path, format="pt")
         files |= dict.fromkeys(tensors, name)
@@ -109,21 +113,22 @@ def _groups(family: Family, arch: Architecture) -> list[list[WeightMapping]]:
     shapes = arch.shapes()
     groups: list[list[WeightMapping]] = []
     room = 0
-    for link in family.exporter(arch).links(arch):
-        size = 4 * math.prod(shapes[link.ours])
+    for mapping in family.exporter(arch).mappings(arch):
+        size = 4 * math.prod(shapes[mapping.ours])
         if size > room:
             groups.append([])
             room = FILE_BYTES
-        groups[-1].append(link)
+        groups[-1].append(mapping)
         room -= size
     return groups
 
 
 def write_tokenizer(source: str, arch: Architecture, folder: str) -> None:
-    for name in (tokenizer_files.PIECES, tokenizer_files.PIPELINE, tokenizer_files.SOURCE):
-        if storage.exists(url := storage.join(source, name)):
+    for name in (tokenizers.PIECES, tokenizers.PIPELINE, tokenizers.SOURCE):
+        url = storage.join(source, name)
+        if storage.exists(url):
             storage.write(storage.join(folder, name), storage.read(url))
-    config = storage.read_json(storage.join(source, tokenizer_files.CONFIG))
+    config = storage.read_json(storage.join(source, tokenizers.CONFIG))
     if not arch.relative:
         config["model_max_length"] = arch.positions
-    storage.write_json(storage.join(folder, tokenizer_files.CONFIG), config)
+    storage.write_json(storage.join(folder, tokenizers.CONFIG), config)

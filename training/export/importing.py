@@ -1,4 +1,4 @@
-"""A `transformers` folder or hub model, as our architecture and weights."""
+"""Reads a `transformers` folder or a hub model as an architecture and its weights."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,6 +23,7 @@ _SAME_ACTIVATION = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new"}
 
 
 def load_quietly(name: str, load: Callable[[Any, str], Any]) -> Any:
+    """Call `load(transformers, folder)` for a MODEL, and turn its failure into a message."""
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -45,13 +46,16 @@ def read_file(name: str, file: str) -> str:
 
 
 def read_model(name: str) -> tuple[str, Architecture]:
-    """`read_architecture`, with the head of the task that it was fine-tuned for."""
-    family, arch = _architecture(name, raw := read_config(name))
-    kind, ours = FAMILIES[family].exporter(arch), raw.get(TASK, {})
+    """A model's family and architecture, with the head of any task that it was fine-tuned for."""
+    raw = read_config(name)
+    family, arch = _architecture(name, raw)
+    exporter = FAMILIES[family].exporter(arch)
+    ours = raw.get(TASK, {})
     storage.check_version(name, {"version": TASK_VERSION} | ours, TASK_VERSION)
     classes = raw.get("architectures") or ()
-    stock = (task for task, names in kind.task_classes.items() if names.name in classes)
-    if not (task := ours.get("name") or next(stock, None)):
+    stock = (task for task, names in exporter.task_classes.items() if names.name in classes)
+    task = ours.get("name") or next(stock, None)
+    if not task:
         return family, arch
     head = Head(task=task, unanswerable=ours.get("unanswerable", False))
     if task in ("classify", "tag"):
@@ -60,7 +64,7 @@ def read_model(name: str) -> tuple[str, Architecture]:
         usual = "regression" if len(labels) == 1 and task == "classify" else "single"
         kinds = {problem: each for each, problem in PROBLEMS.items()}
         head = replace(head, labels=labels, kind=kinds.get(raw.get("problem_type", ""), usual))
-    return family, replace(kind.with_head(arch, head), **ours.get("source_encoder", {}))
+    return family, replace(exporter.with_head(arch, head), **ours.get("source_encoder", {}))
 
 
 def read_architecture(name: str) -> tuple[str, Architecture]:
@@ -85,19 +89,20 @@ def _architecture(name: str, raw: dict[str, Any]) -> tuple[str, Architecture]:
     if arch.activation not in ("gelu", "gelu_new"):
         raise InputError(f"{name} has the activation {arch.activation}; only GELU can be read")
     for key, ours in FAMILIES[family].config(arch).items():
-        if (
-            config.get(key) not in (ours, None) and key != "attention_types"
-        ):  # it has many spellings
+        # `attention_types` has many spellings, and `attention_layers` says the same.
+        if config.get(key) not in (ours, None) and key != "attention_types":
             raise InputError(f"{name} has {key}={config[key]!r}; only {ours!r} can be read")
     return family, arch
 
 
 def read_weights(
-    name: str, kind: Family, arch: Architecture
+    name: str, family: Family, arch: Architecture
 ) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Its weights, and the names of the heads' that it lacks. Pickled weights are not read."""
-    kind, output = kind.exporter(arch), None
-    if stock := kind.class_of(arch):
+    """A model's weights, and the names of the head weights that it lacks. Pickles are not read."""
+    family = family.exporter(arch)
+    stock = family.class_of(arch)
+    output = None
+    if stock:
         model, report = load_quietly(
             name,
             lambda hf, folder: getattr(hf, stock).from_pretrained(
@@ -111,14 +116,15 @@ def read_weights(
         theirs = load_quietly(name, _read_tensors)
     if theirs.get("final_logits_bias", np.zeros(1)).any():
         raise InputError(f"{name} has a final_logits_bias, which cannot be read")
-    shapes, weights, lacking = arch.shapes(), {}, []
-    for link in kind.links(arch):
-        if all(key in theirs for key in link.theirs):
-            weights[link.ours] = to_ours(link, theirs.__getitem__, shapes[link.ours])
-        elif link.ours.startswith(_HEADS):
-            lacking.append(link.ours)
+    shapes = arch.shapes()
+    weights, lacking = {}, []
+    for mapping in family.mappings(arch):
+        if all(key in theirs for key in mapping.theirs):
+            weights[mapping.ours] = to_ours(mapping, theirs.__getitem__, shapes[mapping.ours])
+        elif mapping.ours.startswith(_HEADS):
+            lacking.append(mapping.ours)
         else:
-            raise InputError(f"{name} lacks the weight {link.theirs[0]}")
+            raise InputError(f"{name} lacks the weight {mapping.theirs[0]}")
     # A file may hold its own copies of tied tensors, and the model then computes with those.
     if output and not np.array_equal(output.weight.detach().numpy(), weights["tokens"]):
         raise InputError(f"{name}'s output projection is not tied to its embeddings")
@@ -127,9 +133,9 @@ def read_weights(
     return weights, lacking
 
 
-def read_whole(name: str, kind: Family, arch: Architecture) -> dict[str, np.ndarray]:
-    """For a model that is to be used as it is."""
-    weights, lacking = read_weights(name, kind, arch)
+def read_whole(name: str, family: Family, arch: Architecture) -> dict[str, np.ndarray]:
+    """The weights of a model that is used as it is, and so must have its head."""
+    weights, lacking = read_weights(name, family, arch)
     if any(arch.outputs or not weight.startswith(("pair", "pooler")) for weight in lacking):
         what = arch.head.task if arch.head and arch.outputs else "language-model"
         raise InputError(f"{name} has no {what} head: it lacks {', '.join(lacking)}")
@@ -137,7 +143,7 @@ def read_whole(name: str, kind: Family, arch: Architecture) -> dict[str, np.ndar
 
 
 def _read_tensors(hf: Any, folder: str) -> dict[str, np.ndarray]:
-    """Of an export of ours that no class holds."""
+    """The tensors of an export that no `transformers` class holds."""
     find = partial(hf.utils.cached_file, folder, _raise_exceptions_for_missing_entries=False)
     index = find(INDEX)
     files = set(storage.read_json(index)["weight_map"].values()) if index else {SINGLE}

@@ -1,27 +1,36 @@
 """What every export format is given."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from training.architecture import Architecture
-from training.families.base import Family
+from training.families.weight_mapping import ReadWeight
+
+
+class History(NamedTuple):
+    """How a model was trained, for its card."""
+
+    step: int
+    steps: int
+    batch_size: int
+    seq_len: int
+    tokens_seen: int
+    held_out_loss: float | None
+    started_at_random: bool
+    had_teacher: bool
 
 
 @dataclass(frozen=True)
 class TrainedModel:
-    family: Family
+    family: str
+    trained_as: str
+    """The family whose objective it was trained with, which says how to use it."""
     arch: Architecture
-    weight: Callable[[str], np.ndarray]
+    weight: ReadWeight
     """Reads one weight by its name, so that a large model need not be held whole."""
     tokenizer: str
     """The URL of the run's tokenizer folder."""
-    card: str
-    """The model card, in Markdown."""
-    lacuna_family: str
-    """The family whose objective it was trained with, which says how to use it."""
+    history: History
     task_settings: dict[str, Any] | None = None
     """The lengths with which a fine-tuned model's examples were encoded."""
     generation: dict[str, Any] | None = None

@@ -1,23 +1,20 @@
 """The model families. Each is its objectives, an architecture and a `transformers` class."""
 
 from data_prep.objectives.base import Objective
-from training.families.bart import Bart, Mass
+from training.families import albert, bart, bert, distilbert, gpt1, gpt2, gpt3, mass, roberta, xlnet
 from training.families.base import Family
-from training.families.bert import Albert, Bert, Distilbert, Roberta
-from training.families.gpt import Gpt1, Gpt2, Gpt3
-from training.families.xlnet import Xlnet
 
 FAMILIES: dict[str, Family] = {
-    "gpt1": Gpt1(),
-    "gpt2": Gpt2(),
-    "gpt3": Gpt3(),
-    "bert": Bert(),
-    "roberta": Roberta(),
-    "albert": Albert(),
-    "distilbert": Distilbert(),
-    "xlnet": Xlnet(),
-    "bart": Bart(),
-    "mass": Mass(),
+    "gpt1": gpt1.Gpt1(),
+    "gpt2": gpt2.Gpt2(),
+    "gpt3": gpt3.Gpt3(),
+    "bert": bert.Bert(),
+    "roberta": roberta.Roberta(),
+    "albert": albert.Albert(),
+    "distilbert": distilbert.Distilbert(),
+    "xlnet": xlnet.Xlnet(),
+    "bart": bart.Bart(),
+    "mass": mass.Mass(),
 }
 
 

@@ -1,22 +1,34 @@
-"""BART, and MASS, which is the same model under another objective."""
-
-from collections.abc import Iterator
-from typing import ClassVar
+"""BART: an encoder and a decoder that restore noised text."""
 
 from data_prep.objectives.bart import Denoising
-from data_prep.objectives.base import Objective, Vocabulary
+from data_prep.objectives.base import Vocabulary
 from data_prep.objectives.mass import MaskedSpan
 from training.architecture import Architecture
-from training.families.base import Family, TaskClass, common
-from training.families.weight_mapping import WeightMapping, module
+from training.families.base import Family, Objectives, TaskClass, common_fields
+from training.families.weight_mapping import Mappings, WeightMapping, module
 from training.settings import ModelSettings
+
+_CLASSIFY = TaskClass(
+    "BartForSequenceClassification", "classification_head.out_proj", "classification_head.dense"
+)
 
 
 class Bart(Family):
-    objectives: ClassVar[tuple[type[Objective], ...]] = (Denoising, MaskedSpan)
-    model_type, model_class = "bart", "BartForConditionalGeneration"
+    objectives: Objectives = (Denoising, MaskedSpan)
+    own_keys = ("decoder_layers",)
+    layout = "doubled"
+    task_classes = {
+        "classify": _CLASSIFY,
+        "choice": _CLASSIFY,
+        "tag": TaskClass(None, "classifier"),
+        "qa": TaskClass("BartForQuestionAnswering", "qa_outputs"),
+    }
+    writes = ("summarize", "translate")
+    source_layers = 2
+    model_type = "bart"
+    model_class = "BartForConditionalGeneration"
     auto_class = "AutoModelForSeq2SeqLM"
-    keys = {
+    config_fields = {
         "d_model": "hidden",
         "max_position_embeddings": "positions",
         "activation_function": "activation",
@@ -27,35 +39,19 @@ class Bart(Family):
         "encoder_ffn_dim": "ffn",
         "decoder_ffn_dim": "ffn",
     }
-    fixed = {"is_encoder_decoder": True, "scale_embedding": False}
+    fixed_config = {"is_encoder_decoder": True, "scale_embedding": False}
     dropouts = ("dropout", "attention_dropout", "activation_dropout")
-    own_keys = ("decoder_layers",)
-    layout = "doubled"
-    writes = ("summarize", "translate")
-    source_layers: ClassVar[int] = 2
-    task_classes = {
-        **dict.fromkeys(
-            ["classify", "choice"],
-            TaskClass(
-                "BartForSequenceClassification",
-                "classification_head.out_proj",
-                "classification_head.dense",
-            ),
-        ),
-        "tag": TaskClass(None, "classifier"),
-        "qa": TaskClass("BartForQuestionAnswering", "qa_outputs"),
-    }
 
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
         return Architecture(
-            **common(model, vocabulary),
+            **common_fields(model, vocabulary),
             encoder_layers=model.layers,
             decoder_layers=model.decoder_layers or model.layers,
             ffn_dropout=True,
             position_offset=2,
         )
 
-    def pretraining_links(self, arch: Architecture) -> Iterator[WeightMapping]:
+    def pretraining_mappings(self, arch: Architecture) -> Mappings:
         yield WeightMapping("tokens", ("model.shared.weight",))
         yield WeightMapping("source_tokens", ("model.source.embed_tokens.weight",))
         for stack, layers in arch.stacks.items():
@@ -75,10 +71,3 @@ class Bart(Family):
                 yield from module(f"{ours}.ffn_in", f"{theirs}.fc1")
                 yield from module(f"{ours}.ffn_out", f"{theirs}.fc2")
                 yield from module(f"{ours}.ffn_norm", f"{theirs}.final_layer_norm")
-
-
-class Mass(Bart):
-    objectives = (MaskedSpan, Denoising)
-    fills_masks = True
-    source_layers = 0
-    language_tags = True

@@ -1,18 +1,19 @@
-"""What a family is. Nothing here needs torch."""
+"""What a model family declares. Nothing here needs torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from data_prep.objectives.base import Objective, Vocabulary
 from data_prep.tasks.head import Head, Style
 from training.architecture import Architecture
-from training.families.weight_mapping import WeightMapping, module
+from training.families.weight_mapping import Mappings, module
 from training.settings import ModelSettings
 
 Config = dict[str, Any]
+Objectives = tuple[type[Objective], ...]
 
 
 class TaskClass(NamedTuple):
@@ -39,60 +40,73 @@ def encoder_classes(stem: str, pooler: str, output: str = "classifier") -> dict[
     }
 
 
+def decoder_classes(stem: str) -> dict[str, TaskClass]:
+    scorer = TaskClass(f"{stem}ForSequenceClassification", "score", bias=False)
+    return {"classify": scorer, "choice": scorer} | token_classes(stem)
+
+
 class Family(ABC):
-    objectives: ClassVar[tuple[type[Objective], ...]]
-    """Those that fit it; its own first."""
-    own_keys: ClassVar[tuple[str, ...]] = ()
-    """The keys of `model` that not every family has."""
-    model_type: ClassVar[str]
-    model_class: ClassVar[str]
-    auto_class: ClassVar[str]
-    """The `transformers` Auto class that loads an export."""
-    keys: ClassVar[Mapping[str, str]]
-    """The field of the architecture that each key of its config holds."""
-    fixed: ClassVar[Mapping[str, Any]] = {}
-    """Keys of its config that must have these values."""
-    dropouts: ClassVar[tuple[str, ...]]
-    task_classes: ClassVar[Mapping[str, TaskClass]]
-    writes: ClassVar[tuple[str, ...]] = ()
-    """The tasks that it does with its own vocabulary projection."""
-    layout: ClassVar[Style]
-    """The special tokens round a task's texts."""
-    pooler_activation: ClassVar[str] = "tanh"
-    student: ClassVar[str | None] = None
-    """Its students' family, where that is another."""
-    shares_layers: ClassVar[bool] = False
-    """Whether its layers share weights, so that a student with half of them is no smaller."""
-    relative_positions: ClassVar[bool] = False
+    objectives: Objectives
+    """The objectives that it can be pretrained with, the default first. Each names its loss."""
+    own_keys: tuple[str, ...] = ()
+    """Its keys in a recipe's `model` section that other families lack."""
+    relative_positions = False
     """Whether it has no position table, so that `model.max_positions` does not limit it."""
-    fills_masks: ClassVar[bool] = False
-    """Whether `lacuna generate` fills masks with it, and does not call `transformers`."""
-    source_layers: ClassVar[int] = 0
+    shares_layers = False
+    """Whether its layers share weights, so that a student with half of them is no smaller."""
+    student: str | None = None
+    """The family of its students, where that is another one."""
+
+    layout: Style
+    """Which special tokens surround a task's texts."""
+    task_classes: Mapping[str, TaskClass]
+    """The tasks for which it gets a new head."""
+    writes: tuple[str, ...] = ()
+    """The tasks that it does with its own vocabulary projection."""
+    pooler_activation = "tanh"
+    source_layers = 0
     """The layers of the new source encoder that it gets, by default, in order to translate."""
-    language_tags: ClassVar[bool] = False
+    language_tags = False
     """Whether it is told by a tag which language to translate into."""
 
-    @abstractmethod
-    def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture: ...
+    model_type: str
+    model_class: str
+    auto_class: str
+    """The `transformers` Auto class that loads an export."""
+    config_fields: Mapping[str, str]
+    """The field of `Architecture` that each key of its `config.json` holds."""
+    fixed_config: Mapping[str, Any] = {}
+    """Keys of its `config.json` that must have these values."""
+    dropouts: tuple[str, ...]
+    """Keys of its `config.json` that take `model.dropout`."""
 
     @abstractmethod
-    def pretraining_links(self, arch: Architecture) -> Iterator[WeightMapping]: ...
+    def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
+        """The model that a recipe's settings describe."""
 
-    def links(self, arch: Architecture) -> Iterator[WeightMapping]:
-        shapes, links = arch.shapes(), self.pretraining_links(arch)
+    @abstractmethod
+    def pretraining_mappings(self, arch: Architecture) -> Mappings:
+        """Where each weight lies in `model_class`. Weights that `arch` lacks may be named too."""
+
+    def mappings(self, arch: Architecture) -> Mappings:
+        """Where each weight lies in the class that holds the model with its task's head."""
+        mappings = self.pretraining_mappings(arch)
         if arch.head and arch.outputs:
             names = self.task_classes[arch.head.task]
-            body = (link for link in links if not link.ours.startswith("pooler"))
-            links = chain(body, module("pooler", str(names.pooler)), module("task", names.output))
-        return (link for link in links if link.ours in shapes)
+            body = (mapping for mapping in mappings if not mapping.ours.startswith("pooler"))
+            pooler = module("pooler", str(names.pooler))
+            mappings = chain(body, pooler, module("task", names.output))
+        shapes = arch.shapes()
+        return (mapping for mapping in mappings if mapping.ours in shapes)
 
     def class_of(self, arch: Architecture) -> str | None:
-        """The `transformers` class that holds all of it."""
+        """The `transformers` class that holds the whole model, if there is one."""
         if arch.head and arch.outputs:
             return self.task_classes[arch.head.task].name
         return None if arch.source_layers else self.model_class
 
     def with_head(self, arch: Architecture, head: Head) -> Architecture:
+        """The architecture with a task's head in place of its pretraining heads."""
         if not head.outputs:
             return replace(arch, head=head)
         names = self.task_classes[head.task]
@@ -101,7 +115,7 @@ class Family(ABC):
         return replace(arch, head=head, masked_head=False, pair_head=False)
 
     def problem(self, model: ModelSettings) -> str | None:
-        """Why its `transformers` class cannot have this shape."""
+        """A message, if its `transformers` class cannot have this shape."""
         return None
 
     def exporter(self, arch: Architecture) -> "Family":
@@ -109,23 +123,24 @@ class Family(ABC):
         return self
 
     def config(self, arch: Architecture) -> Config:
-        """What decides the model's mathematics in `config.json`."""
-        held = {key: getattr(arch, field) for key, field in self.keys.items()}
-        return {"vocab_size": arch.vocab_size, "tie_word_embeddings": True, **held, **self.fixed}
+        """The keys of `config.json` that decide what the model computes."""
+        config = {"vocab_size": arch.vocab_size, "tie_word_embeddings": True}
+        config |= {key: getattr(arch, field) for key, field in self.config_fields.items()}
+        return {**config, **self.fixed_config}
 
     def from_config(self, config: Config) -> Architecture:
-        """The nearest architecture; `config` of it tells whether it is the same."""
+        """The architecture nearest to a `config.json`. Its `config` shows whether they differ."""
         model = ModelSettings.model_validate({"family": ""})
         usual = self.architecture(model, Vocabulary(0, (), 0, 0, 1))
-        fields = {
-            field: config[key] for key, field in self.keys.items() if field != "position_rows"
-        }
+        fields = {field: config[key] for key, field in self.config_fields.items()}
+        if "position_rows" in fields:
+            fields["positions"] = fields.pop("position_rows")
         arch = replace(usual, vocab_size=config["vocab_size"], **fields)
         return replace(arch, ffn=fields.get("ffn") or 4 * arch.hidden)
 
 
-def common(model: ModelSettings, vocabulary: Vocabulary) -> dict[str, Any]:
-    """The part of an architecture that all families take from the recipe alike."""
+def common_fields(model: ModelSettings, vocabulary: Vocabulary) -> dict[str, Any]:
+    """The fields of an architecture that all families take from the recipe alike."""
     return {
         "vocab_size": vocabulary.size,
         "hidden": model.hidden,

@@ -1,20 +1,26 @@
-"""XLNet."""
+"""XLNet: an encoder with relative positions, which predicts tokens in a random order."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from data_prep.objectives.base import Vocabulary
 from data_prep.objectives.permutation import Permutation
 from training.architecture import Architecture
-from training.families.base import Config, Family, TaskClass, common, encoder_classes
-from training.families.weight_mapping import WeightMapping, module
+from training.families.base import Config, Family, TaskClass, common_fields, encoder_classes
+from training.families.weight_mapping import Mappings, WeightMapping, module
 from training.settings import MAX_POSITIONS, ModelSettings
 
 
 class Xlnet(Family):
     objectives = (Permutation,)
-    model_type, model_class, auto_class = "xlnet", "XLNetLMHeadModel", "AutoModelForCausalLM"
-    keys = {
+    relative_positions = True
+    layout = "ending"
+    task_classes = encoder_classes("XLNet", "sequence_summary.summary", "logits_proj") | {
+        "qa": TaskClass("XLNetForQuestionAnsweringSimple", "qa_outputs")
+    }
+    model_type = "xlnet"
+    model_class = "XLNetLMHeadModel"
+    auto_class = "AutoModelForCausalLM"
+    config_fields = {
         "n_layer": "encoder_layers",
         "d_model": "hidden",
         "n_head": "heads",
@@ -22,18 +28,12 @@ class Xlnet(Family):
         "ff_activation": "activation",
         "layer_norm_eps": "eps",
     }
-    fixed = {"attn_type": "bi", "bi_data": False, "clamp_len": -1}
+    fixed_config = {"attn_type": "bi", "bi_data": False, "clamp_len": -1}
     dropouts = ("dropout", "summary_last_dropout")
-    layout = "ending"
-    relative_positions = True
-    fills_masks = True
-    task_classes = encoder_classes("XLNet", "sequence_summary.summary", "logits_proj") | {
-        "qa": TaskClass("XLNetForQuestionAnsweringSimple", "qa_outputs")
-    }
 
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
         return Architecture(
-            **common(model, vocabulary),
+            **common_fields(model, vocabulary),
             encoder_layers=model.layers,
             stack_norm=False,
             ffn_dropout=True,
@@ -47,20 +47,19 @@ class Xlnet(Family):
     def from_config(self, config: Config) -> Architecture:
         return replace(super().from_config(config), positions=MAX_POSITIONS)
 
-    def pretraining_links(self, arch: Architecture) -> Iterator[WeightMapping]:
-        hidden, heads = arch.hidden, (arch.heads, arch.hidden // arch.heads)
+    def pretraining_mappings(self, arch: Architecture) -> Mappings:
+        heads = (arch.heads, arch.hidden // arch.heads)
+        matrix = (arch.hidden, *heads)
         yield WeightMapping("tokens", ("transformer.word_embedding.weight",))
-        yield WeightMapping("query", ("transformer.mask_emb",), shape=(1, 1, hidden))
+        yield WeightMapping("query", ("transformer.mask_emb",), shape=(1, 1, arch.hidden))
         yield WeightMapping("output_bias", ("lm_loss.bias",))
         for layer in range(arch.encoder_layers):
             ours, theirs = f"encoder.{layer}", f"transformer.layer.{layer}"
             attention = f"{theirs}.rel_attn"
             for name in ("q", "kv", "r"):
                 names = tuple(f"{attention}.{letter}" for letter in name)
-                yield WeightMapping(f"{ours}.self_{name}_weight", names, True, (hidden, *heads))
-            yield WeightMapping(
-                f"{ours}.self_out_weight", (f"{attention}.o",), shape=(hidden, *heads)
-            )
+                yield WeightMapping(f"{ours}.self_{name}_weight", names, True, matrix)
+            yield WeightMapping(f"{ours}.self_out_weight", (f"{attention}.o",), shape=matrix)
             for name, letter in {"content": "w", "position": "r", "segment": "s"}.items():
                 yield WeightMapping(
                     f"{ours}.self_{name}_bias", (f"{attention}.r_{letter}_bias",), shape=heads

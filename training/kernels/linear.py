@@ -65,9 +65,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @cache
 def peak_flops(device: torch.device, precision: str) -> float:
-    """The best of a few large products. It is only reported, and decides nothing."""
+    """The device's speed in a large matrix product. It is only reported, and decides nothing."""
     half = precision != "fp32" and (device.type == "cuda" or machine.has_bf16(device))
-    size, times = 8192 if device.type == "cuda" else 1024, []
+    size = 8192 if device.type == "cuda" else 1024
+    times = []
     square = torch.rand(size, size, device=device).to(torch.bfloat16 if half else torch.float32)
     square = square.half() if half and not machine.has_bf16(device) else square
     for _ in range(5):

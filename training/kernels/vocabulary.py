@@ -17,7 +17,7 @@ from training.perf.memory import CHUNK_LOGITS
 
 VOCABULARY_GRAIN = {"cpu": 1, "cuda": 128}
 """Tensor cores are several times slower on a size that is not a multiple of this."""
-_NEVER = -1e4
+_PADDING_LOGIT = -1e4
 """The logit of a piece that only fills the vocabulary up. fp16 holds it."""
 _CACHED_LOGITS = 1 << 18
 """So many stay in a processor's cache over the several passes that soft targets take."""
@@ -34,12 +34,16 @@ class Logits(NamedTuple):
     bias: Tensor | None
 
     def ready(self) -> "Logits":
-        """In autocast's type, and with the vocabulary filled up."""
+        """The same in autocast's type, with the vocabulary padded to a multiple of its grain."""
         hidden, weight = autocast(self.hidden), autocast(self.weight)
         bias = None if self.bias is None else autocast(self.bias)
-        if more := -len(weight) % VOCABULARY_GRAIN[hidden.device.type]:
+        more = -len(weight) % VOCABULARY_GRAIN[hidden.device.type]
+        if more:
             bias = weight.new_zeros(len(weight)) if bias is None else bias
-            weight, bias = F.pad(weight, (0, 0, 0, more)), F.pad(bias, (0, more), value=_NEVER)
+            weight, bias = (
+                F.pad(weight, (0, 0, 0, more)),
+                F.pad(bias, (0, more), value=_PADDING_LOGIT),
+            )
         return Logits(hidden, weight, bias)
 
     def of(self, rows: slice) -> Tensor:
@@ -63,9 +67,8 @@ def cross_entropy(
 
     def chunk(rows: slice) -> tuple[Tensor, Tensor]:
         in_place = hidden.is_cpu and logits.hidden.dtype != torch.float16
-        if in_place and (result := _softmax_in_place(logits.of(rows), targets[rows])):
-            return result
-        return _fused(_softmax, compiled)(logits.of(rows), targets[rows])
+        result = _softmax_in_place(logits.of(rows), targets[rows]) if in_place else None
+        return result or _fused(_softmax, compiled)(logits.of(rows), targets[rows])
 
     return _summed(logits, chunk, logits.chunks(), ())
 
@@ -88,10 +91,12 @@ def distillation(
     def chunk(rows: slice) -> tuple[Tensor, Tensor]:
         ours, theirs, known = student.of(rows), teacher.of(rows), targets[rows]
         losses = ours.new_zeros(2, dtype=torch.float32)
-        for part in _slices(len(ours), 1 + ours.is_cpu * (ours.numel() // _CACHED_LOGITS)):
+        parts = 1 + ours.numel() // _CACHED_LOGITS if ours.is_cpu else 1
+        for part in _slices(len(ours), parts):
             soft, grad = _fused(_soft, compiled)(ours[part], theirs[part], temperature, shares[0])
             losses[0] += soft
-            if count := len(known[part]):
+            count = len(known[part])
+            if count:
                 hard, more = _fused(_softmax, compiled)(ours[part][:count], known[part])
                 losses[1] += hard
                 grad[:count].addcmul_(more, shares[1])
@@ -135,12 +140,15 @@ class _Summed(torch.autograd.Function):
             del grad
         if grad_weight is None:
             grad_weight = torch.zeros_like(weight)
-        ctx.grads, ctx.dtype = (grad_hidden, grad_weight, grad_bias), hidden.dtype
+        ctx.grads = grad_hidden, grad_weight, grad_bias
+        ctx.dtype = hidden.dtype
         return loss
 
     @staticmethod
     def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
-        grads, ctx.grads, scale = ctx.grads, None, scales.sum()
+        grads = ctx.grads
+        ctx.grads = None  # so that they are freed
+        scale = scales.sum()
         return *(g if g is None else g.mul_(scale).to(ctx.dtype) for g in grads), None, None, None
 
 
@@ -184,7 +192,8 @@ def _softmax_in_place(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] 
     if chosen.min() < 1e-30:
         return None
     if grad.dtype == torch.bfloat16:  # near 1 it has no digits left, but the other pieces have
-        grad[rows, targets], sure = 0, (chosen > 0.5).nonzero()[:, 0]
+        grad[rows, targets] = 0
+        sure = (chosen > 0.5).nonzero()[:, 0]
         chosen[sure] = 1 - grad[sure].sum(1, dtype=torch.float32)
     grad[rows, targets] = (chosen - 1).to(grad.dtype)
     return -chosen.log().sum(), grad

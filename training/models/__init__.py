@@ -1,1 +1,1 @@
-"""The transformer, and a description of it that needs no torch."""
+"""The whole transformer, its first weights, and a student's copy of its teacher."""

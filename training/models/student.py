@@ -23,7 +23,7 @@ def like_teacher(student: Architecture, teacher: Architecture) -> Architecture:
 
 
 def chosen_layers(teacher: int, student: int) -> list[int]:
-    """Evenly from the first to the last: of twelve, 0, 2, 4, 7, 9 and 11."""
+    """The teacher's layers that a student copies, spread evenly: of twelve, 0, 2, 4, 7, 9, 11."""
     return [int(layer + 0.5) for layer in np.linspace(0, teacher - 1, student)]
 
 
@@ -34,7 +34,7 @@ def can_copy(student: Architecture, teacher: Architecture) -> bool:
 def copied(
     student: Architecture, teacher: Architecture, weights: dict[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
-    """All that fits of the teacher's."""
+    """The student's first weights: each of the teacher's that it has a place for."""
     names = {name: name for name in student.outer_shapes()}
     for stack, layers in student.stacks.items():
         for ours, theirs in enumerate(chosen_layers(teacher.stacks[stack], layers)):

@@ -16,12 +16,17 @@ from torch.utils.checkpoint import checkpoint
 from training.architecture import Architecture, Shapes, Stack
 from training.kernels import vocabulary
 from training.kernels.dropout import dropout
-from training.nn.block import Context, KVCache, Weights, activate, block, normalize, project
+from training.nn.attention import Context, KVCache
+from training.nn.block import block
+from training.nn.mlp import activate
+from training.nn.norm import normalize
 from training.nn.packing import Packing, pack, packing_of, unpack
+from training.nn.positions import add_positions
+from training.nn.projection import Weights, project
 from training.nn.relative import relate
 
 
-class _Owner(nn.Module):
+class _WeightOwner(nn.Module):
     def __init__(self, shapes: Shapes) -> None:
         super().__init__()
         for name, shape in shapes.items():
@@ -32,15 +37,17 @@ class _Owner(nn.Module):
         return dict(self.named_parameters(recurse=False))
 
 
-class Layer(_Owner):
+class Layer(_WeightOwner):
     def forward(self, function: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
         return function(x, self.weights, *rest)
 
 
-class Transformer(_Owner):
+class Transformer(_WeightOwner):
     def __init__(self, arch: Architecture, compiled: bool = False, recompute: bool = False) -> None:
         super().__init__(arch.outer_shapes())
-        self.arch, self._compiled, self._recompute = arch, compiled, recompute
+        self.arch = arch
+        self._compiled = compiled
+        self._recompute = recompute
         self._block = _compile(block) if compiled else block
         for stack, layers in arch.stacks.items():
             shapes = arch.layer_shapes(stack)
@@ -59,7 +66,7 @@ class Transformer(_Owner):
     ) -> Tensor:
         """[batch, length] ids, and a mask that is false at padding, to [batch, length, hidden].
 
-        Given [batch, places] `wanted`, the last layer computes those places alone.
+        Given the [batch, count] positions that are `wanted`, the last layer computes those alone.
         """
         if self.arch.relative:
             return _at(self._content(ids, mask, segments), wanted)
@@ -73,13 +80,15 @@ class Transformer(_Owner):
     def _encode(
         self, stack: Stack, x: Tensor, mask: Tensor | None, wanted: Tensor | None
     ) -> Tensor:
-        packing, (*layers, last) = self._packing(mask), self._layers(stack)
-        x, context = pack(x, packing), Context(False, _over_keys(mask), packing=packing)
+        packing = self._packing(mask)
+        context = Context(False, _over_keys(mask), packing=packing)
+        x = pack(x, packing)
+        *layers, last = self._layers(stack)
         for layer in layers:
             x = layer(self._run_block, x, context)
         if wanted is None:
             return unpack(last(self._run_block, x, context), packing)
-        context = context._replace(keys=x, packing=None, other_packing=packing)
+        context = context._replace(keys=x, packing=None, key_packing=packing)
         return last(self._run_block, _at(unpack(x, packing), wanted), context)
 
     def decode(
@@ -91,18 +100,19 @@ class Transformer(_Owner):
         mask: Tensor | None = None,
         pasts: Sequence[KVCache] = (),
     ) -> Tensor:
-        """Padding comes last, where no earlier token sees it, so `mask` only saves work."""
-        arch, packing, other = self.arch, self._packing(mask), self._packing(encoded_mask)
+        """The decoder's states. No token sees the padding after it, so `mask` only saves work."""
+        packing, key_packing = self._packing(mask), self._packing(encoded_mask)
         x = pack(self._embed("decoder", self._tokens(ids), positions), packing)
-        context = Context(True, packing=packing, other_packing=other)
+        context = Context(True, packing=packing, key_packing=key_packing)
         if encoded is not None:
-            context = context._replace(
-                encoded=pack(encoded, other), encoded_mask=_over_keys(encoded_mask)
-            )
+            encoded = pack(encoded, key_packing)
+            context = context._replace(encoded=encoded, encoded_mask=_over_keys(encoded_mask))
         for number, layer in enumerate(self._layers("decoder")):
-            window, past = arch.window if number % 2 else None, pasts[number] if pasts else None
-            x = layer(self._run_block, x, context._replace(window=window, past=past))
-        x = normalize(x, self.weights, "decoder_norm", arch.eps) if arch.pre_norm else x
+            window = self.arch.window if number % 2 else None
+            cache = pasts[number] if pasts else None
+            x = layer(self._run_block, x, context._replace(window=window, cache=cache))
+        if self.arch.pre_norm:
+            x = normalize(x, self.weights, "decoder_norm", self.arch)
         return unpack(x, packing)
 
     def _content(self, ids: Tensor, mask: Tensor | None, segments: Tensor | None) -> Tensor:
@@ -122,24 +132,26 @@ class Transformer(_Owner):
         keep: int,
         content: bool = False,
     ) -> tuple[Tensor, list[Tensor]]:
-        """XLNet's query stream at [batch, places] `wanted`, and each layer's last `keep` inputs."""
-        (batch, length), places = ids.shape, wanted.shape[1]
-        queries = self.weights["query"].expand(batch, places, -1)
+        """XLNet's query stream at the `wanted` positions, and each layer's last `keep` inputs."""
+        length = ids.shape[1]
+        queries = self.weights["query"].expand(*wanted.shape, -1)
         x = dropout(torch.cat([self._tokens(ids), queries], 1), self._p)
         relative = relate(rank, segments, wanted, memory[0].shape[1] if memory else 0, x.shape[2])
         relative = relative._replace(encodings=dropout(relative.encodings.to(x.dtype), self._p))
-        layers, remembered = self._layers("encoder"), []
+        layers = self._layers("encoder")
+        new_memory = []
         for number, layer in enumerate(layers):
             keys = torch.cat([memory[number], x[:, :length]], 1) if memory else x[:, :length]
-            remembered.append(keys[:, -keep:].detach())
+            new_memory.append(keys[:, -keep:].detach())
             if layer is layers[-1] and not content:  # nothing reads the last content states
-                x, relative = x[:, length:], relative.last(places)
+                x = x[:, length:]
+                relative = relative.last(wanted.shape[1])
             x = layer(self._run_block, x, Context(False, keys=keys, relative=relative))
-        return dropout(x, self._p), remembered
+        return dropout(x, self._p), new_memory
 
-    def token_loss(self, states: Tensor, places: Tensor, targets: Tensor) -> Tensor:
-        """The summed cross-entropy of `targets` at `places` in the flattened batch."""
-        chosen = states.flatten(0, 1).index_select(0, places)  # [targets, hidden]
+    def token_loss(self, states: Tensor, positions: Tensor, targets: Tensor) -> Tensor:
+        """The summed cross-entropy of `targets` at `positions` in the flattened batch."""
+        chosen = states.flatten(0, 1).index_select(0, positions)  # [targets, hidden]
         return vocabulary.cross_entropy(*self.output(chosen), targets, self.compiles)
 
     def output(self, states: Tensor) -> vocabulary.Logits:
@@ -151,8 +163,8 @@ class Transformer(_Owner):
 
     def task_logits(self, states: Tensor) -> Tensor:
         assert self.arch.head
-        if activation := self.arch.head.pooler:
-            states = getattr(torch, activation)(project(states, self.weights, "pooler"))
+        if self.arch.head.pooler:
+            states = getattr(torch, self.arch.head.pooler)(project(states, self.weights, "pooler"))
         return project(dropout(states, self._p), self.weights, "task").float()
 
     def projected(self, states: Tensor) -> Tensor:
@@ -188,14 +200,12 @@ class Transformer(_Owner):
         segments: Tensor | None = None,
     ) -> Tensor:
         arch, weights = self.arch, self.weights
-        if positions is None:
-            positions = torch.arange(x.shape[1], device=x.device)
-        x = x + F.embedding(positions + arch.position_offset, weights[f"{stack}_positions"])
+        x = add_positions(x, weights[f"{stack}_positions"], positions, arch)
         if arch.segment_types:
             table = weights["segments"]
             x = x + (table[0] if segments is None else F.embedding(segments, table))
         if arch.stack_norm and not arch.pre_norm:
-            x = normalize(x, weights, f"{stack}_norm", arch.eps)
+            x = normalize(x, weights, f"{stack}_norm", arch)
         x = dropout(x, self._p)
         return project(x, weights, "embedding_up") if arch.embedding else x
 
@@ -203,13 +213,11 @@ class Transformer(_Owner):
         if not self.arch.masked_head:
             return states
         inner = activate(project(states, self.weights, "head"), self.arch)
-        return normalize(inner, self.weights, "head_norm", self.arch.eps)
+        return normalize(inner, self.weights, "head_norm", self.arch)
 
     def _run_block(self, x: Tensor, own: Weights, context: Context) -> Tensor:
         outer = self.weights.items()
-        shared = {
-            name.removeprefix("shared_"): w for name, w in outer if name.startswith("shared_")
-        }
+        shared = {k.removeprefix("shared_"): w for k, w in outer if k.startswith("shared_")}
         arguments = x, own | shared, context, self.arch, self._p
         function = self._block if self.compiles else block
         if self._recompute and self.training:
@@ -218,7 +226,7 @@ class Transformer(_Owner):
 
 
 def with_weights(arch: Architecture, weights: dict[str, np.ndarray]) -> Transformer:
-    """For inference. It shares the arrays' memory; a weight that they lack stays zero."""
+    """A model for inference. It shares the arrays' memory; a weight that they lack stays zero."""
     model = Transformer(arch).eval()
     tensors = {name: torch.from_numpy(weight) for name, weight in weights.items()}
     model.load_state_dict(tensors, strict=False, assign=True)
@@ -230,7 +238,7 @@ def _at(x: Tensor, wanted: Tensor | None) -> Tensor:
 
 
 def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """One kernel for each shape, always: else the rounding would depend on the steps before."""
+    """Compile for each shape anew. Dynamic shapes would make rounding depend on earlier steps."""
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
     return torch.compile(function, dynamic=False)
 

@@ -1,1 +1,1 @@
-"""The layers that every family's model is built from."""
+"""The parts of a transformer layer, as pure functions of their weights."""

@@ -9,31 +9,31 @@ _SIZES = 16
 
 
 class Packing(NamedTuple):
-    places: Tensor
-    """Of the tokens and a little padding, in the flattened batch."""
+    indices: Tensor
+    """Where the tokens, and a little padding, are in the flattened batch."""
     shape: tuple[int, int]
 
 
 def packing_of(mask: Tensor | None) -> Packing | None:
-    """None on a GPU, for which counting the tokens would mean waiting."""
+    """None if it would save nothing, or on a GPU, where counting the tokens would mean waiting."""
     if mask is None or not mask.is_cpu:
         return None
     grain = -(-mask.numel() // _SIZES)
     count = -(-int(mask.sum()) // grain) * grain
     if count >= mask.numel():
         return None
-    places = mask.flatten().argsort(descending=True, stable=True)[:count]
-    return Packing(places, (len(mask), mask.shape[1]))
+    indices = mask.flatten().argsort(descending=True, stable=True)[:count]
+    return Packing(indices, (len(mask), mask.shape[1]))
 
 
 def pack(x: Tensor, packing: Packing | None) -> Tensor:
     """[batch, length, width] to [tokens, width]."""
-    return x.flatten(0, 1).index_select(0, packing.places) if packing else x
+    return x.flatten(0, 1).index_select(0, packing.indices) if packing else x
 
 
 def unpack(x: Tensor, packing: Packing | None) -> Tensor:
-    """The other way, with zeros for padding."""
+    """[tokens, width] to [batch, length, width], with zeros for padding."""
     if not packing:
         return x
     flat = x.new_zeros(packing.shape[0] * packing.shape[1], x.shape[1])
-    return flat.index_copy_(0, packing.places, x).unflatten(0, packing.shape)
+    return flat.index_copy_(0, packing.indices, x).unflatten(0, packing.shape)

@@ -1,7 +1,7 @@
 """XLNet's attention: relative positions and segments, over a memory and the current tokens.
 
-Its two streams share all weights, so they travel as one list of queries, each with its own place
-and its own row of the mask.
+Its two streams share all weights, so they travel as one list of queries, each with its own
+position and its own row of the mask.
 """
 
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from training.kernels.attention import attention
 from training.kernels.linear import linear
+from training.nn.projection import Weights
 
 
 class Relative(NamedTuple):
@@ -30,22 +31,22 @@ class Relative(NamedTuple):
 
 
 def relate(
-    rank: Tensor, segments: Tensor, places: Tensor, remembered: int, hidden: int
+    rank: Tensor, segments: Tensor, positions: Tensor, memory_len: int, hidden: int
 ) -> Relative:
-    """For the content stream's [batch, length] queries, then the query stream's at `places`.
+    """Relate the content stream's [batch, length] queries, then the query stream's at `positions`.
 
     A token's `rank` is its turn in the order. Content sees its own turn; a query only earlier ones.
     """
     batch, length = rank.shape
     here = torch.arange(length, device=rank.device)
-    queries = torch.cat([here.expand(batch, -1), places], 1)  # [batch, queries]
-    turn = torch.cat([rank, rank.gather(1, places) - 1], 1)
-    keys = torch.arange(-remembered, length, device=rank.device)
+    queries = torch.cat([here.expand(batch, -1), positions], 1)  # [batch, queries]
+    turn = torch.cat([rank, rank.gather(1, positions) - 1], 1)
+    keys = torch.arange(-memory_len, length, device=rank.device)
 
     def of_keys(values: Tensor) -> Tensor:  # all of the memory is in the first turn and segment
-        return torch.cat([values.new_zeros(batch, remembered), values], 1)[:, None, None]
+        return torch.cat([values.new_zeros(batch, memory_len), values], 1)[:, None, None]
 
-    distances = torch.arange(1 - length, length + remembered, device=rank.device)
+    distances = torch.arange(1 - length, length + memory_len, device=rank.device)
     angles = distances[:, None] / 10000 ** (torch.arange(0, hidden, 2, device=rank.device) / hidden)
     return Relative(
         encodings=torch.cat([angles.sin(), angles.cos()], 1),
@@ -56,7 +57,7 @@ def relate(
 
 
 def relative_attention(
-    x: Tensor, keys: Tensor, weights: dict[str, Tensor], relative: Relative, heads: int, p: float
+    x: Tensor, keys: Tensor, weights: Weights, relative: Relative, heads: int, p: float
 ) -> Tensor:
     """[batch, queries, hidden] and [batch, keys, hidden] to [batch, heads, queries, width]."""
 

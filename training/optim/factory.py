@@ -1,4 +1,4 @@
-"""The optimizer."""
+"""Makes the optimizer that a recipe names, with its parameter groups."""
 
 from typing import Any, NamedTuple
 
@@ -13,18 +13,19 @@ from training.settings import TrainSettings
 
 class _Kind(NamedTuple):
     exempt: bool
+    """Whether it has no weight decay."""
     orthogonal: bool
     late: bool
 
 
 def make_optimizer(
-    model: nn.Module, train: TrainSettings, two_steps: bool
+    model: nn.Module, train: TrainSettings, starts_frozen: bool
 ) -> torch.optim.Optimizer:
-    """With `two_steps`, the groups that wait for the second are marked as `late`."""
+    """If the run `starts_frozen`, the groups that are frozen at first are marked as `late`."""
     kinds: dict[_Kind, list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         orthogonal = train.optimizer == "muon" and is_layer_matrix(name)
-        kind = _Kind(is_norm_or_bias(name), orthogonal, two_steps and not learns_first(name))
+        kind = _Kind(is_norm_or_bias(name), orthogonal, starts_frozen and not learns_first(name))
         kinds.setdefault(kind, []).append(parameter)
     groups: list[dict[str, Any]] = [
         {"params": kinds[kind], "weight_decay": 0.0 if kind.exempt else train.weight_decay}

@@ -27,7 +27,8 @@ class Lamb(MatrixOptimizer):
                     weight.sub_(update, alpha=group["lr"])
 
     def _adam(self, weight: Any, group: dict[str, Any]) -> Tensor:
-        state, (beta1, beta2) = self.state[weight], group["betas"]
+        state = self.state[weight]
+        beta1, beta2 = group["betas"]
         step = state["step"].add_(1)
         mean = state["exp_avg"].lerp_(weight.grad, 1 - beta1)
         square = state["exp_avg_sq"].mul_(beta2).addcmul_(weight.grad, weight.grad, value=1 - beta2)

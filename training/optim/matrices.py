@@ -18,6 +18,6 @@ class Matrix(NamedTuple):
 
 class MatrixOptimizer(torch.optim.Optimizer):
     matrices: dict[Tensor, list[Matrix]]
-    """Those of each flat tensor, in the same order on every worker."""
+    """The matrices in each flat tensor, in the same order on every worker."""
     device: torch.device
     """Where the workers exchange tensors."""

@@ -18,7 +18,7 @@ from torch.optim.adamw import adamw
 from training.optim.matrices import Matrix, MatrixOptimizer
 from training.settings import TrainSettings
 
-# Without the compiling, which would take longer than a small run.
+# DeepSpeed wraps this in `torch.compile`, which would take longer than a small run.
 _orthogonalise = inspect.unwrap(zeropower_via_gram_newtonschulz)
 _ITERATIONS = 5
 _BATCH_VALUES = 1 << 26
@@ -32,21 +32,23 @@ class Muon(MatrixOptimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            if weights := [weight for weight in group["params"] if weight.grad is not None]:
-                (self._muon if group["orthogonal"] else self._adamw)(weights, group)
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            update = self._muon if group["orthogonal"] else self._adamw
+            if weights:
+                update(weights, group)
 
     def _adamw(self, weights: list[Any], group: dict[str, Any]) -> None:
         means, squares, steps = (
             [self.state[weight][name] for weight in weights]
             for name in ("exp_avg", "exp_avg_sq", "step")
         )
-        train, grads = self._train, [weight.grad for weight in weights]
+        grads = [weight.grad for weight in weights]
         adamw(
             *(weights, grads, means, squares, [], steps),
             **{key: group[key] for key in ("lr", "weight_decay")},
-            beta1=train.beta1,
-            beta2=train.beta2,
-            eps=train.eps,
+            beta1=self._train.beta1,
+            beta2=self._train.beta2,
+            eps=self._train.eps,
             fused=True,
             amsgrad=False,
             maximize=False,

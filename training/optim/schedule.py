@@ -1,4 +1,4 @@
-"""Each step's learning rate and batch: a function of the step and of how the run was steered."""
+"""Each step's learning rate and batch: a function of the step and of the resume overrides."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from training.settings import TrainSettings
 
 @dataclass(frozen=True)
 class Change:
-    """A user's steering, which holds for the steps `after` a checkpoint."""
+    """A resume override, which holds for the steps `after` a checkpoint."""
 
     after: int
     key: str
@@ -17,8 +17,8 @@ class Change:
     value: Any
 
 
-class _Leg(NamedTuple):
-    """A stretch over which the rate falls from `high` towards the share `low` of that."""
+class _Phase(NamedTuple):
+    """Steps over which the rate falls from `high` towards the share `low` of that."""
 
     after: int
     last: int
@@ -41,25 +41,28 @@ class Schedule:
     changes: tuple[Change, ...] = ()
 
     def learning_rate(self, step: int, train: TrainSettings) -> float:
-        """For steps counted from 1."""
+        """The learning rate of a step. Steps count from 1."""
         last = self.first_steps or train.steps
-        leg = _Leg(train.warmup_steps, last, train.lr, train.final_lr_share)
+        phase = _Phase(train.warmup_steps, last, train.lr, train.final_lr_share)
         for change in (change for change in self.changes if change.after < step):
             if change.key == "resume.lr":
-                leg = _Leg(change.after, leg.last, change.value, train.final_lr_share)
-            elif change.key == "train.steps" and change.after <= leg.after:
-                leg = leg._replace(last=change.value)
+                phase = _Phase(change.after, phase.last, change.value, train.final_lr_share)
+            elif change.key == "train.steps" and change.after <= phase.after:
+                phase = phase._replace(last=change.value)
             elif change.key == "train.steps" and train.decay == "wsd":  # back to the steady rate
-                leg = leg._replace(after=change.after, last=change.value)
+                phase = phase._replace(after=change.after, last=change.value)
             elif change.key == "train.steps":
-                now = leg.rate(min(change.after + 1, leg.last), train)
-                leg = _Leg(change.after, change.value, now, leg.high * leg.low / now if now else 0)
-        return leg.rate(step, train)
+                now = phase.rate(min(change.after + 1, phase.last), train)
+                phase = _Phase(
+                    change.after, change.value, now, phase.high * phase.low / now if now else 0
+                )
+        return phase.rate(step, train)
 
     def batch(self, step: int) -> int:
-        """The step of an unsteered run whose batch this one gets."""
+        """The step whose batch this one gets, counted as if no batch had been skipped."""
         for change in reversed(self.changes):
             if change.key == "resume.skip":
                 for first, last in change.value:  # in rising order, counted before the change
-                    step += (last - first + 1) * (step >= first)
+                    if step >= first:
+                        step += last - first + 1
         return step

@@ -10,7 +10,7 @@ from training.job import Teacher
 def flops_per_token(
     arch: Architecture, objective: Objective, seq_len: int, teacher: Teacher | None = None
 ) -> float:
-    """The model's own, forward and backward: 6 for each weight that a token meets, and attention's.
+    """FLOPs of both passes: 6 for each weight that a token meets, plus those of attention.
 
     As is usual, causal attention counts in full and recomputing does not count. A teacher adds its
     forward pass.
@@ -23,19 +23,20 @@ def flops_per_token(
 
 
 def _flops(arch: Architecture, predicted: float, seq_len: int) -> float:
-    shapes, total = arch.shapes(), 0.0
+    shapes = arch.shapes()
+    total = 0.0
     for stack, layers in arch.stacks.items():
         own = (name for name in shapes if name.startswith((f"{stack}.0.", "shared_")))
         weights = sum(math.prod(shapes[name]) for name in own if not is_norm_or_bias(name))
         attentions = 2 if stack == "decoder" and arch.encoder_layers else 1
         total += layers * (6 * weights + 12 * attentions * arch.hidden * seq_len)
     width = arch.embedding or arch.hidden
-    head = width * (arch.outputs or arch.vocab_size + arch.hidden * arch.masked_head)
+    head = width * (arch.outputs or arch.vocab_size + (arch.hidden if arch.masked_head else 0))
     return total + 6 * (predicted * head + (arch.embedding or 0) * arch.hidden)
 
 
 def bytes_sent(parameters: int, zero: int, workers: int, accumulation: int, precision: str) -> int:
-    """By each worker in a step, with ring collectives."""
+    """The bytes that each worker sends in a step, with ring collectives."""
     width = 4 if precision == "fp32" or not zero else 2
     # A pass scatters the gradients or gathers the weights; an all-reduce is two, and is
     # what DeepSpeed uses for the gradients below ZeRO 3.

@@ -26,7 +26,7 @@ class Peak(NamedTuple):
     buffers: int
     """The process, one chunk of logits, and what is in flight."""
     offloaded: int
-    """What lies in the host's memory, and not among the others."""
+    """What lies in the host's memory, and so is no part of the total."""
 
     @property
     def total(self) -> int:
@@ -43,7 +43,7 @@ def state(arch: Architecture, zero: int, workers: int) -> int:
 
 
 def teacher_bytes(teacher: Teacher | None, precision: str) -> int:
-    """Each worker holds all of its weights, and nothing else of it."""
+    """A teacher's weights, which each worker holds whole."""
     if not (teacher and teacher.settings.taught):
         return 0
     return teacher.arch.parameters * (4 if precision == "fp32" else 2)
@@ -53,9 +53,11 @@ def activations(
     arch: Architecture, seq_len: int, recompute: bool, device: str, bf16: bool = True
 ) -> int:
     """What one sequence keeps for the backward pass."""
-    scores = (3 if arch.dropout else 1) * holds_scores(device, arch.dropout, bf16, seq_len)
-    attention = 7 * arch.hidden + scores * arch.heads * seq_len
-    attention += 6 * arch.heads * seq_len * arch.relative
+    attention = 7 * arch.hidden
+    if holds_scores(device, arch.dropout, bf16, seq_len):
+        attention += (3 if arch.dropout else 1) * arch.heads * seq_len
+    if arch.relative:
+        attention += 6 * arch.heads * seq_len
     layer = attention + 3 * arch.hidden + (3 if arch.ffn_dropout else 2) * arch.ffn
     layers = sum(arch.stacks.values())
     if recompute:
@@ -67,7 +69,7 @@ def activations(
 
 
 def holds_scores(device: str, dropout: float, learns_in_bf16: bool, keys: int) -> bool:
-    """On a CPU, fused attention has no dropout, and a slow backward pass in bf16."""
+    """Whether attention is unfused: on a CPU, the fused one lacks dropout and is slow in bf16."""
     return device == "cpu" and bool(dropout or (learns_in_bf16 and keys <= _MOST_KEYS))
 
 
@@ -76,7 +78,7 @@ def _offloaded(arch: Architecture, train: TrainSettings, workers: int, device: s
 
 
 def stage_of(train: TrainSettings, workers: int, precision: str, device: str) -> int:
-    """A lone worker has nothing to shard. ZeRO still serves for half-precision weights on a GPU."""
+    """The ZeRO stage that runs. A lone worker needs one only to offload or for half weights."""
     plain = precision == "fp32" or (precision, device) == ("bf16", "cpu")
     return 0 if workers == 1 and plain and not train.offload else train.zero
 
@@ -92,8 +94,9 @@ def peak(
     device: str,
     precision: str,
 ) -> Peak:
-    """With micro-batches of `rows`, of whose tokens the share `predicted` are targets."""
-    zero, count = stage_of(train, workers, precision, device), arch.parameters
+    """A worker's peak with micro-batches of `rows`. The share `predicted` of tokens are targets."""
+    zero = stage_of(train, workers, precision, device)
+    count = arch.parameters
     width = 4 if precision == "fp32" or not zero else 2
     held = state(arch, zero, workers) - (4 - width) * count // (workers if zero > 2 else 1)
     offloaded = _offloaded(arch, train, workers, device)

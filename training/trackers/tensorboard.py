@@ -1,26 +1,36 @@
-"""The bytes of TensorBoard's event files. PyTorch's own writer would load torch into the driver."""
+"""TensorBoard's event files. PyTorch's own writer would load torch into the driver."""
 
 import io
 import time
 from typing import Any
 
+from data_prep.io import storage
+from data_prep.io.run_paths import RunPaths
+from training.trackers.base import GrowingFile, Record
 
-def _record(**fields: Any) -> bytes:
+
+class TensorBoard:
+    def __init__(self, run: RunPaths) -> None:
+        self._url = storage.join(run.tensorboard, f"events.out.tfevents.{time.time_ns()}")
+
+    def start(self, step: int) -> None:
+        # This event makes TensorBoard forget what earlier files say from its step on.
+        restart = _event(step=step + 1, session_log={"status": "START"})
+        self._file = GrowingFile(self._url, _event(file_version="brain.Event:2") + restart)
+
+    def log(self, record: Record) -> None:
+        numbers = {k: v for k, v in record.items() if isinstance(v, int | float) and k != "step"}
+        values = [{"tag": name, "simple_value": value} for name, value in numbers.items()]
+        self._file.write(_event(step=record["step"], summary={"value": values}))
+
+    def flush(self) -> None:
+        self._file.flush()
+
+
+def _event(**fields: Any) -> bytes:
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 
-    event = Event(wall_time=time.time(), **fields)
-    RecordWriter(content := io.BytesIO()).write(event.SerializeToString())
+    content = io.BytesIO()
+    RecordWriter(content).write(Event(wall_time=time.time(), **fields).SerializeToString())
     return content.getvalue()
-
-
-def opening(step: int) -> bytes:
-    """It makes TensorBoard forget what earlier files say of this step and later ones."""
-    version = _record(file_version="brain.Event:2")
-    return version + _record(step=step, session_log={"status": "START"})
-
-
-def scalars(record: dict[str, Any]) -> bytes:
-    numbers = {k: v for k, v in record.items() if isinstance(v, int | float) and k != "step"}
-    values = [{"tag": name, "simple_value": value} for name, value in numbers.items()]
-    return _record(step=record["step"], summary={"value": values})

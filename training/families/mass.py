@@ -1,0 +1,11 @@
+"""MASS: BART's model, trained to write a sentence's masked span."""
+
+from data_prep.objectives.bart import Denoising
+from data_prep.objectives.mass import MaskedSpan
+from training.families.bart import Bart
+
+
+class Mass(Bart):
+    objectives = (MaskedSpan, Denoising)
+    source_layers = 0
+    language_tags = True

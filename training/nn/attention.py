@@ -1,0 +1,88 @@
+"""The attention sublayers: over a layer's own input, and over the encoder's output."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from training.architecture import Architecture
+from training.kernels.attention import attention
+from training.kernels.linear import linear
+from training.nn.packing import Packing, pack, unpack
+from training.nn.projection import Weights, project
+from training.nn.relative import Relative, relative_attention
+
+
+class KVCache(NamedTuple):
+    """What a decoder layer keeps from one generated token to the next."""
+
+    extend: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    """Appends new keys and values, and returns all of them."""
+    encoded: list[Tensor]
+    """The encoder's keys and values, once they are computed."""
+
+
+class Context(NamedTuple):
+    """What a layer may attend to. A mask is [batch, 1, 1, keys], true where there is a token."""
+
+    causal: bool
+    mask: Tensor | None = None
+    encoded: Tensor | None = None
+    encoded_mask: Tensor | None = None
+    window: int | None = None
+    keys: Tensor | None = None
+    """The states to attend to, where they are not the layer's own input."""
+    relative: Relative | None = None
+    packing: Packing | None = None
+    """How the layer's input is packed."""
+    key_packing: Packing | None = None
+    """How `keys` or `encoded` is packed."""
+    cache: KVCache | None = None
+
+
+def self_attention(
+    x: Tensor, weights: Weights, context: Context, arch: Architecture, p: float
+) -> Tensor:
+    if context.keys is None:
+        q, k, v = _split_heads(project(x, weights, "self_qkv"), context.packing, arch)
+    elif context.relative:
+        heads = relative_attention(x, context.keys, weights, context.relative, arch.heads, p)
+        return project(_join_heads(heads, context.packing), weights, "self_out")
+    else:
+        sizes = [arch.hidden, 2 * arch.hidden]
+        q_weight, kv_weight = weights["self_qkv_weight"].split(sizes)
+        q_bias, kv_bias = weights["self_qkv_bias"].split(sizes)
+        (q,) = _split_heads(linear(x, q_weight, q_bias), context.packing, arch)
+        k, v = _split_heads(linear(context.keys, kv_weight, kv_bias), context.key_packing, arch)
+    if context.cache:
+        k, v = context.cache.extend(k, v)
+        if q.shape[2] == 1:  # the newest token, which sees all that its window holds
+            k, v = (part[:, :, -(context.window or 0) :] for part in (k, v))
+            context = context._replace(causal=False, window=None)
+    heads = attention(q, k, v, context.mask, context.causal, p, context.window)
+    return project(_join_heads(heads, context.packing), weights, "self_out")
+
+
+def cross_attention(
+    x: Tensor, weights: Weights, context: Context, arch: Architecture, p: float
+) -> Tensor:
+    assert context.encoded is not None
+    kv = context.cache.encoded if context.cache else []
+    if not kv:
+        kv += _split_heads(project(context.encoded, weights, "cross_kv"), context.key_packing, arch)
+    k, v = kv
+    # The beams of one text share its keys, so they are laid out as that text's queries.
+    queries = x.view(len(k), -1, arch.hidden) if context.cache else x
+    (q,) = _split_heads(project(queries, weights, "cross_q"), context.packing, arch)
+    heads = attention(q, k, v, context.encoded_mask, False, p)
+    return project(_join_heads(heads, context.packing).reshape(x.shape), weights, "cross_out")
+
+
+def _split_heads(x: Tensor, packing: Packing | None, arch: Architecture) -> list[Tensor]:
+    """Projections that lie side by side, each as [batch, heads, length, head width]."""
+    parts = unpack(x, packing).unflatten(-1, (-1, arch.heads, arch.hidden // arch.heads))
+    return [part.transpose(1, 2) for part in parts.unbind(2)]
+
+
+def _join_heads(x: Tensor, packing: Packing | None) -> Tensor:
+    return pack(x.transpose(1, 2).flatten(2), packing)
