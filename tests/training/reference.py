@@ -148,7 +148,7 @@ def plain_loop(run):
         optimizer.take([p for p in inside if p.ndim == 2], train)
     rows, losses, norms = Rows(job.shards, run.manifest, job.objective, job.seed), [], []
     for index in range(train.steps):
-        done = (index - train.warmup_steps) / (train.steps - train.warmup_steps)
+        done = (index - train.warmup_steps) / max(1, train.steps - train.warmup_steps)
         share = (index + 1) / train.warmup_steps if done < 0 else 0.55 + 0.45 * np.cos(np.pi * done)
         for group in optimizer.param_groups:
             group["lr"] = train.lr * share

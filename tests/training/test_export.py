@@ -100,3 +100,12 @@ def test_a_model_that_was_fetched_stays_a_hub_name_beside_any_folder(hub_cache, 
         file.parent.mkdir(parents=True)
         file.write_text(text)
     assert located("acme/base") == "acme/base"
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("out", ["albert", "albert/first"])
+def test_a_run_may_take_the_name_of_the_hub_owner(commands, corpus, monkeypatch, tmp_path, out):
+    monkeypatch.chdir(tmp_path)
+    given = ["model.init=albert/albert-base-v2", f"out={out}", f"data.input={corpus}"]
+    small = ["data.max_documents=9", "data.seq_len=16", "train.steps=1", "train.batch_size=1"]
+    assert commands.json("run", "albert-tiny", *given, *small, "train.eval_examples=1")["step"] == 1

@@ -226,3 +226,14 @@ def test_muon_is_pytorchs_at_any_stage_and_over_any_change(new_run, pool, family
     for number, (workers, zero, offload) in enumerate(legs, 1):
         run.changed(stop_at=2 * number, zero=zero, offload=offload).train(pool(workers))
     assert_follows(run, plain_loop(run))
+
+
+def run_without_cache(context, device, job):
+    with mock.patch("training.trainer._CACHED_TOKENS", 0):
+        return run_loop(context, device, job)
+
+
+def test_a_held_out_sample_too_large_to_keep_gives_the_same_loss(new_run, pool):
+    kept, reread = (new_run("bart", steps=2, eval_every=1, micro_batch_size=2) for _ in range(2))
+    expected = kept.train(pool(2)).column("valid_loss")
+    assert reread.train(pool(2), run_without_cache).column("valid_loss") == expected
