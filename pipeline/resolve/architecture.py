@@ -6,7 +6,7 @@ from dataclasses import replace
 from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.objectives.base import Vocabulary
-from data_prep.tasks.settings import WRITING
+from data_prep.tasks.registry import TASKS
 from pipeline.recipe.schema import Recipe, check_lengths
 from pipeline.resolve.defaults import Describe, describer
 from pipeline.run.folder import RunFolder
@@ -149,7 +149,8 @@ def _student(recipe: Recipe, teacher: Architecture) -> Architecture:
 def _check_teacher(recipe: Recipe, teacher: Architecture, arch: Architecture) -> None:
     task = recipe.task.name
     known = teacher.head and teacher.head.task
-    if known != task and not (known is None and task in WRITING and teacher.encoder_layers):
+    writes_untuned = task and TASKS[task].writes and teacher.encoder_layers and not known
+    if known != task and not writes_untuned:
         state = f"fine-tuned for {known}" if known else "not fine-tuned"
         way_out = "Give examples of that in data.train" if known else "Fine-tune it first"
         raise InputError(

@@ -8,7 +8,7 @@ from data_prep.errors import InputError
 from data_prep.io import ownership, storage
 from data_prep.io.run_paths import RunPaths
 from data_prep.objectives.base import Vocabulary
-from data_prep.tasks.settings import WRITING
+from data_prep.tasks.registry import TASKS
 from data_prep.tokenizer import folder as tokenizers
 from pipeline.resolve.settings import Training
 from pipeline.run.folder import RunFolder
@@ -54,6 +54,7 @@ def _write(training: Training, run: RunFolder, saved: Checkpoint, folder: str) -
     vocabulary = tokenizers.vocabulary(run.tokenizer)
     arch = replace(training.architecture(vocabulary), projection=None)
     lengths = training.task.model_dump(include={"stride", "answer_len", "target_len", "languages"})
+    writes = training.task.name and TASKS[training.task.name].writes
     model = TrainedModel(
         family=training.model.family,
         trained_as=trained_as(training.model.family, training.objective),
@@ -62,7 +63,7 @@ def _write(training: Training, run: RunFolder, saved: Checkpoint, folder: str) -
         tokenizer=run.tokenizer,
         history=_history(training, run, saved),
         task_settings=lengths | {"seq_len": training.seq_len} if arch.head else None,
-        generation=_search(training, arch, vocabulary) if training.task.name in WRITING else None,
+        generation=_search(training, arch, vocabulary) if writes else None,
     )
     FORMATS["transformers"](model, folder)
 

@@ -8,10 +8,9 @@ import pytest
 
 from data_prep.shards.manifest import Manifest
 from pipeline.recipe.schema import Recipe
-from pipeline.resolve.settings import Preparation, Training
+from pipeline.resolve.settings import Training
 from pipeline.run.folder import RunFolder
-from pipeline.run.provenance import Provenance
-from tests.support import prepare, small_recipe
+from tests.support import prepare_once, small_recipe
 from tests.training.pool import run_loop
 from training.checkpoint import checkpoints
 from training.checkpoint.coordinator import CheckpointCoordinator
@@ -61,25 +60,8 @@ class Run:
         return {name: saved.weight(name) for name in saved.shapes}
 
 
-@pytest.fixture(scope="session")
-def made_once(tmp_path_factory):
-    """Fills a run's folder by `make()` the first time that a key is given, and then by copying."""
-    originals = {}
-
-    def fill(folder, key, make):
-        if key in originals:
-            shutil.copytree(originals[key], folder, dirs_exist_ok=True)
-            return
-        make()
-        original = tmp_path_factory.mktemp("original")
-        own = shutil.ignore_patterns("recipe.yaml", ".lacuna.json")  # they name their folder
-        originals[key] = shutil.copytree(folder, original, ignore=own, dirs_exist_ok=True)
-
-    return fill
-
-
 @pytest.fixture
-def new_run(tmp_path, corpus, pieces, made_once):
+def new_run(tmp_path, corpus, pieces):
     """Makes prepared runs of a small model."""
     numbers = itertools.count()
 
@@ -91,22 +73,29 @@ def new_run(tmp_path, corpus, pieces, made_once):
             | (settings or {})
             | {f"train.{key}": value for key, value in train.items()},
         )
-        folder = RunFolder.at(recipe.out)
-        made_once(folder.url, repr(Preparation.of(recipe)), lambda: prepare(recipe, pieces))
-        folder.record(Provenance(recipe.to_yaml()))
-        manifest = Manifest.load(folder.shards)
-        return Run(recipe, manifest, Training.of(recipe).job(folder, manifest))
+        manifest = prepare_once(recipe, pieces)
+        return Run(recipe, manifest, Training.of(recipe).job(RunFolder.at(recipe.out), manifest))
 
     return make
 
 
+_TRAINED = {}
+
+
 @pytest.fixture
-def trained_run(new_run, made_once, pool):
-    """Makes runs that are trained already. Each is a copy, which a test may change."""
+def trained_run(new_run, pool, tmp_path_factory):
+    """Makes runs that are trained already. Equal ones are trained once, and then copied."""
 
     def make(family, workers, **train):
         run = new_run(family, **train)
-        made_once(run.recipe.out, repr((family, workers, train)), lambda: run.train(pool(workers)))
+        key = repr((family, workers, train))
+        if key in _TRAINED:
+            shutil.copytree(_TRAINED[key], run.recipe.out, dirs_exist_ok=True)
+            return run
+        run.train(pool(workers))
+        own = shutil.ignore_patterns("recipe.yaml", ".lacuna.json")  # they name their folder
+        original = tmp_path_factory.mktemp("trained") / "run"
+        _TRAINED[key] = shutil.copytree(run.recipe.out, original, ignore=own)
         return run
 
     return make

@@ -25,7 +25,7 @@ from training.families import FAMILIES
 from training.families.weight_mapping import to_ours
 from training.optim.schedule import Change, Schedule
 from training.settings import TrainSettings
-from training.tasks.pretrain import pretraining_task
+from training.tasks.pretrain import LOSSES
 
 
 class Subject:
@@ -33,7 +33,7 @@ class Subject:
         job, self.run, vocabulary = run.job, run, run.manifest.vocabulary
         self.weights = weights_of(job.arch)
         self.ours = our_model(job.arch, self.weights)
-        self.task = pretraining_task(job.arch, job.objective, vocabulary, job.seq_len)
+        self.task = LOSSES[job.objective.loss](job.objective, vocabulary, job.seq_len)
         self.rows = list(map(Rows(job.shards, run.manifest, job.objective, 0).train, range(5)))
 
     @cached_property
@@ -201,7 +201,7 @@ def test_xlnets_second_target_sees_the_first_and_berts_does_not(new_run):
     def logits(subject, row):
         inputs = {k: torch.from_numpy(v) for k, v in subject.task.collate([row], 1).arrays.items()}
         inputs["ids"].view(-1)[len(row["original"]) :] = padding
-        states = subject.task.states(subject.ours, inputs).flatten(0, 1)[inputs["places"]]
+        states = subject.task.states(subject.ours, inputs).flatten(0, 1)[inputs["positions"]]
         return subject.ours.token_logits(states)
 
     def changed(place):

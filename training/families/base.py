@@ -56,6 +56,8 @@ class Family(ABC):
     """Whether its layers share weights, so that a student with half of them is no smaller."""
     student: str | None = None
     """The family of its students, where that is another one."""
+    fills_masks = False
+    """Whether `lacuna generate` fills masks with it, and does not call `transformers`."""
 
     layout: Style
     """Which special tokens surround a task's texts."""

@@ -12,6 +12,7 @@ from training.settings import ModelSettings
 class Bert(Family):
     objectives: Objectives = (NextSentence, SentenceOrder)
     student: str | None = "distilbert"
+    fills_masks = True
     layout: Style = "segments"
     task_classes = encoder_classes("Bert", "bert.pooler.dense")
     model_type = "bert"

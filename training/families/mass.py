@@ -7,5 +7,6 @@ from training.families.bart import Bart
 
 class Mass(Bart):
     objectives = (MaskedSpan, Denoising)
+    fills_masks = True
     source_layers = 0
     language_tags = True

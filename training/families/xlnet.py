@@ -13,6 +13,7 @@ from training.settings import MAX_POSITIONS, ModelSettings
 class Xlnet(Family):
     objectives = (Permutation,)
     relative_positions = True
+    fills_masks = True
     layout = "ending"
     task_classes = encoder_classes("XLNet", "sequence_summary.summary", "logits_proj") | {
         "qa": TaskClass("XLNetForQuestionAnsweringSimple", "qa_outputs")
