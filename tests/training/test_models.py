@@ -126,11 +126,13 @@ def test_bf16_gives_the_loss_of_fp32_under_the_same_dropout(new_run, family):
     assert sums() == approx(exact, rel=0.005)
 
 
-@pytest.mark.parametrize("family", ["gpt3", "albert", "xlnet", "bart"])
-def test_a_block_compiles_to_one_graph(new_run, monkeypatch, family):
+@pytest.mark.parametrize(
+    ("family", "layers"), [("gpt3", 2), ("albert", 1), ("xlnet", 1), ("bart", 1)]
+)
+def test_a_block_compiles_to_one_graph(new_run, monkeypatch, family, layers):
     whole_graph = partial(torch.compile, backend="eager", fullgraph=True)  # a break then raises
     monkeypatch.setattr(torch, "compile", whole_graph)
-    subject = Subject(new_run(family, {"model.dropout": 0.1}))
+    subject = Subject(new_run(family, {"model.dropout": 0.1, "model.layers": layers}))
     subject.ours = our_model(subject.ours.arch, subject.weights, compiled=True)
     torch.manual_seed(0)
     compiled = subject.sums(subject.rows)

@@ -1,4 +1,5 @@
 import json
+import shutil
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -128,7 +129,7 @@ def test_only_the_newest_are_kept(new_run, pool):
 def test_milestones_stay_and_a_partial_checkpoint_is_not_counted(new_run, pool):
     run = new_run("gpt2", steps=7, checkpoint_every=2, keep_checkpoints=2, milestones=[1, 3])
     run.changed(stop_at=4).train(pool(1))
-    folder(run, 5).mkdir()
+    shutil.copytree(folder(run, 4), folder(run, 5), ignore=shutil.ignore_patterns("*.json"))
     checkpoints.prune(run.job.checkpoints, 5, 1, [1, 3])
     assert checkpoints.steps_in(run.job.checkpoints) == [1, 3, 4]
     assert checkpoints.steps_in(run.train(pool(1)).job.checkpoints) == [1, 3, 6, 7]
