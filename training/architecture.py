@@ -56,7 +56,8 @@ class Architecture:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Architecture":
-        if head := stored.get("head"):
+        head = stored.get("head")
+        if head:
             stored = stored | {"head": Head(**head | {"labels": tuple(head["labels"])})}
         return cls(**stored)
 

@@ -82,9 +82,8 @@ class Trainer:
             total = host.memory() // self.context.local_world_size
         total -= memory.teacher_bytes(job.teacher, self.precision)
         tokens = self.manifest.seq_len  # of a row, which may hold several options
-        least = torch.tensor(
-            memory.most_rows(job.arch, job.train, tokens, self.context.world_size, kind, total)
-        )
+        most = memory.most_rows(job.arch, job.train, tokens, self.context.world_size, kind, total)
+        least = torch.tensor(most)
         dist.all_reduce(least, dist.ReduceOp.MIN, self._cpu_group)
         return int(least)
 
@@ -142,14 +141,14 @@ class Trainer:
         if not count:
             return {}
         split = Split.of(count, self.context.world_size, self.split.size)
-        sums, counts = [], []
+        sums, all_totals = [], []
         self.engine.model.eval()
         for positions in split.positions(count, self.context.rank):
             (inputs,), totals = self._held_out(positions, split.size)
             sums.append(self._loss_sums(inputs | {"scales": self._term_weights}))
-            counts.append(totals)
+            all_totals.append(totals)
         self.engine.model.train()
-        totals = self._all_reduce(torch.stack(counts).sum(0))
+        totals = self._all_reduce(torch.stack(all_totals).sum(0))
         means = self._means(torch.stack(sums).sum(0).cpu(), totals)
         return {f"valid_{name}": mean for name, mean in means.items()}
 
@@ -165,9 +164,8 @@ class Trainer:
     def _loss_sums(self, inputs: Inputs) -> Tensor:
         """Each term of the loss, summed over one micro-batch."""
         self.context.report_progress()
-        return self.engine(
-            self.task.losses, {name: self._to_device(t) for name, t in inputs.items()}
-        )
+        inputs = {name: self._to_device(tensor) for name, tensor in inputs.items()}
+        return self.engine(self.task.losses, inputs)
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         if tensor.is_cpu and self.device.type == "cuda":  # only a pinned one goes without waiting

@@ -239,6 +239,11 @@ def latest_valid(
     return None
 
 
+def check(root: str, step: int) -> None:
+    """Raise if files of the user's lie under the names of this step's checkpoint."""
+    _FOLDER.check(folder_of(root, step))
+
+
 def remove(root: str, step: int) -> None:
     """Delete a checkpoint, unless it is too damaged to be known as one."""
     folder = folder_of(root, step)

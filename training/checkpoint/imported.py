@@ -47,6 +47,7 @@ def describe(folder: str, source: str | None = None) -> Described | None:
         return None
     stored = storage.read_json(url)
     storage.check_version(url, stored, VERSION)
+    FOLDER.check(folder)
     if source and hidden(source) != stored["source"]:
         return None
     return Described(stored.get("family", ""), Architecture.from_json(stored["architecture"]))

@@ -1,6 +1,5 @@
 """How a global batch is divided among workers and forward passes."""
 
-import math
 from dataclasses import dataclass
 
 
@@ -15,9 +14,9 @@ class Split:
     @classmethod
     def of(cls, rows: int, workers: int, most: int) -> "Split":
         """Divide so many rows into micro-batches of at `most` so many."""
-        local = math.ceil(rows / workers)
-        accumulation = math.ceil(local / min(most, local))
-        return cls(workers, accumulation, math.ceil(local / accumulation))
+        local = -(-rows // workers)
+        accumulation = -(-local // most)
+        return cls(workers, accumulation, -(-local // accumulation))
 
     def positions(self, rows: int, rank: int) -> list[range]:
         """The positions in the global batch of each of a worker's micro-batches."""

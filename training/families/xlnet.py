@@ -62,12 +62,10 @@ class Xlnet(Family):
                 yield WeightMapping(f"{ours}.self_{name}_weight", names, True, matrix)
             yield WeightMapping(f"{ours}.self_out_weight", (f"{attention}.o",), shape=matrix)
             for name, letter in {"content": "w", "position": "r", "segment": "s"}.items():
-                yield WeightMapping(
-                    f"{ours}.self_{name}_bias", (f"{attention}.r_{letter}_bias",), shape=heads
-                )
-            yield WeightMapping(
-                f"{ours}.self_segments", (f"{attention}.seg_embed",), shape=(2, *heads)
-            )
+                names = (f"{attention}.r_{letter}_bias",)
+                yield WeightMapping(f"{ours}.self_{name}_bias", names, shape=heads)
+            names = (f"{attention}.seg_embed",)
+            yield WeightMapping(f"{ours}.self_segments", names, shape=(2, *heads))
             yield from module(f"{ours}.self_norm", f"{attention}.layer_norm")
             yield from module(f"{ours}.ffn_in", f"{theirs}.ff.layer_1")
             yield from module(f"{ours}.ffn_out", f"{theirs}.ff.layer_2")
