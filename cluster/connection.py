@@ -1,4 +1,4 @@
-"""A connection to Ray: to an embedded one that calls nobody, or to the user's cluster."""
+"""A connection to Ray: to an embedded one that contacts no other host, or to the user's cluster."""
 
 import logging
 import os
@@ -8,15 +8,15 @@ import signal
 import socket
 import subprocess
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager, suppress
+from contextlib import AbstractContextManager, chdir, contextmanager, suppress
 from pathlib import Path
-from unittest import mock
+from typing import Any
 
 import psutil
 
-from cluster.settings import WRONG_TOKEN, ClusterError
+from cluster.errors import ClusterError, WrongTokenError
 
-_QUIET = {
+_ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
     "RAY_TRAIN_METRICS_ENABLED": "0",
@@ -41,8 +41,8 @@ _EMBEDDED = {
 
 @contextmanager
 def connected(address: str | None, cores: int, scratch: str) -> Iterator[dict[str, str]]:
-    """Yield the environment that workers need. Ray must not have been imported yet."""
-    os.environ.update(_QUIET)
+    """Connect, and yield the environment that workers need. Ray must not be imported yet."""
+    os.environ.update(_ALWAYS)
     if not address:  # a token of its own keeps out this machine's other users
         os.environ.update(_EMBEDDED, RAY_AUTH_TOKEN=secrets.token_hex(32))
     elif "RAY_AUTH_TOKEN" in os.environ:
@@ -51,19 +51,19 @@ def connected(address: str | None, cores: int, scratch: str) -> Iterator[dict[st
     # shadow ours.
     empty = Path(scratch, "cwd")
     empty.mkdir()
-    ours = signal.getsignal(signal.SIGTERM)
+    handler = signal.getsignal(signal.SIGTERM)
     try:
-        with chdir(empty), _deaf_to_sigterm():
-            environment = _join(address) if address else _start(scratch, cores)
-            signal.signal(signal.SIGTERM, ours)  # Ray has put in its own
+        with chdir(empty), _sigterm_blocked():
+            environment = _join(address) if address else _start_embedded(scratch, cores)
+            signal.signal(signal.SIGTERM, handler)  # Ray has installed its own
         yield environment
     finally:
         _shut_down()
 
 
 @contextmanager
-def _deaf_to_sigterm() -> Iterator[None]:
-    """Schedulers send it to every process, and those started here must last until the save."""
+def _sigterm_blocked() -> Iterator[None]:
+    """Start processes with SIGTERM blocked: schedulers send it to all, before the job has saved."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
         yield
@@ -71,13 +71,47 @@ def _deaf_to_sigterm() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def _killing_for_terminating() -> AbstractContextManager[None]:
+    """Patch Ray's shutdown, which would wait in vain for processes that block SIGTERM."""
+    return _replaced(subprocess.Popen, "terminate", subprocess.Popen.kill)
+
+
+def _without_dashboard_packages() -> AbstractContextManager[None]:
+    """Patch Ray to miss its dashboard's packages, with which its agent would open more ports."""
+    from ray._private import utils
+
+    return _replaced(utils, "get_dashboard_dependency_error", ImportError)
+
+
+@contextmanager
+def _without_cloud_lookup(home: str) -> Iterator[None]:
+    """Give Ray a home with the file that keeps it from asking the clouds' metadata addresses."""
+    Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    real_home = str(Path.home())
+    os.environ["HOME"] = home
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = real_home
+
+
 def _shut_down() -> None:
-    """Ray's own shutdown leaves its workers to notice, some seconds later."""
+    """Disconnect, and kill what Ray started here, which would otherwise linger for seconds."""
     import ray
 
     started = psutil.Process().children(recursive=True)
     try:
-        with mock.patch.object(subprocess.Popen, "terminate", subprocess.Popen.kill):
+        with _killing_for_terminating():
             ray.shutdown()
     finally:
         for process in started:
@@ -85,16 +119,10 @@ def _shut_down() -> None:
                 process.kill()
 
 
-def _start(home: str, cores: int) -> dict[str, str]:
+def _start_embedded(home: str, cores: int) -> dict[str, str]:
     import ray
 
-    # Without this file in its home, Ray asks the clouds' metadata addresses where it is.
-    Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    # Where Ray finds its dashboard's packages, it starts an agent that serves metrics and jobs.
-    lean = mock.patch(
-        "ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()
-    )
-    with mock.patch.dict(os.environ, HOME=home), lean:
+    with _without_cloud_lookup(home), _without_dashboard_packages():
         ray.init(
             address="local",
             num_cpus=cores,
@@ -123,7 +151,7 @@ def _join(address: str) -> dict[str, str]:
         ray.init(address=address, logging_level=logging.WARNING)
     except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
         if re.search("(?i)authenticat|token", f"{type(error).__name__} {error}"):
-            raise ClusterError(f"the Ray cluster at {address} {WRONG_TOKEN}") from None
+            raise WrongTokenError(address) from None
         cause = str(error).strip().partition("\n")[0]
         raise ClusterError(
             f"cluster.address: no Ray cluster answers at {address} ({cause}). Name its head as "

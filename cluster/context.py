@@ -1,4 +1,4 @@
-"""What runs in a worker, around the function that it was handed."""
+"""What runs in a worker around the job's function: heartbeats, notice and the network's setup."""
 
 import os
 import signal
@@ -15,23 +15,22 @@ import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 
 from cluster.credentials import borrow
-from cluster.monitor import Event, Heartbeat
+from cluster.monitor import HEARTBEAT_S, Event, Heartbeat
 
-_BEAT_S = 1
 _COLLECTIVES = ("torch/distributed/", "deepspeed/comm/")
-_terminated = threading.Event()
+_got_sigterm = threading.Event()
 
 
-def hear_sigterm() -> None:
-    """Take it as notice to save. Only the main thread can arrange that."""
-    signal.signal(signal.SIGTERM, lambda *_: _terminated.set())
+def handle_sigterm() -> None:
+    """Treat SIGTERM as notice to save. This must be called on the main thread."""
+    signal.signal(signal.SIGTERM, lambda *_: _got_sigterm.set())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 
 
 class WorkerContext:
-    """What the function is told of its worker."""
+    """A worker's rank and device, and its line to the driver."""
 
-    def __init__(self, mailbox: Any, attempt: int, on_gpus: bool) -> None:
+    def __init__(self, monitor: Any, attempt: int, on_gpus: bool) -> None:
         train = ray.train.get_context()
         self.rank: int = train.get_world_rank()
         self.world_size: int = train.get_world_size()
@@ -42,70 +41,79 @@ class WorkerContext:
             visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
             self.gpu = visible.index(str(ray.get_gpu_ids()[0]))
         self._node = ray.get_runtime_context().get_node_id()
-        self._mailbox, self._attempt, self._thread = mailbox, attempt, threading.get_ident()
-        self._pulses, self._leave = 0, False
+        self._monitor, self._attempt = monitor, attempt
+        self._thread = threading.get_ident()
+        self._progress = 0
+        self._must_leave = False
 
     def broadcast(self, value: Any) -> Any:
         return broadcast_from_rank_zero(value)
 
     def emit(self, event: Event, is_step: bool = False) -> None:
-        self._mailbox.put.remote(self._attempt, event, is_step)
+        self._monitor.put.remote(self._attempt, event, is_step)
 
     def report_progress(self) -> None:
-        self._pulses += 1
+        self._progress += 1
 
     def must_leave(self) -> bool:
-        return self._leave or _terminated.is_set()
+        return self._must_leave or _got_sigterm.is_set()
 
-    def beat(self) -> None:
-        """Returns when the mailbox has all that was sent before."""
-        frame = sys._current_frames().get(self._thread)
-        frames = list(traceback.walk_stack(frame)) if frame else []
-        files = [frame.f_code.co_filename for frame, _ in frames]
-        # Python's own waiting says nothing of the cause.
-        telling = (
-            f"in {frame.f_code.co_name} ({os.path.basename(file)}, line {line})"
-            for file, (frame, line) in zip(files, frames, strict=True)
-            if not file.endswith(("threading.py", "futures/_base.py"))
+    def send_heartbeat(self) -> None:
+        """Send a heartbeat, and wait until the monitor has it and all earlier events."""
+        innermost = sys._current_frames().get(self._thread)
+        frames = traceback.walk_stack(innermost) if innermost else ()
+        stack = [(frame.f_code, line) for frame, line in frames]
+        locations = (
+            f"in {code.co_name} ({os.path.basename(code.co_filename)}, line {line})"
+            for code, line in stack
+            # Python's own waiting says nothing of the cause.
+            if not code.co_filename.endswith(("threading.py", "futures/_base.py"))
         )
-        waiting = any(part in file for file in files for part in _COLLECTIVES)
-        who = self.rank, self.host, os.getpid(), self._node
-        beat = Heartbeat(*who, self._pulses, next(telling, "done"), waiting, _terminated.is_set())
-        self._leave = ray.get(self._mailbox.beat.remote(self._attempt, beat))
+        heartbeat = Heartbeat(
+            rank=self.rank,
+            host=self.host,
+            pid=os.getpid(),
+            node=self._node,
+            progress=self._progress,
+            location=next(locations, "done"),
+            in_collective=any(name in c.co_filename for c, _ in stack for name in _COLLECTIVES),
+            got_sigterm=_got_sigterm.is_set(),
+        )
+        self._must_leave = ray.get(self._monitor.heartbeat.remote(self._attempt, heartbeat))
 
 
-def work(
+def run_worker(
     function: Callable[[WorkerContext], None],
-    mailbox: Any,
+    monitor: Any,
     attempt: int,
     on_gpus: bool,
-    lent: dict[str, str],
+    credentials: dict[str, str],
 ) -> None:
-    borrow(lent)
-    context, done = WorkerContext(mailbox, attempt, on_gpus), threading.Event()
-    if interface := _interface(context.host):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    """Call the job's function, while a thread sends heartbeats."""
+    borrow(credentials)
+    context = WorkerContext(monitor, attempt, on_gpus)
+    _choose_interface(context.host)
+    finished = threading.Event()
 
-    def keep_beating() -> None:
-        while not done.wait(_BEAT_S):
-            context.beat()
+    def send_heartbeats() -> None:
+        while not finished.wait(HEARTBEAT_S):
+            context.send_heartbeat()
 
-    context.beat()
-    threading.Thread(target=keep_beating, daemon=True).start()
+    context.send_heartbeat()
+    threading.Thread(target=send_heartbeats, daemon=True).start()
     try:
         function(context)
     except RuntimeError:
         time.sleep(2)  # a collective fails when a peer has, and Ray Train reports only the first
         raise
     finally:
-        done.set()
-        context.beat()
+        finished.set()
+        context.send_heartbeat()
 
 
-def _interface(address: str) -> str | None:
-    """Gloo and NCCL would guess, and often take loopback or a container bridge."""
+def _choose_interface(host: str) -> None:
+    """Name the interface that has this address: Gloo and NCCL often guess a wrong one."""
     for name, addresses in psutil.net_if_addrs().items():
-        if address in (each.address for each in addresses):
-            return name
-    return None
+        if any(entry.address == host for entry in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")

@@ -1,12 +1,13 @@
-"""Environment that travels with a call, since Ray logs and shows a runtime environment."""
+"""Storage credentials, which travel inside calls because Ray logs a runtime environment."""
 
 import os
 
-_KEY = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_AWS_KEY = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
-def borrow(lent: dict[str, str]) -> None:
-    """This machine's own variables come first."""
-    own_key = any(name in os.environ for name in _KEY)  # parts of two keys make none
-    for name in lent.keys() - os.environ.keys() - set(_KEY if own_key else ()):
-        os.environ[name] = lent[name]
+def borrow(credentials: dict[str, str]) -> None:
+    """Add the driver's variables to this process's environment. The node's own ones win."""
+    has_own_key = any(name in os.environ for name in _AWS_KEY)
+    for name, value in credentials.items():
+        if not (has_own_key and name in _AWS_KEY):  # parts of two keys would make no valid one
+            os.environ.setdefault(name, value)

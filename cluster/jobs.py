@@ -1,4 +1,4 @@
-"""Ray's Jobs API."""
+"""A client for Ray's Jobs API."""
 
 import logging
 import os
@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from cluster.settings import WRONG_TOKEN, ClusterError
+from cluster.errors import ClusterError, WrongTokenError
 
-_PATIENCE_S = (10, 30)
-"""To connect, and for an answer."""
+_TIMEOUTS_S = (10, 30)
+"""How long to wait for a connection, and for an answer."""
 
 
 @contextmanager
 def client(address: str) -> Iterator[Any]:
-    """A `JobSubmissionClient`, whose failures name their cause."""
+    """Yield a `JobSubmissionClient` with time-outs, and turn its failures into `ClusterError`s."""
     if "RAY_AUTH_TOKEN" in os.environ or os.path.exists(os.path.expanduser("~/.ray/auth_token")):
         os.environ.setdefault("RAY_AUTH_MODE", "token")
     for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # they would overrule `address`
@@ -24,13 +24,13 @@ def client(address: str) -> Iterator[Any]:
 
     class Client(JobSubmissionClient):
         def _do_request(self, *arguments: Any, **options: Any) -> Any:
-            return super()._do_request(*arguments, **options, timeout=_PATIENCE_S)
+            return super()._do_request(*arguments, **options, timeout=_TIMEOUTS_S)
 
     logging.disable(logging.INFO)
     try:
         yield Client(address)
     except ray.exceptions.AuthenticationError:
-        raise ClusterError(f"the Ray cluster at {address} {WRONG_TOKEN}") from None
+        raise WrongTokenError(address) from None
     except (OSError, ValueError, KeyError) as error:
         raise ClusterError(
             f"no Ray Jobs endpoint answers at {address} ({error!s:.150}). "

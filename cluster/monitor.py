@@ -1,73 +1,84 @@
-"""The actor through which workers and their driver hear of each other."""
+"""The actor that passes workers' events and heartbeats to the driver, and its request to stop."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Event = Any
+HEARTBEAT_S = 1
 
 
 @dataclass
 class Heartbeat:
-    """A worker's sign of life."""
+    """What a worker reports about itself every `HEARTBEAT_S` seconds."""
 
     rank: int
     host: str
     pid: int
     node: str
-    pulses: int
-    where: str
-    """The line that it is at."""
-    waiting: bool
-    """Whether that is in a collective."""
-    terminated: bool
-    """Whether it got SIGTERM."""
-    heard: float = 0
+    progress: int
+    """How often it has called `report_progress`."""
+    location: str
+    """The line of code that it is at."""
+    in_collective: bool
+    got_sigterm: bool
+    received_at: float = 0
 
 
 @dataclass
 class WorkerStatus:
+    """New events, and each worker's latest heartbeat. Times are on the monitor's clock."""
+
     events: list[Event] = field(default_factory=list)
-    beats: dict[int, Heartbeat] = field(default_factory=dict)
-    moved: float = field(default_factory=time.monotonic)
-    """When any worker last got on."""
+    heartbeats: dict[int, Heartbeat] = field(default_factory=dict)
+    progressed_at: float = 0
+    """When any worker last made progress."""
     now: float = 0
-    stepped: bool = False
+    has_stepped: bool = False
 
-    def laggard(self) -> tuple[Heartbeat, str]:
-        """The worker that the others are waiting for, and what it is doing."""
-        stalled = self.now - self.moved
+    @property
+    def stalled_s(self) -> float:
+        return self.now - self.progressed_at
 
-        def is_frozen(beat: Heartbeat) -> bool:
-            return self.now - beat.heard > max(2.5, stalled / 2)
+    def is_frozen(self, worker: Heartbeat) -> bool:
+        """Whether a worker has sent no heartbeat for most of the stall."""
+        return self.now - worker.received_at > max(2.5 * HEARTBEAT_S, self.stalled_s / 2)
 
-        beat = min(self.beats.values(), key=lambda b: (not is_frozen(b), b.waiting, b.pulses))
-        return beat, "its process does not respond" if is_frozen(beat) else f"it is {beat.where}"
+    def straggler(self) -> Heartbeat:
+        """The worker that the others are waiting for."""
+        return min(
+            self.heartbeats.values(),
+            key=lambda worker: (not self.is_frozen(worker), worker.in_collective, worker.progress),
+        )
 
 
 class WorkerMonitor:
-    """It hears only the newest attempt: a worker of an earlier one may still be alive."""
+    """Collects the status of the newest attempt. Workers of earlier ones may live on, unheard."""
 
-    def open(self, attempt: int) -> None:
-        self._attempt, self._news, self._leave = attempt, WorkerStatus(), False
+    def start_attempt(self, attempt: int) -> None:
+        self._attempt = attempt
+        self._status = WorkerStatus(progressed_at=time.monotonic())
+        self._must_leave = False
 
     def put(self, attempt: int, event: Event, is_step: bool = False) -> None:
         if attempt == self._attempt:
-            self._news.events.append(event)
-            self._news.stepped |= is_step
-            self._news.moved = time.monotonic()  # it may come before the beat that would say so
+            self._status.events.append(event)
+            self._status.has_stepped |= is_step
+            self._status.progressed_at = time.monotonic()  # the next heartbeat may be late
 
-    def beat(self, attempt: int, beat: Heartbeat) -> bool:
-        """Whether the worker is to save and end."""
+    def heartbeat(self, attempt: int, heartbeat: Heartbeat) -> bool:
+        """Record a heartbeat, and return whether the worker must save and end."""
         if attempt == self._attempt:
-            beat.heard, before = time.monotonic(), self._news.beats.get(beat.rank)
-            if not before or before.pulses != beat.pulses:
-                self._news.moved = beat.heard
-            self._news.beats[beat.rank] = beat
-        return self._leave
+            heartbeat.received_at = time.monotonic()
+            previous = self._status.heartbeats.get(heartbeat.rank)
+            if not previous or previous.progress != heartbeat.progress:
+                self._status.progressed_at = heartbeat.received_at
+            self._status.heartbeats[heartbeat.rank] = heartbeat
+        return self._must_leave
 
-    def take(self, leave: bool) -> WorkerStatus:
-        news, self._leave = self._news, leave
-        self._news = WorkerStatus([], dict(news.beats), news.moved, stepped=news.stepped)
-        news.now = time.monotonic()
-        return news
+    def poll(self, must_leave: bool) -> WorkerStatus:
+        """Hand over the status. With `must_leave`, ask the workers to save and end."""
+        self._must_leave = must_leave
+        status = replace(self._status, now=time.monotonic())
+        self._status = replace(status, events=[], heartbeats=dict(status.heartbeats))
+        return status

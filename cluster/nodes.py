@@ -1,5 +1,6 @@
-"""The cluster's nodes: how many workers they can take now, and what each of them sees."""
+"""The cluster's nodes: how many workers they can take, and how to run a function on each."""
 
+import itertools
 import pickle
 import time
 from collections.abc import Callable
@@ -12,15 +13,18 @@ import ray._private.state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.credentials import borrow
-from cluster.settings import ClusterError, ClusterSettings
+from cluster.errors import ClusterError
+from cluster.settings import ClusterSettings
 
+Resources = dict[str, int]
+"""What one worker takes, as in `{"GPU": 1, "CPU": 4}`."""
 _ANSWER_S = 30
 
 
 @dataclass(frozen=True)
 class Nodes:
     resources: list[dict[str, float]]
-    """Of each node that is alive and is not being taken away."""
+    """The resources of each node that is alive and not draining."""
     draining: frozenset[str]
 
     @classmethod
@@ -32,55 +36,70 @@ class Nodes:
     def total(self, kind: str) -> int:
         return int(sum(node.get(kind, 0) for node in self.resources))
 
-    def room(self, each: dict[str, int]) -> int:
-        """For workers that each take these resources."""
+    def room(self, per_worker: Resources) -> int:
+        """How many workers fit, if each takes these resources."""
         return sum(
-            int(min(node.get(kind, 0) // amount for kind, amount in each.items()))
+            int(min(node.get(kind, 0) // amount for kind, amount in per_worker.items()))
             for node in self.resources
         )
 
     def most_cores(self, workers: int) -> int:
-        """The most that each of so many workers can have, which spreads them over the nodes."""
+        """The most cores that each worker can have. Asking for them spreads the workers out."""
         fitting = range(1, self.total("CPU") // workers + 1)
         return max((cores for cores in fitting if self.room({"CPU": cores}) >= workers), default=1)
 
 
-def least_resources(settings: ClusterSettings, nodes: Nodes) -> dict[str, int]:
-    """What one worker cannot do without."""
+def least_resources(settings: ClusterSettings, nodes: Nodes) -> Resources:
+    """The least that one worker needs."""
     if settings.device == "gpu" or (settings.device == "auto" and nodes.total("GPU")):
         return {"GPU": 1} | ({"CPU": settings.cores} if settings.cores else {})
     return {"CPU": settings.cores or 1}
 
 
-def await_start(settings: ClusterSettings) -> dict[str, int]:
-    """What each worker needs at least. Refuses a cluster that has too little of it."""
-    deadline = time.monotonic() + settings.start_timeout * bool(settings.address)
-    while True:
-        nodes = Nodes.now()
-        each = least_resources(settings, nodes)
-        if nodes.room(each) >= settings.least:
-            return each
-        if time.monotonic() >= deadline:
-            key = "min_workers" if settings.min_workers else "workers"
-            needs = " and ".join(f"{n * settings.least} {kind}s" for kind, n in each.items())
-            has = " and ".join(str(nodes.total(kind)) for kind in each)
-            raise ClusterError(
-                f"cluster.{key}={settings.least} needs {needs}, and there are {has}, with "
-                f"room for {nodes.room(each)}. Lower it"
-                f"{', or set cluster.device=cpu' * ('GPU' in each)}."
-            )
-        time.sleep(1)
+def await_start(
+    settings: ClusterSettings,
+    current_nodes: Callable[[], Nodes] = Nodes.now,
+    sleep: Callable[[float], None] = time.sleep,
+) -> Resources:
+    """Wait up to `start_timeout` for room for the workers, and return what each of them needs."""
+    workers = settings.fewest_workers
+    for waited_s in itertools.count():
+        nodes = current_nodes()
+        per_worker = least_resources(settings, nodes)
+        if nodes.room(per_worker) >= workers:
+            return per_worker
+        if not settings.address or waited_s >= settings.start_timeout:
+            break
+        sleep(1)
+    key = "min_workers" if settings.min_workers else "workers"
+    needed = " and ".join(f"{amount * workers} {kind}s" for kind, amount in per_worker.items())
+    present = " and ".join(str(nodes.total(kind)) for kind in per_worker)
+    advice = "Lower it, or set cluster.device=cpu" if "GPU" in per_worker else "Lower it"
+    raise ClusterError(
+        f"cluster.{key}={workers} needs {needed}, and there are {present}, with "
+        f"room for {nodes.room(per_worker)}. {advice}."
+    )
 
 
-def on_each(function: Callable[[], Any], lent: dict[str, str]) -> dict[str, Any]:
-    """For each node, the function's result there, or its exception."""
+def remote_on(node: str, target: Any, **options: Any) -> Any:
+    """A function or class as a Ray task or actor that runs on one node and reserves no core."""
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    return ray.remote(num_cpus=0, scheduling_strategy=there, **options)(target)
+
+
+def on_each(function: Callable[[], Any], credentials: dict[str, str]) -> dict[str, Any]:
+    """Call a function on every node. Returns each node's result or exception, by its address."""
+    call = pickle.dumps(partial(_call_with, function, credentials))
     pending = {}
-    for node in (node for node in ray.nodes() if node["Alive"]):
-        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        task = ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=there)(_errand())
+    for node in ray.nodes():
+        if not node["Alive"]:
+            continue
         name = node["NodeManagerAddress"]
-        name += f" ({node['NodeID'][:8]})" * (name in pending)
-        pending[name] = task.remote(pickle.dumps(partial(_with, function, lent)))
+        if name in pending:
+            name += f" ({node['NodeID'][:8]})"
+        # A lambda is sent by value, so a node without our packages can report what it lacks.
+        task = remote_on(node["NodeID"], lambda call: pickle.loads(call)(), max_calls=1)
+        pending[name] = task.remote(call)
     ray.wait(list(pending.values()), num_returns=len(pending), timeout=_ANSWER_S)
     answers = {}
     for name, reference in pending.items():
@@ -93,11 +112,6 @@ def on_each(function: Callable[[], Any], lent: dict[str, str]) -> dict[str, Any]
     return dict(sorted(answers.items()))
 
 
-def _errand() -> Callable[[bytes], Any]:
-    """A function that travels whole, so that a node without our packages can say so."""
-    return lambda call: pickle.loads(call)()
-
-
-def _with(function: Callable[[], Any], lent: dict[str, str]) -> Any:
-    borrow(lent)
+def _call_with(function: Callable[[], Any], credentials: dict[str, str]) -> Any:
+    borrow(credentials)
     return function()

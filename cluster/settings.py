@@ -4,15 +4,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-WRONG_TOKEN = "wants a token, and got none or a wrong one. Set RAY_AUTH_TOKEN to its own."
-
-
-class ClusterError(Exception):
-    """The cluster cannot give what the recipe asks of it."""
-
-
-class WorkerError(Exception):
-    """A worker died or hung, without an exception of its own."""
+_MOST_WORKERS = 100_000
+_MOST_SECONDS = 10**9
 
 
 class ClusterSettings(BaseModel):
@@ -20,33 +13,33 @@ class ClusterSettings(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
 
-    workers: int = Field(1, ge=1)
+    workers: int = Field(1, ge=1, le=_MOST_WORKERS)
     """Training processes: one for each GPU, or several that share the cores."""
-    min_workers: int | None = Field(None, ge=1)
+    min_workers: int | None = Field(None, ge=1, le=_MOST_WORKERS)
     """Go on with as few as this while nodes are missing; when null, wait for them all."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """`auto` takes GPUs if there are any."""
-    cores: int | None = Field(None, ge=1)
+    cores: int | None = Field(None, ge=1, le=4096)
     """Cores for each worker. When null, CPU workers share all that there are."""
     address: str | None = None
     """A running Ray cluster, as `host:port` or `auto`; null starts an embedded one."""
-    start_timeout: float = Field(10, ge=0)
+    start_timeout: float = Field(10, ge=0, le=_MOST_SECONDS)
     """Seconds to wait at the start for a cluster that has too few nodes, before refusing."""
     max_failures: int = Field(3, ge=0)
     """How often one command replaces workers that died, hung or crashed."""
     max_preemptions: int | None = Field(None, ge=0)
     """The same for workers that were given notice; without limit when null."""
-    hang_timeout: float = Field(900, gt=0)
+    hang_timeout: float = Field(900, ge=1, le=_MOST_SECONDS)
     """Seconds without a forward pass after which a worker counts as hung."""
 
     @model_validator(mode="after")
-    def _least_is_not_more(self) -> Self:
-        if self.least > self.workers:
+    def _check_min_workers(self) -> Self:
+        if self.fewest_workers > self.workers:
             raise ValueError(
                 f"cluster.min_workers={self.min_workers} is above cluster.workers={self.workers}"
             )
         return self
 
     @property
-    def least(self) -> int:
+    def fewest_workers(self) -> int:
         return self.min_workers or self.workers

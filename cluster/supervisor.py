@@ -1,171 +1,204 @@
-"""Keeps workers at a job: replaces those that die, hang or are given notice, and follows the nodes.
+"""Keeps workers on a job: replaces those that die, hang or get notice, and follows the nodes.
 
-Ray Train could restart and resize by itself, but neither saves first.
+Ray Train could restart and resize by itself, but it saves before neither.
 """
 
-import itertools
-import os
-import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import wait
-from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from cluster.errors import NotPlacedError, PreemptedError, WorkerError
+from cluster.monitor import Event, Heartbeat, WorkerStatus
+from cluster.nodes import Nodes, Resources, await_start
+from cluster.settings import ClusterSettings
 
-from cluster import context, workers
-from cluster.monitor import Event, WorkerMonitor, WorkerStatus
-from cluster.nodes import Nodes, await_start
-from cluster.settings import ClusterSettings, WorkerError
-
-_POLL_S = 0.75
-_STARTING_S = 120
-"""Added to the time-out until the first step, for loading and compiling."""
+STARTUP_S = 120
+"""Added to `hang_timeout` until the first step, for loading and compiling."""
+_FROZEN_AT_STOP_S = 30
+"""How long a stopping job waits for a worker that sends no heartbeats, and so cannot save."""
 
 
 class SupervisedJob(Protocol):
-    """The job, as its owner sees it."""
+    """What the supervisor needs from the job that it runs."""
 
     @property
     def done(self) -> bool: ...
 
-    def begin(self, workers: int) -> Callable[[context.WorkerContext], None]:
-        """What each worker of a new group is to run."""
+    def begin(self, workers: int) -> Callable[[Any], None]:
+        """The function that each worker of a new group calls with its `WorkerContext`."""
 
-    def receive(self, event: Event) -> None: ...
+    def receive(self, event: Event) -> None:
+        """Handle an event that a worker emitted."""
 
     def stopping(self) -> bool:
-        """Whether the workers are to save and end for good."""
+        """Whether the workers must save and end for good."""
 
     def examine(self, error: BaseException) -> None:
         """Raise a worker's error, if new workers would meet it too."""
 
     def tell(self, kind: str, text: str) -> None:
-        """Of a `failure`, `preemption`, `resize` or `wait`."""
+        """Report a `failure`, `preemption`, `resize` or `wait`."""
+
+
+class WorkerGroups(Protocol):
+    """A cluster that runs one group of workers at a time."""
+
+    def nodes(self) -> Nodes: ...
+
+    def sleep(self, seconds: float) -> None: ...
+
+    def start(self, function: Callable[[Any], None], count: int, resources: Resources) -> None:
+        """Start a new group, in which each worker has these resources."""
+
+    def has_ended(self) -> bool:
+        """Wait a moment for the group to end, and return whether it has."""
+
+    def poll(self, must_leave: bool) -> WorkerStatus:
+        """The group's status. With `must_leave`, its workers are asked to save and end."""
+
+    def kill(self, worker: Heartbeat) -> None: ...
+
+    def error(self) -> BaseException | None:
+        """What ended the group: a worker's own exception, a `WorkerError`, or nothing."""
+
+
+class _Restart(NamedTuple):
+    """Why a group ended, or should end, before the job is done."""
+
+    kind: str
+    cause: str
+
+
+class _StoppedError(Exception):
+    """The job was asked to stop while it had no workers."""
 
 
 class Supervisor:
-    def __init__(
-        self,
-        course: SupervisedJob,
-        settings: ClusterSettings,
-        environment: dict[str, str],
-        lent: dict[str, str],
-        scratch: str,
-    ) -> None:
-        self._course, self._settings = course, settings
-        self._environment, self._lent, self._scratch = environment, lent, scratch
-        self._each = await_start(settings)
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        self._mailbox: Any = ray.remote(num_cpus=0, scheduling_strategy=here)(
-            WorkerMonitor
-        ).remote()
-        self._counts: Counter[str] = Counter()
-        self._crowded = False
-        last_resort = settings.hang_timeout + 2 * _STARTING_S  # for one that cannot be killed
-        os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(last_resort)
+    def __init__(self, job: SupervisedJob, settings: ClusterSettings, groups: WorkerGroups) -> None:
+        self._job, self._settings, self._groups = job, settings, groups
+        self._restarts: Counter[str] = Counter()
+        self._is_crowded = False
 
     def run(self) -> None:
-        """Return when the course is done, or has stopped."""
-        for attempt in itertools.count():
-            try:
-                kind, cause = self._attempt(attempt, nodes := self._await_room())
-            except ray.exceptions.RayActorError:
-                raise WorkerError("one of Ray's own processes died") from None
-            # If no node has just gone, other jobs hold what the workers asked for.
-            self._crowded = kind == "wait" and Nodes.now() == nodes
-            if self._course.done or self._course.stopping():
-                return
-            self._count(kind, cause)
+        """Return when the job is done or has stopped."""
+        try:
+            self._resources = await_start(self._settings, self._groups.nodes, self._sleep)
+            while True:
+                nodes = self._await_room()
+                restart = self._run_group(nodes)
+                if self._job.done or self._job.stopping():
+                    return
+                # If no node has just gone, other jobs hold what the workers asked for.
+                self._is_crowded = restart.kind == "wait" and self._groups.nodes() == nodes
+                self._report(restart)
+        except _StoppedError:
+            return
 
-    def _count(self, kind: str, cause: str) -> None:
-        self._counts[kind] += 1
+    def _sleep(self, seconds: float) -> None:
+        """Every wait for nodes goes through here, so that a request to stop ends it."""
+        self._groups.sleep(seconds)
+        if self._job.stopping():
+            raise _StoppedError
+
+    def _report(self, restart: _Restart) -> None:
+        """Count a restart and tell the job of it. Raises if it is one too many."""
+        kind, cause = restart
+        self._restarts[kind] += 1
+        count = self._restarts[kind]
         if kind in ("failure", "preemption"):
-            most = getattr(self._settings, f"max_{kind}s")
-            limit = "null" if most is None else most
-            cause += f"; {kind} {self._counts[kind]}, with cluster.max_{kind}s={limit}"
-            if most is not None and self._counts[kind] > most:
-                self._course.tell(kind, f"Giving up: {cause}.")
+            limit = getattr(self._settings, f"max_{kind}s")
+            shown = "null" if limit is None else limit
+            cause += f"; {kind} {count}, with cluster.max_{kind}s={shown}"
+            if limit is not None and count > limit:
+                self._job.tell(kind, f"Giving up: {cause}.")
                 raise WorkerError(cause)
         if kind != "wait":
-            self._course.tell(kind, f"Restarting the workers: {cause}.")
-        elif self._counts[kind] == 1:
-            self._course.tell(kind, f"Waiting: {cause}.")
+            self._job.tell(kind, f"Restarting the workers: {cause}.")
+        elif count == 1:
+            self._job.tell(kind, f"Waiting: {cause}.")
 
     def _room(self, nodes: Nodes) -> int:
-        return min(nodes.room(self._each), self._settings.workers)
+        return min(nodes.room(self._resources), self._settings.workers)
 
     def _await_room(self) -> Nodes:
-        told = False
-        while (room := self._room(nodes := Nodes.now())) < self._settings.least:
-            if not told:
-                needed = self._settings.least
-                self._course.tell("wait", f"Waiting for nodes: {room} of {needed} workers fit.")
-            told = True
-            self._course.stopping()
-            time.sleep(1)
+        nodes, needed = self._groups.nodes(), self._settings.fewest_workers
+        room = self._room(nodes)
+        if room < needed:
+            self._job.tell("wait", f"Waiting for nodes: {room} of {needed} workers fit.")
+        while self._room(nodes) < needed:
+            self._sleep(1)
+            nodes = self._groups.nodes()
         return nodes
 
-    def _attempt(self, attempt: int, nodes: Nodes) -> tuple[str, str]:
-        """Run one group of workers. Returns the kind and the cause of its end."""
-        count, each, course = self._room(nodes), self._each, self._course
-        if "GPU" not in each and not self._settings.cores and not self._crowded:
-            each = {"CPU": nodes.most_cores(count)}
-        self._mailbox.open.remote(attempt)
-        threads = {"OMP_NUM_THREADS": str(each["CPU"])} if "CPU" in each else {}
-        work = partial(
-            context.work, course.begin(count), self._mailbox, attempt, "GPU" in each, self._lent
-        )
-        finished = workers.start(work, count, each, threads | self._environment, self._scratch)
+    def _run_group(self, nodes: Nodes) -> _Restart:
+        """Run one group of workers to its end, and return why it ended."""
+        job, groups = self._job, self._groups
+        count = self._room(nodes)
+        resources = self._resources
+        if "GPU" not in resources and not self._settings.cores and not self._is_crowded:
+            resources = {"CPU": nodes.most_cores(count)}
+        groups.start(job.begin(count), count, resources)
         notice = hang = None
-        done = False
-        while not done:
-            done = bool(wait([finished], timeout=_POLL_S).done)
-            leave = course.stopping() or bool(notice)
-            news: WorkerStatus = ray.get(self._mailbox.take.remote(leave))
-            for event in news.events:
-                course.receive(event)
-            notice = notice or self._notice(news, count)
-            hang = hang or (None if done else self._hang(news))
+        has_ended = False
+        while not has_ended:
+            has_ended = groups.has_ended()
+            is_stopping = job.stopping()
+            status = groups.poll(must_leave=is_stopping or bool(notice))
+            for event in status.events:
+                job.receive(event)
+            notice = notice or self._notice(status, count)
+            if not has_ended:
+                hang = hang or self._kill_if_hung(status, is_stopping)
 
-        error = finished.exception()
-        if isinstance(error, ray.exceptions.RayActorError):
-            raise error  # Ray Train's controller, which has not given its resources back
+        error = groups.error()
         if error and not isinstance(error, WorkerError):
-            course.examine(error)
+            job.examine(error)
         if hang:
-            return "failure", hang
-        if notice and (not error or notice[0] == "preemption"):
+            return hang
+        if notice and (not error or notice.kind == "preemption"):
             return notice
-        if isinstance(error, workers.NotPlacedError):
-            return "wait", str(error)
-        if isinstance(error, workers.PreemptedError):
-            return "preemption", str(error)
-        if isinstance(error, WorkerError):
-            return "failure", str(error)
-        first_line = str(error).strip().partition("\n")[0]
-        return "failure", f"a worker raised {type(error).__name__}: {first_line[:300]}"
+        return _restart_after(error)
 
-    def _notice(self, news: WorkerStatus, count: int) -> tuple[str, str] | None:
+    def _notice(self, status: WorkerStatus, count: int) -> _Restart | None:
         """A reason to save at the next step, and to go on with new workers."""
-        nodes = Nodes.now() if self._settings.address else None
-        for beat in news.beats.values():
-            if beat.terminated:
-                return "preemption", f"worker {beat.rank} got SIGTERM"
-            if nodes and beat.node in nodes.draining:
-                return "preemption", f"the node of worker {beat.rank}, {beat.host}, is draining"
-        if nodes and (room := self._room(nodes)) > count:
-            return "resize", f"there is room for {room} now"
+        nodes = self._groups.nodes() if self._settings.address else None
+        for worker in status.heartbeats.values():
+            if worker.got_sigterm:
+                return _Restart("preemption", f"worker {worker.rank} got SIGTERM")
+            if nodes and worker.node in nodes.draining:
+                cause = f"the node of worker {worker.rank}, {worker.host}, is draining"
+                return _Restart("preemption", cause)
+        if nodes and self._room(nodes) > count:
+            return _Restart("resize", f"there is room for {self._room(nodes)} now")
         return None
 
-    def _hang(self, news: WorkerStatus) -> str | None:
-        limit = self._settings.hang_timeout + _STARTING_S * (not news.stepped)
-        if news.now - news.moved < limit:
+    def _kill_if_hung(self, status: WorkerStatus, is_stopping: bool) -> _Restart | None:
+        """If the group has made no progress for too long, kill the worker that holds it up."""
+        limit = self._settings.hang_timeout
+        if not status.has_stepped:
+            limit += STARTUP_S
+        if is_stopping and any(map(status.is_frozen, status.heartbeats.values())):
+            limit = min(limit, _FROZEN_AT_STOP_S)
+        if status.stalled_s < limit:
             return None
-        if not news.beats:
+        if not status.heartbeats:
             raise WorkerError(f"no worker has started in {limit:g} s")
-        beat, doing = news.laggard()
-        workers.kill(beat)
-        return f"worker {beat.rank} on {beat.host} has hung for {limit:g} s: {doing}"
+        worker = status.straggler()
+        self._groups.kill(worker)
+        doing = f"it is {worker.location}"
+        if status.is_frozen(worker):
+            doing = "its process does not respond"
+        cause = f"worker {worker.rank} on {worker.host} has hung for {limit:g} s: {doing}"
+        return _Restart("failure", cause)
+
+
+def _restart_after(error: BaseException | None) -> _Restart:
+    match error:
+        case NotPlacedError():
+            return _Restart("wait", str(error))
+        case PreemptedError():
+            return _Restart("preemption", str(error))
+        case WorkerError():
+            return _Restart("failure", str(error))
+    first_line = str(error).strip().partition("\n")[0]
+    return _Restart("failure", f"a worker raised {type(error).__name__}: {first_line[:300]}")

@@ -1,12 +1,14 @@
-"""One group of Ray Train workers, from its start to its end."""
+"""Groups of Ray Train workers, from their start to their end."""
 
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ray
@@ -18,26 +20,23 @@ from ray.train.v2._internal.exceptions import (
     WorkerHealthCheckFailedError,
 )
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster import context
-from cluster.monitor import Heartbeat
-from cluster.settings import WorkerError
+from cluster.errors import NotPlacedError, PreemptedError, WorkerError
+from cluster.monitor import Heartbeat, WorkerMonitor, WorkerStatus
+from cluster.nodes import Nodes, Resources, remote_on
+from cluster.settings import ClusterSettings
+from cluster.supervisor import STARTUP_S
 
-
-class PreemptedError(WorkerError):
-    """A worker's node was taken away, with notice."""
-
-
-class NotPlacedError(WorkerError):
-    """The resources that seemed free were not."""
+_POLL_S = 0.75
+_RAY_DIED = "one of Ray's own processes died"
 
 
 class _Backend(Backend):
     share_cuda_visible_devices = True  # NCCL reaches a neighbour's GPU only if it can see it
 
     def on_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
-        worker_group.execute(context.hear_sigterm)
+        worker_group.execute(context.handle_sigterm)
 
 
 @dataclass
@@ -49,50 +48,80 @@ class _Config(BackendConfig):
 
 class _Trainer(DataParallelTrainer):
     def _create_default_callbacks(self) -> list[Any]:
-        # The one keeps asking for a dashboard; the other serves Ray Data. Each starts a process.
+        # Each of these starts a process: one polls the dashboard, the other serves Ray Data.
         unused = ("PlacementGroupCleanerCallback", "DatasetsCallback")
         return [c for c in super()._create_default_callbacks() if type(c).__name__ not in unused]
 
 
-def start(
-    work: Callable[[], None],
-    count: int,
-    resources: dict[str, int],
-    environment: dict[str, str],
-    scratch: str,
-) -> Future[None]:
-    """The future's exception is what a worker raised, or a `WorkerError`."""
-    finished: Future[None] = Future()
+class RayWorkerGroups:
+    """The supervisor's `WorkerGroups`, on the Ray cluster that this process is connected to."""
 
-    def fit() -> None:
+    nodes = staticmethod(Nodes.now)
+    sleep = staticmethod(time.sleep)
+
+    def __init__(
+        self,
+        settings: ClusterSettings,
+        environment: dict[str, str],
+        credentials: dict[str, str],
+        scratch: str,
+    ) -> None:
+        self._environment, self._credentials, self._scratch = environment, credentials, scratch
+        self._monitor = remote_on(ray.get_runtime_context().get_node_id(), WorkerMonitor).remote()
+        self._attempt = 0
+        last_resort = settings.hang_timeout + 2 * STARTUP_S  # for a worker that cannot be killed
+        os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(last_resort)
+
+    def start(self, function: Callable[[Any], None], count: int, resources: Resources) -> None:
+        self._attempt += 1
+        self._monitor.start_attempt.remote(self._attempt)
+        on_gpus = "GPU" in resources
+        work = partial(
+            context.run_worker, function, self._monitor, self._attempt, on_gpus, self._credentials
+        )
+        threads = {"OMP_NUM_THREADS": str(resources["CPU"])} if "CPU" in resources else {}
+        scaling = ray.train.ScalingConfig(
+            num_workers=count, use_gpu=on_gpus, resources_per_worker=resources
+        )
+        no_retries = ray.train.FailureConfig(controller_failure_limit=0, max_preemption_failures=0)
+        run = ray.train.RunConfig(
+            storage_path=self._scratch,
+            worker_runtime_env={"env_vars": threads | self._environment},
+            failure_config=no_retries,
+        )
+        self._result: Future[None] = Future()
+
+        def fit() -> None:
+            try:
+                _Trainer(
+                    work, backend_config=_Config(), scaling_config=scaling, run_config=run
+                ).fit()
+                self._result.set_result(None)
+            except BaseException as error:
+                self._result.set_exception(_cause(error))
+
+        # On the main thread, Ray Train would answer Ctrl-C with exit status 0.
+        threading.Thread(target=fit, daemon=True).start()
+
+    def has_ended(self) -> bool:
+        return bool(wait([self._result], timeout=_POLL_S).done)
+
+    def poll(self, must_leave: bool) -> WorkerStatus:
         try:
-            _Trainer(
-                work,
-                backend_config=_Config(),
-                scaling_config=ray.train.ScalingConfig(
-                    num_workers=count, use_gpu="GPU" in resources, resources_per_worker=resources
-                ),
-                run_config=ray.train.RunConfig(
-                    storage_path=scratch,
-                    worker_runtime_env={"env_vars": environment},
-                    failure_config=ray.train.FailureConfig(
-                        controller_failure_limit=0, max_preemption_failures=0
-                    ),
-                ),
-            ).fit()
-            finished.set_result(None)
-        except BaseException as error:
-            finished.set_exception(_cause(error))
+            return ray.get(self._monitor.poll.remote(must_leave))
+        except ray.exceptions.RayActorError:
+            raise WorkerError(_RAY_DIED) from None
 
-    # On the main thread, Ray Train would answer Ctrl-C with exit status 0.
-    threading.Thread(target=fit, daemon=True).start()
-    return finished
+    def kill(self, worker: Heartbeat) -> None:
+        """Kill a worker by a signal from its own node, since a frozen one takes no message."""
+        remote_on(worker.node, _kill).remote(worker.pid)
 
-
-def kill(worker: Heartbeat) -> None:
-    """By a signal from its own node, since a frozen process takes no message."""
-    there = NodeAffinitySchedulingStrategy(worker.node, soft=False)
-    ray.remote(num_cpus=0, scheduling_strategy=there)(_kill).remote(worker.pid)
+    def error(self) -> BaseException | None:
+        error = self._result.exception()
+        if isinstance(error, ray.exceptions.RayActorError):
+            # Ray Train's controller died without giving its resources back, so a retry would hang.
+            raise WorkerError(_RAY_DIED)
+        return error
 
 
 def _kill(pid: int) -> None:
@@ -101,6 +130,7 @@ def _kill(pid: int) -> None:
 
 
 def _cause(error: BaseException) -> BaseException:
+    """What lies behind Ray Train's exception: a worker's own one, or a `WorkerError`."""
     starting = getattr(error, "controller_failure", None)
     if isinstance(starting, WorkerGroupStartupTimeoutError):
         return NotPlacedError("the cluster's nodes are busy")

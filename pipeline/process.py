@@ -38,6 +38,7 @@ def answer(text: str) -> None:
 
 def run_command(command: Callable[[], None], as_json: bool) -> NoReturn:
     interrupt_on_signals()
+    os.environ.update(openmp_environment())
     if parent := os.environ.pop(PARENT, None):
         threading.Thread(target=_follow, args=[int(parent)], daemon=True).start()
     status, message = outcome(command)
@@ -56,6 +57,17 @@ def run_command(command: Callable[[], None], as_json: bool) -> NoReturn:
                 answer(json.dumps({"error": message}))
     scratch.clear()
     os._exit(status)  # Beam and SentencePiece leave threads that cannot be asked to end
+
+
+def openmp_environment() -> dict[str, str]:
+    """How long PyTorch's threads spin before they sleep, unless the user has chosen.
+
+    By default they spin for milliseconds after each operation. If another program shares the
+    cores, that keeps the very thread that they are waiting for from running.
+    """
+    names = ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")
+    chosen = {name: os.environ[name] for name in names if name in os.environ}
+    return chosen or {"GOMP_SPINCOUNT": "3000"}
 
 
 def interrupt_on_signals() -> None:

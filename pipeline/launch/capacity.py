@@ -13,6 +13,7 @@ from data_prep.io.run_paths import RunPaths
 from data_prep.objectives.base import Vocabulary
 from data_prep.readers.sources import Source
 from data_prep.shards import estimate
+from pipeline import process
 from pipeline.resolve.settings import Preparation, Training
 from training.perf import memory
 
@@ -23,34 +24,80 @@ ALLOCATOR = {
     # Ray trains on a thread, whose own arena would map large blocks regardless.
     "MALLOC_ARENA_MAX": "1",
 }
+_ADVICE = "Lower it, or name a cluster in cluster.address."
 
 
 def placement(cluster: ClusterSettings) -> ClusterSettings:
-    """The settings with `device: auto` decided, where that can be done without Ray."""
-    if cluster.address or cluster.device == "cpu":
-        return cluster
-    cpu_build = importlib.metadata.version("torch").endswith("+cpu")
-    if not cpu_build and (shutil.which("nvidia-smi") or os.path.exists("/dev/nvidiactl")):
+    """The settings, with `device: cpu` if the workers are to run here and there is no GPU."""
+    if cluster.address or cluster.device == "cpu" or gpu_count():
         return cluster
     if cluster.device == "gpu":
-        cause = "this build of PyTorch has no CUDA" if cpu_build else "this machine has none"
+        cause = "this build of PyTorch has no CUDA" if _is_cpu_build() else "this machine has none"
         raise InputError(f"cluster.device=gpu, but {cause}. Set it to cpu or auto.")
     return cluster.model_copy(update={"device": "cpu"})
 
 
+def _is_cpu_build() -> bool:
+    return importlib.metadata.version("torch").endswith("+cpu")
+
+
+def gpu_count() -> int:
+    """The GPUs that this process may use. PyTorch is loaded only if there may be some."""
+    if _is_cpu_build() or not (shutil.which("nvidia-smi") or os.path.exists("/dev/nvidiactl")):
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
+
+
 def check(training: Training, vocabulary: Vocabulary | None = None) -> None:
-    """Refuse what this machine's CPU cannot do or hold. Ray answers for GPUs and clusters."""
+    """Refuse what this machine cannot do or hold. `preflight.check` does so for a cluster."""
     cluster = placement(training.cluster)
-    if cluster.address or cluster.device != "cpu":
+    if cluster.device == "cpu":
+        check_cpu_precision(training)
+    if cluster.address:
         return
+    cores = host.cores()
+    most = max(4, 2 * cores)
+    counts = {"cores": cluster.cores or 1}
+    if cluster.device == "cpu":
+        counts["workers"] = cluster.workers
+    for key, count in counts.items():
+        if count > most:
+            raise InputError(
+                f"cluster.{key}={count} is more than this machine can hold: it has {cores} cores, "
+                f"enough for {most}. {_ADVICE}"
+            )
+    if cluster.device == "cpu":
+        _check_memory(training, vocabulary)
+    else:
+        _check_gpus(training)
+
+
+def check_cpu_precision(training: Training) -> None:
+    """Refuse a precision that CPU workers do not have."""
     if training.train.precision == "fp16":
         raise InputError("train.precision=fp16 needs a GPU. On a CPU, use auto, fp32 or bf16.")
-    workers, cores = cluster.workers, host.cores()
-    if workers > (most := max(4, 2 * cores)):
+
+
+def _check_gpus(training: Training) -> None:
+    cluster = training.cluster
+    if cluster.fewest_workers > gpu_count():
+        key = "min_workers" if cluster.min_workers else "workers"
         raise InputError(
-            f"cluster.workers={workers} is more than this machine can hold: it has {cores} cores, "
-            f"enough for {most}. Lower it, or name a cluster in cluster.address."
+            f"cluster.{key}={cluster.fewest_workers} needs a GPU for each worker, and this "
+            f"machine has {gpu_count()}. {_ADVICE}"
         )
+    if training.train.precision == "bf16":
+        import torch
+
+        from training.distributed.precision import choose_precision
+
+        choose_precision("bf16", torch.device("cuda"))  # it refuses a GPU without bf16
+
+
+def _check_memory(training: Training, vocabulary: Vocabulary | None) -> None:
+    workers = training.cluster.workers
     arch = training.architecture(vocabulary)
     teacher = memory.teacher_bytes(training.teacher, training.train.precision)
     needed = workers * (memory.PROCESS + teacher + memory.state(arch, training.train.zero, workers))
@@ -80,7 +127,9 @@ def check_disk(preparation: Preparation, sources: list[Source], run: RunPaths) -
 
 
 def worker_environment(cluster: ClusterSettings) -> dict[str, str]:
+    """The workers' allocator and thread settings. The user's own variables win."""
     environment = {name: os.environ.get(name, value) for name, value in ALLOCATOR.items()}
+    environment |= process.openmp_environment()
     if not cluster.address:
         threads = str(cluster.cores or max(1, host.cores() // cluster.workers))
         environment["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", threads)

@@ -11,7 +11,7 @@ from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.objectives.custom import load_noiser
 from pipeline.display import Display
-from pipeline.launch import ray_workers
+from pipeline.launch import capacity, ray_workers
 from pipeline.resolve.settings import Training
 from pipeline.run.folder import RunFolder
 
@@ -68,7 +68,8 @@ def check(training: Training, run: RunFolder) -> None:
 def check_nodes(training: Training, run: RunFolder) -> None:
     from cluster import nodes
 
-    nodes.await_start(training.cluster)
+    if "GPU" not in nodes.await_start(training.cluster):
+        capacity.check_cpu_precision(training)
     noiser = getattr(training.objective, "noiser", None) if training.objective.online else None
     with marked(run.url) as mark:
         answers = nodes.on_each(

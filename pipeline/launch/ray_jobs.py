@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster import jobs
-from cluster.settings import ClusterError
+from cluster.errors import ClusterError
 from data_prep.errors import InputError, RunError
 from data_prep.io import scratch
 from data_prep.io.secrets import hidden

@@ -1,4 +1,4 @@
-"""Hands a course of training to Ray, with the environment that its workers need."""
+"""Runs a job on Ray workers, with the environment that its workers need."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from cluster.connection import connected
-from cluster.settings import ClusterError, ClusterSettings, WorkerError
+from cluster.errors import ClusterError, WorkerError
+from cluster.settings import ClusterSettings
 from data_prep import host
 from data_prep.errors import InputError, RunError
 from data_prep.io import retries, scratch, storage
@@ -18,21 +19,22 @@ if TYPE_CHECKING:
 
 _STORAGE = ("AWS_", "FSSPEC_", "AZURE_STORAGE_", retries.PATIENCE)
 # These mean something on this machine only.
-_OWN = ("AWS_PROFILE", "AWS_CA_BUNDLE", "AWS_CONTAINER_", "AWS_ROLE_", "FSSPEC_CONFIG_DIR")
+_LOCAL_ONLY = ("AWS_PROFILE", "AWS_CA_BUNDLE", "AWS_CONTAINER_", "AWS_ROLE_", "FSSPEC_CONFIG_DIR")
 
 
 def storage_environment() -> dict[str, str]:
-    """The variables that say where remote storage is, and open it."""
+    """The environment variables that locate remote storage and hold its credentials."""
     return {
         name: value
         for name, value in os.environ.items()
-        if name.startswith(_STORAGE) and not name.startswith(_OWN) and not name.endswith("_FILE")
+        if name.startswith(_STORAGE)
+        and not (name.startswith(_LOCAL_ONLY) or name.endswith("_FILE"))
     }
 
 
 @contextmanager
 def joined(settings: ClusterSettings) -> Iterator[tuple[dict[str, str], str]]:
-    """Be connected to Ray. Yields the workers' environment, and a folder for Ray Train."""
+    """Connect to Ray. Yields the workers' environment, and a folder for Ray Train."""
     cores = max(host.cores(), settings.workers * (settings.cores or 1))
     try:
         with scratch.folder() as folder, connected(settings.address, cores, folder) as environment:
@@ -41,42 +43,48 @@ def joined(settings: ClusterSettings) -> Iterator[tuple[dict[str, str], str]]:
         raise InputError(str(error)) from None
 
 
-def supervise(course: "SupervisedJob", settings: ClusterSettings, out: str) -> None:
+def supervise(job: "SupervisedJob", settings: ClusterSettings, out: str) -> None:
+    """Run a job until it is done or has stopped, replacing its workers as needed."""
     settings = capacity.placement(settings)
     with joined(settings) as ray:
         try:
-            _supervise(course, settings, out, *ray)
+            _supervise(job, settings, out, *ray)
         except WorkerError as error:
             raise RunError(f"{error}. The same command goes on from the last checkpoint.") from None
 
 
 def _supervise(
-    course: "SupervisedJob",
+    job: "SupervisedJob",
     settings: ClusterSettings,
     out: str,
     environment: dict[str, str],
     folder: str,
 ) -> None:
     from cluster.supervisor import Supervisor
+    from cluster.workers import RayWorkerGroups
 
-    lent = {} if storage.is_local(out) else storage_environment()
+    credentials = {} if storage.is_local(out) else storage_environment()
     environment = environment | capacity.worker_environment(settings)
-    Supervisor(course, settings, environment, lent, f"{folder}/train").run()
+    groups = RayWorkerGroups(settings, environment, credentials, f"{folder}/train")
+    Supervisor(job, settings, groups).run()
 
 
 def errand(
     function: Callable[[Any], None], settings: ClusterSettings, out: str, ray: tuple[Any, str]
 ) -> list[Any]:
-    """The events of a short job that is not worth a second try, up to the one that says `done`."""
+    """Run a short job once, without retries, and return its events."""
+    job = _ShortJob(function)
     once = settings.model_copy(update={"min_workers": None, "max_failures": 0})
     try:
-        _supervise(course := _Errand(function), once, out, *ray)
+        _supervise(job, once, out, *ray)
     except WorkerError as error:
         raise RunError(str(error)) from None
-    return course.events
+    return job.events
 
 
-class _Errand:
+class _ShortJob:
+    """A `SupervisedJob` that collects events, and is done at the one that `is_last`."""
+
     def __init__(self, function: Callable[[Any], None]) -> None:
         self._function = function
         self.events: list[Any] = []
