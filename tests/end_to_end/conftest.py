@@ -1,3 +1,5 @@
+"""A start of Ray's workers takes many seconds, so each test does in its own process what it can."""
+
 import pytest
 
 from tests.rigs.shell import Shell
@@ -5,11 +7,18 @@ from tests.rigs.shell import Shell
 
 @pytest.fixture
 def lacuna(tmp_path, corpus):
+    """Runs commands as processes, which must leave nothing running and call no other host."""
     shell = Shell(tmp_path, corpus)
     yield shell
     try:
-        shell.wait_for(lambda: not shell.processes(), seconds=3)
+        shell.wait_for(lambda: not shell.processes(), seconds=10)
     finally:
         shell.kill_all()
-    calls = tmp_path / "outside-calls"
-    assert not calls.exists(), calls.read_text()
+    shell.assert_no_outside_calls()
+
+
+@pytest.fixture
+def here(commands, tmp_path, monkeypatch):
+    """Runs commands in this process, without Ray and Beam, and in the same folder as `lacuna`."""
+    monkeypatch.chdir(tmp_path)
+    return commands

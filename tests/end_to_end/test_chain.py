@@ -1,14 +1,16 @@
-"""From text to a fine-tuned student, on real Beam, Ray and DeepSpeed."""
+"""From text to a fine-tuned student: begun in this process, then moved and finished on Ray."""
 
 import json
 
 import transformers
+import yaml
 
+from pipeline.stages import chain
 from tests.support import tree_bytes
 from tests.training.commands import examples, lines
 
 
-def test_pretrain_distil_and_fine_tune(lacuna, tmp_path):
+def test_pretrain_distil_and_fine_tune(lacuna, here, tmp_path, monkeypatch):
     records = examples("classify", 101)
     rows = ["sentence,label", *(f"{record['text']},{record['label']}" for record in records)]
     (tmp_path / "task.csv").write_text("\n".join(rows))
@@ -19,8 +21,17 @@ def test_pretrain_distil_and_fine_tune(lacuna, tmp_path):
         "stages.finetune.train.steps=100",
         "stages.finetune.train.lr=3e-3",
     ]
-    stopped = lacuna(*command, "out=all", "stages.finetune.train.stop_at=9", "--json")
-    assert "Agreement" in stopped.stderr and json.loads(stopped.stdout)["model"] is None
+    said = []
+
+    def run_stage(tree):
+        (tmp_path / "stage.yaml").write_text(yaml.safe_dump(tree))
+        done = here("run", "stage.yaml", "--json")
+        said.append(done.stderr)
+        return json.loads(done.stdout)
+
+    monkeypatch.setattr(chain, "_run_apart", run_stage)
+    stopped = here.json(*command, "out=all", "stages.finetune.train.stop_at=9")
+    assert "Agreement" in said[1] and stopped["model"] is None
 
     (tmp_path / "all").rename(tmp_path / "moved")
     before = tree_bytes(tmp_path / "moved/distill")
@@ -34,7 +45,7 @@ def test_pretrain_distil_and_fine_tune(lacuna, tmp_path):
     assert "Scores" in (tmp_path / "moved/report.html").read_text()
 
     assert (
-        lacuna.json("eval", "classify", "moved/finetune", "task.csv", "--predictions", "p")
+        here.json("eval", "classify", "moved/finetune", "task.csv", "--predictions", "p")
         == result["scores"]
     )
     theirs = transformers.pipeline("text-classification", result["model"])
@@ -42,6 +53,6 @@ def test_pretrain_distil_and_fine_tune(lacuna, tmp_path):
     labels = [found["label"] for found in theirs([record["text"] for record in records])]
     assert [found["prediction"] for found in lines(tmp_path / "p")] == labels
 
-    assert "teacher is not set" in lacuna("distill", "distill-tiny", status=2).stderr
+    assert "teacher is not set" in here("distill", "distill-tiny", status=2).stderr
     wrong = ["model.init=moved/distill", "data.train=task.csv", "data.label_field=y"]
-    assert "task.csv, line 2" in lacuna("finetune", "classify", *wrong, status=2).stderr
+    assert "task.csv, line 2" in here("finetune", "classify", *wrong, status=2).stderr

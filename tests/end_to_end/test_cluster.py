@@ -26,32 +26,30 @@ def cluster(tmp_path_factory, corpus):
     with running_cluster(shell, dashboard=True) as running:
         running.shell = shell
         yield running
-    calls = shell.folder / "outside-calls"
-    assert not calls.exists(), calls.read_text()
+    shell.assert_no_outside_calls()
 
 
 def test_what_cannot_work_is_refused_with_its_cause(cluster):
-    lacuna, there = cluster.shell, f"cluster.address={cluster.address}"
-    command = ["run", "gpt2-tiny", *lacuna.small, f"out=s3://{BUCKET}/refused"]
-
-    def refusal(*words):
-        return lacuna(*words, status=2).stderr
-
-    def submitted(*words, address=cluster.jobs):
-        return refusal("submit", "--address", address, "--", *command, *words)
-
-    assert "no Ray Jobs endpoint" in submitted(address=f"http://{cluster.hosts[0]}:9")
-    assert "no Ray cluster answers" in refusal(*command, f"cluster.address={cluster.hosts[0]}:9")
-    assert "unknown key" in submitted("train.step=1")
-    assert "there are 2" in submitted("cluster.workers=3", "cluster.start_timeout=0")
+    lacuna = cluster.shell
+    run = ["run", "gpt2-tiny", *lacuna.small, f"out=s3://{BUCKET}/refused"]
+    direct = [*run, f"cluster.address={cluster.address}"]
+    submitted = ["submit", "--address", cluster.jobs, "--", *run]
+    closed = f"{cluster.hosts[0]}:9"
+    cases = [
+        ("no Ray Jobs endpoint", ["submit", "--address", f"http://{closed}", "--", *run]),
+        ("no Ray cluster answers", [*run, f"cluster.address={closed}"]),
+        ("unknown key", [*submitted, "train.step=1"]),
+        ("there are 2", [*submitted, "cluster.workers=3", "cluster.start_timeout=0"]),
+        ("needs a GPU", [*direct, "cluster.device=auto", "train.precision=fp16"]),
+    ]
     if cluster.apart:
-        assert "does not see the local path" in submitted(f"out={cluster.unshared}/run")
+        cases.append(("does not see the local path", [*submitted, f"out={cluster.unshared}/run"]))
+    started = [(message, lacuna.start(*words)) for message, words in cases]
     lacuna.environment["RAY_AUTH_TOKEN"] = "wrong"
-    try:
-        assert "RAY_AUTH_TOKEN" in submitted()
-        assert "RAY_AUTH_TOKEN" in refusal(*command, there)
-    finally:
-        lacuna.environment["RAY_AUTH_TOKEN"] = cluster.token
+    started += [("RAY_AUTH_TOKEN", lacuna.start(*words)) for words in (submitted, direct)]
+    lacuna.environment["RAY_AUTH_TOKEN"] = cluster.token
+    for message, process in started:
+        assert message in lacuna.finish(process, status=2).stderr
     assert storage.names(f"s3://{BUCKET}/refused") == []
 
 
@@ -64,8 +62,10 @@ def test_the_doctor_visits_every_node(cluster):
     assert "among 2 workers" in checks["all-reduce"]["detail"]
 
 
-def test_a_submitted_job_outlasts_its_nodes_and_learns_as_on_one(cluster):
-    lacuna, run = cluster.shell, RunFolder.at(f"s3://{BUCKET}/run")
+def test_a_submitted_job_outlasts_its_nodes_and_learns_as_on_one(cluster, commands, monkeypatch):
+    lacuna = cluster.shell
+    monkeypatch.chdir(lacuna.folder)
+    run = RunFolder.at(f"s3://{BUCKET}/run")
     (lacuna.folder / "my_noise.py").write_text(NOISER)
     (lacuna.folder / "beside.py").write_text("KEPT = 0.8")
     (lacuna.folder / "mine.yaml").write_text(
@@ -81,7 +81,7 @@ def test_a_submitted_job_outlasts_its_nodes_and_learns_as_on_one(cluster):
     def await_workers(count):
         def have_stepped():
             last = [{"event": None}, *read_metrics(run.events)][-1]
-            saved = checkpoints.steps_in(run / "checkpoints")[:1]
+            saved = checkpoints.steps_in(run.checkpoints)[:1]
             return last["event"] == "start" and last["workers"] == count and saved > [last["step"]]
 
         lacuna.wait_for(have_stepped, following, pause=0.5)
@@ -103,15 +103,15 @@ def test_a_submitted_job_outlasts_its_nodes_and_learns_as_on_one(cluster):
     for event, following_it in pairwise(happened):
         if event["event"] in ("resize", "preemption"):
             assert following_it["step"] == event["step"]  # no step was lost
-    assert checkpoints.latest_valid(run / "checkpoints", print).step == len(metrics)
+    assert checkpoints.latest_valid(run.checkpoints, print).step == len(metrics)
     said = following.communicate(timeout=60)[0]
     assert f"with a checkpoint of step {len(metrics)}" in said
 
-    lacuna(*command, "out=alone", f"train.stop_at={len(metrics)}")
+    commands(*command, "out=alone", f"train.stop_at={len(metrics)}")
     for there, here in zip(metrics, lacuna.metrics("alone"), strict=True):
         assert (there["batch"], there["loss"]) == (here["batch"], approx(here["loss"], abs=1e-4))
 
-    lacuna("report", run.url)
+    commands("report", run.url)
     stored = [storage.read(run / name) for name in ("recipe.yaml", "lacuna.log", "report.html")]
     for content in (said.encode(), *stored, *cluster.files()):
         assert SECRET.encode() not in content and cluster.token.encode() not in content

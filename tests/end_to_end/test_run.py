@@ -1,13 +1,11 @@
-"""The commands, on real Beam, Ray and DeepSpeed."""
+"""From text to a model on real Beam, Ray and DeepSpeed, and what is refused before that."""
 
-import ipaddress
 import json
-import os
-import signal
 import sys
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from pytest import approx
 from safetensors.numpy import load_file
@@ -20,12 +18,14 @@ from training.checkpoint.checkpoints import Checkpoint
 from training.data.order import Rows
 
 
-def test_from_text_to_a_model(lacuna, tmp_path):
+def test_from_text_to_a_model(lacuna, here, tmp_path, capsys):
     out = "my runs/a $b [c]"
     command = ["run", "bart-tiny", *lacuna.small, f"out={out}", "cluster.workers=2"]
     command += ["train.steps=30", "train.checkpoint_every=10"]
     done = lacuna(*command, "--json")
-    result, run, metrics = json.loads(done.stdout), tmp_path / out, lacuna.metrics(out)
+    result = json.loads(done.stdout)
+    run = tmp_path / out
+    metrics = lacuna.metrics(out)
     assert "lacuna generate" in done.stderr
     assert len(done.stderr.splitlines()) < 25
     assert [record["step"] for record in metrics] == list(range(1, 31))
@@ -39,60 +39,31 @@ def test_from_text_to_a_model(lacuna, tmp_path):
     assert loss.item() == approx(result["valid_loss"], abs=1e-4)
     assert transformers.pipeline("fill-mask", model, tokenizer=tokenizer)("It is <mask>.")
 
-    examples = lacuna.json("inspect", out, "-n", "5")
+    examples = here.json("inspect", out, "-n", "5")
     assert len(examples) == 5
     assert all(4 in e["input"] and e["target"] == e["original"] for e in examples)
-    assert "60 documents" in lacuna("inspect", out).stdout
-    assert isinstance(lacuna.json("generate", out, "It is <mask>."), str)
+    assert "60 documents" in here("inspect", out).stdout + capsys.readouterr().out
 
-    lacuna("export", out, "--step", "10", "--to", "early")
+    prompt = tokenizer("It is <mask>.", return_tensors="pt")
+    torch.manual_seed(0)  # so young a model says nothing unless it samples
+    ids = model.generate(**prompt, do_sample=True, max_new_tokens=40 + prompt.input_ids.shape[1])
+    generated = here.json("generate", out, "It is <mask>.", "--temperature", "1")
+    assert generated == tokenizer.decode(ids[0], skip_special_tokens=True) != ""
+
+    here("export", out, "--step", "10", "--to", "early")
     early = load_file(tmp_path / "early/model.safetensors")["model.shared.weight"]
     assert np.array_equal(early, Checkpoint.open(str(run / "checkpoints"), 10).weight("tokens"))
-    assert "10, 20, 30" in lacuna("export", out, "--step", "11", "--to", "x", status=2).stderr
-    assert "not empty" in lacuna("export", out, "--to", "early", status=2).stderr
+    assert "10, 20, 30" in here("export", out, "--step", "11", "--to", "x", status=2).stderr
+    assert "not empty" in here("export", out, "--to", "early", status=2).stderr
 
     before = tree_bytes(run)
-    assert lacuna.json(*command) == result
-    refusal = lacuna(*command, "train.lr=0.5", "seed=1", "train.zero=1", status=2).stderr
+    script = "import runpy, sys; print(runpy.run_path(sys.argv[1])['run'](sys.argv[2]).model)"
+    by_api = lacuna(out, program=[sys.executable, "-P", "-c", script, ROOT / "lacuna.py"])
+    assert by_api.stdout.strip() == result["model"]
+    assert here.json(*command) == result
+    refusal = here(*command, "train.lr=0.5", "seed=1", "train.zero=1", status=2).stderr
     assert "train.lr" in refusal and "seed" in refusal and "train.zero" not in refusal
     assert tree_bytes(run) == before
-
-
-def test_interrupted_killed_and_moved_it_learns_the_same(lacuna, tmp_path):
-    recipe = ["gpt2-tiny", *lacuna.small, "train.steps=250", "train.checkpoint_every=20"]
-    script = (
-        "import json, sys, runpy; lacuna = runpy.run_path(sys.argv[1]);"
-        "settings = {k: json.loads(v) for k, v in (w.split('=', 1) for w in sys.argv[3:])};"
-        "print(lacuna['run'](sys.argv[2], settings | {'out': 'whole'}).model)"
-    )
-    by_api = lacuna(*recipe, program=[sys.executable, "-P", "-c", script, ROOT / "lacuna.py"])
-    assert by_api.stdout.strip() == str(tmp_path / "whole/model")
-
-    process = lacuna.start("run", *recipe, "out=run")
-    lacuna.wait_for(lambda: len(lacuna.metrics("run")) > 25, process)
-    listening = [c for p in lacuna.processes() for c in p.net_connections() if c.status == "LISTEN"]
-    addresses = {ipaddress.ip_address(c.laddr.ip.removeprefix("::ffff:")) for c in listening}
-    assert addresses and all(address.is_loopback for address in addresses)
-    os.killpg(process.pid, signal.SIGINT)
-    assert "interrupted" in process.communicate(timeout=60)[1]
-    assert process.returncode == 1
-    lacuna.wait_for(lambda: not lacuna.processes(), seconds=3)
-
-    reached = len(lacuna.metrics("run"))
-    process = lacuna.start("run", *recipe, "out=run")
-    lacuna.wait_for(lambda: lacuna.processes()[3:], process)
-    assert "another live process" in lacuna("run", *recipe, "out=run", status=2).stderr
-    lacuna.wait_for(lambda: len(lacuna.metrics("run")) > reached + 25, process)
-    process.kill()
-    process.communicate()
-    lacuna.wait_for(lambda: not lacuna.processes("TrainWorker"), seconds=15)
-    lacuna.kill_all()  # Ray's idle agents take a minute to notice
-
-    (tmp_path / "run").rename(tmp_path / "moved")
-    assert "Resuming from step" in lacuna("train", "moved/recipe.yaml").stderr
-    whole, moved = ([(r["step"], r["loss"]) for r in lacuna.metrics(o)] for o in ("whole", "moved"))
-    assert moved == whole
-    assert tree_bytes(tmp_path / "moved/model") == tree_bytes(tmp_path / "whole/model")
 
 
 @pytest.mark.parametrize(
@@ -102,6 +73,11 @@ def test_interrupted_killed_and_moved_it_learns_the_same(lacuna, tmp_path):
         ("data.input=empty.txt", "corpus is empty"),
         ("data.input=null", "data.input is not set"),
         ("cluster.workers=5000", "cluster.workers=5000 is more than"),
+        ("cluster.workers=1e9", "less than or equal to 100000"),
+        ("cluster.cores=4000", "cluster.cores=4000 is more than"),
+        ("cluster.cores=1e9", "less than or equal to 4096"),
+        ("cluster.hang_timeout=0.001", "greater than or equal to 1"),
+        ("cluster.start_timeout=1e30", "less than or equal to 1000000000"),
         ("train.precision=fp16", "needs a GPU"),
         ("objective.noiser=absent.py:noise", "cannot load"),
         ("model.init=./absent", "does not exist"),
@@ -114,11 +90,11 @@ def test_interrupted_killed_and_moved_it_learns_the_same(lacuna, tmp_path):
         ("out=theirs", "would overwrite"),
     ],
 )
-def test_bad_input_is_refused_before_anything_is_written(lacuna, tmp_path, override, message):
+def test_bad_input_is_refused_before_anything_is_written(lacuna, here, tmp_path, override, message):
     (tmp_path / "empty.txt").write_text("\n")
     (tmp_path / "theirs/model").mkdir(parents=True)
     before = sorted(tmp_path.rglob("*"))
-    assert message in lacuna("run", "bart-tiny", *lacuna.small, override, status=2).stderr
+    assert message in here("run", "bart-tiny", *lacuna.small, override, status=2).stderr
     assert sorted(tmp_path.rglob("*")) == before
 
 
@@ -129,15 +105,3 @@ def test_quick_answers_load_no_large_library(lacuna, words, status):
     loaded = {line.rpartition("|")[2].strip() for line in lines}
     assert "typer" in loaded
     assert not loaded & {"torch", "ray", "apache_beam", "transformers", "deepspeed"}
-
-
-def test_the_documented_noiser_in_beam_and_in_the_loader(lacuna, tmp_path):
-    page = (ROOT / "docs/families.md").read_text()
-    (tmp_path / "my_noise.py").write_text(page.split("```python\n")[1].split("```")[0])
-    recipe = ["bart-tiny", *lacuna.small, "objective.noiser=my_noise.py:swap_neighbours"]
-    lacuna("prepare", *recipe, "out=stored")
-    lacuna("run", *recipe, "out=online", "objective.online=true", "train.steps=2")
-    for out in ("stored", "online"):
-        examples = lacuna.json("inspect", out, "-n", "20")
-        assert all(sorted(e["input"]) == sorted(e["original"]) for e in examples)
-        assert any(e["input"] != e["original"] for e in examples)

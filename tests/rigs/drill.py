@@ -1,4 +1,4 @@
-"""Does a run's every part harm, and checks that the same command still gives the same model."""
+"""Disturbs every stage of a run, and checks that the same command still gives the same model."""
 
 import argparse
 import itertools
@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,28 +18,19 @@ import psutil
 
 from data_prep.io import storage
 from pipeline.cli.sample import write_sample
+from pipeline.run.folder import RunFolder
 from tests.rigs.s3 import BUCKET, running_s3
 from tests.rigs.shell import Shell
 from training.checkpoint import checkpoints
+from training.trackers.metrics import read_metrics
 
-STEPS = 240
-RECIPE = [
-    *("bart-tiny", "tokenizer.vocab_size=600", "data.seq_len=32", "data.noised_copies=30"),
-    *(
-        "model.layers=1",
-        "model.dropout=0.1",
-        "train.batch_size=6",
-        "train.micro_batch_size=2",
-        "train.precision=fp32",
-    ),
-    *(f"train.steps={STEPS}", "train.checkpoint_every=7", "train.keep_checkpoints=2"),
-    *(
-        "train.eval_examples=8",
-        "cluster.workers=2",
-        "cluster.device=cpu",
-        "cluster.max_failures=99",
-    ),
-]
+RECIPE = """
+    bart-tiny tokenizer.vocab_size=600 data.seq_len=32 data.noised_copies=30
+    model.layers=1 model.dropout=0.1
+    train.steps=240 train.batch_size=6 train.micro_batch_size=2 train.precision=fp32
+    train.checkpoint_every=7 train.keep_checkpoints=2 train.eval_examples=8
+    cluster.workers=2 cluster.cores=1 cluster.device=cpu cluster.max_failures=99
+""".split()  # noqa: SIM905
 KILLS = ("worker", "driver", "everything")
 _COMPARED = ("step", "loss", "lr", "grad_norm", "batch", "tokens_seen", "valid_loss")
 _MANIFEST = "shards/manifest.json"
@@ -50,36 +42,46 @@ class Fault(NamedTuple):
     """`prep`, `training`, `saving` or `export`."""
     kind: str
     """Who is killed, or `full disk`, `outage` or `long outage`."""
+    holding: str = ""
+    """On S3, a file of prep or export whose upload fails until the kill, so that it cannot miss."""
+
+
+def outcome(out):
+    """A finished run's metrics, and the checksums of its model's files."""
+    run = RunFolder.at(out)
+    metrics = [[record.get(key) for key in _COMPARED] for record in read_metrics(run.metrics)]
+    assert [record[0] for record in metrics] == list(range(1, run.recipe().train.steps + 1))
+    files = {name: storage.sha256(f"{run.model}/{name}") for name in storage.names(run.model)}
+    return metrics, files
 
 
 class Round:
     """One run from nothing to its model, through a list of faults."""
 
-    def __init__(self, shell, corpus, out, rng, relay=None):
+    def __init__(self, shell, keys, out, rng, relay=None):
         self._shell, self._out, self._rng, self._relay = shell, out, rng, relay
-        self._command = ["run", *RECIPE, f"data.input={corpus}", f"out={out}"]
-        self._driver, self.done = None, []
+        self._command = ["run", *RECIPE, *keys, f"out={out}"]
+        self._driver = None
+        self.done = []
 
-    def run(self, faults):
-        """Returns what the run came to."""
+    def run(self, faults, before_step=180):
+        """Cause the faults, those of training from random steps on, and return the `outcome`."""
         stepping = sum(fault.phase in ("training", "saving") for fault in faults)
-        self._marks = sorted(self._rng.sample(range(2, STEPS - 60), stepping))
+        self._marks = sorted(self._rng.sample(range(2, before_step), stepping))
         for fault in faults:
             if not self._driver or self._driver.poll() is not None:
                 self._driver = self._shell.start(*self._command)
-            if (victims := self._reach(fault.phase)) is not None:
+            victims = self._hold(fault) if fault.holding else self._reach(fault.phase)
+            if victims is not None:
                 self._harm(fault, victims)
                 self.done.append(fault)
                 print(f"  {fault.kind} during {fault.phase}", flush=True)
+            if fault.holding:
+                self._relay.mend()
         if self._driver:
             self._end(0, -9, 1)
         self._shell(*self._command)
-        metrics = [
-            [record.get(key) for key in _COMPARED] for record in self._shell.metrics(self._out)
-        ]
-        assert [record[0] for record in metrics] == list(range(1, STEPS + 1))
-        model = self._at("model")
-        return metrics, {name: storage.sha256(f"{model}/{name}") for name in storage.names(model)}
+        return outcome(self._out)
 
     def _at(self, name):
         return storage.join(self._out, name)
@@ -100,11 +102,25 @@ class Round:
         assert self._driver.returncode in statuses and "Traceback" not in message, message
         return message
 
+    def _workers(self, phase):
+        ours = set(psutil.Process(self._driver.pid).children(recursive=True))
+        return [process for process in self._shell.processes(_TITLES[phase]) if process in ours]
+
+    def _hold(self, fault):
+        """Wait until the run tries to upload the fault's file. Returns as `_reach` does."""
+        folder = self._at("shards" if fault.phase == "prep" else "model").removeprefix("s3:/")
+        self._relay.poison = f"PUT {folder}/{fault.holding}".encode()
+        if not self._until(self._relay.met_poison.is_set):
+            return None
+        return self._workers("prep")
+
     def _reach(self, phase):
         """Wait for a random moment of a phase. Returns its workers, or None if it was missed."""
         shell, root, rng = self._shell, self._at("checkpoints"), self._rng
+        workers = partial(self._workers, phase)
         if phase == "export":
-            finished = self._until(lambda: checkpoints.is_complete(root, STEPS))
+            last_step = RunFolder.at(self._out).recipe().train.steps
+            finished = self._until(lambda: checkpoints.is_complete(root, last_step))
             # An earlier attempt's files are removed first.
             stale = storage.names(self._at("model"))
             begun = finished and self._until(
@@ -112,21 +128,19 @@ class Round:
             )
             return [] if begun and not storage.exists(self._at("model/config.json")) else None
 
-        def workers():
-            ours = set(psutil.Process(self._driver.pid).children(recursive=True))
-            return [process for process in shell.processes(_TITLES[phase]) if process in ours]
-
         if phase == "prep":
             done = len(storage.names(self._at("shards"))) + rng.randrange(4)
             if not self._until(lambda: workers() or storage.exists(self._at(_MANIFEST))):
                 return None
-            found, late = workers(), time.monotonic() + rng.uniform(0, 6)
+            found = workers()
+            late = time.monotonic() + rng.uniform(0, 6)
             self._until(
                 lambda: time.monotonic() > late or len(storage.names(self._at("shards"))) > done
             )
             return None if storage.exists(self._at(_MANIFEST)) else found
 
-        mark, seen = self._marks.pop(0), [len(shell.metrics(self._out))]
+        mark = self._marks.pop(0)
+        seen = [len(shell.metrics(self._out))]
 
         def steps_on():
             seen.append(len(shell.metrics(self._out)))
@@ -162,7 +176,7 @@ class Round:
         else:
             self._relay.cut()
             if fault.kind == "outage":
-                time.sleep(6)
+                time.sleep(3)
             else:
                 assert "storage" in self._end(1)
             self._relay.mend()
@@ -177,7 +191,8 @@ def _full(out, workers):
             worker.rlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
         yield
         return
-    with open(filler := f"{disk}/filler", "wb", buffering=0) as file, suppress(OSError):
+    filler = f"{disk}/filler"
+    with open(filler, "wb", buffering=0) as file, suppress(OSError):
         while file.write(bytes(1 << 20)):
             pass
     yield
@@ -212,21 +227,24 @@ def main():
     rng, done = random.Random(arguments.seed), Counter()
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         folder = Path(name)
-        write_sample(corpus := str(folder / "corpus.jsonl"))
+        corpus = str(folder / "corpus.jsonl")
+        write_sample(corpus)
         (folder / "s3").mkdir()
         relay = stack.enter_context(running_s3(folder / "s3")).relay
         disk = stack.enter_context(_small_disk(folder / "disk"))
         shell = Shell(folder, corpus)
         shell.environment["LACUNA_STORAGE_PATIENCE_S"] = "20"
         stack.callback(shell.kill_all)
-        expected = Round(shell, corpus, str(folder / "undisturbed"), rng).run([])
+        keys = [f"data.input={corpus}"]
+        expected = Round(shell, keys, str(folder / "undisturbed"), rng).run([])
         kinds = [
             (str(disk), [Fault("training", "full disk")]),
             (f"s3://{BUCKET}", [Fault("saving", "outage"), Fault("training", "long outage")]),
         ]
         for number, (place, others) in enumerate(itertools.cycle(kinds), 1):
             print(f"Round {number}, in {place}:", flush=True)
-            trial = Round(shell, corpus, out := f"{place}/round-{number}", rng, relay)
+            out = f"{place}/round-{number}"
+            trial = Round(shell, keys, out, rng, relay)
             assert trial.run(_faults(rng, others)) == expected
             print("  The same metrics and model.", flush=True)
             storage.remove(out)

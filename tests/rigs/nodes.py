@@ -113,8 +113,9 @@ class Cluster:
         else:
             options += ["--head", f"--port={self.address.rpartition(':')[2]}"]
             options += [f"--include-dashboard={self._dashboard}"]
-            jobs = [f"--dashboard-host={self.hosts[0]}", f"--dashboard-port={self._jobs_port}"]
-            options += jobs * self._dashboard
+            if self._dashboard:
+                options += [f"--dashboard-host={self.hosts[0]}"]
+                options += [f"--dashboard-port={self._jobs_port}"]
         self._ray(node, "start", *options, TMPDIR=str(scratch), TEST_NODE=str(node))
 
     def _ray(self, node, *arguments, **environment):
@@ -122,7 +123,8 @@ class Cluster:
         if node and self.apart:
             hide = 'mount -t tmpfs own "$0" && exec "$@"'
             command = ["unshare", "--mount", "sh", "-c", hide, self.unshared, *command]
-        with open(log := self._folder / "ray.log", "w") as file:
+        log = self._folder / "ray.log"
+        with open(log, "w") as file:
             done = subprocess.run(
                 [*command, *arguments],
                 env=self._environment | environment,

@@ -18,9 +18,11 @@ class Relay:
         """`enter` moves the thread that connects to `target` into its network namespace."""
         self._server = socket.create_server(("127.0.0.1", 0))
         self.port = self._server.getsockname()[1]
-        self._open, self._cut = set(), False
+        self._open = set()
+        self._cut = False
         self.poison = None
         """A connection breaks just before these bytes."""
+        self.met_poison = threading.Event()
         threading.Thread(target=self._serve, args=[target, enter], daemon=True).start()
 
     def cut(self):
@@ -30,7 +32,9 @@ class Relay:
                 each.shutdown(socket.SHUT_RDWR)
 
     def mend(self):
-        self._cut, self.poison = False, None
+        self._cut = False
+        self.poison = None
+        self.met_poison.clear()
 
     def close(self):
         self.cut()
@@ -56,8 +60,10 @@ class Relay:
     def _pump(self, source, sink):
         with suppress(OSError):
             while chunk := source.recv(1 << 18):
-                if self.poison and self.poison in chunk:
-                    sink.sendall(chunk.partition(self.poison)[0])
+                poison = self.poison
+                if poison and poison in chunk:
+                    self.met_poison.set()
+                    sink.sendall(chunk.partition(poison)[0])
                     break
                 sink.sendall(chunk)
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Commands, as a user gives them."""
+"""Runs Lacuna's commands as processes, and finds the processes that they start."""
 
 import json
 import os
@@ -47,12 +47,15 @@ class Shell:
             start_new_session=True,
         )
 
-    def __call__(self, *arguments, status=0, **options):
-        process = self.start(*arguments, **options)
+    def finish(self, process, status=0):
+        """Wait for a started command, check its exit status, and return its output."""
         out, err = process.communicate(timeout=400)
         assert process.returncode == status, err
-        assert "Traceback" not in err
-        return subprocess.CompletedProcess(arguments, status, out, err)
+        assert "Traceback" not in err, err
+        return subprocess.CompletedProcess(process.args, status, out, err)
+
+    def __call__(self, *arguments, status=0, **options):
+        return self.finish(self.start(*arguments, **options), status)
 
     def json(self, *arguments):
         return json.loads(self(*arguments, "--json").stdout)
@@ -63,7 +66,7 @@ class Shell:
     def url(self, run):
         return run if "://" in run else str(self.folder / run)
 
-    def wait_for(self, condition, process=None, seconds=200, pause=0.05):
+    def wait_for(self, condition, process=None, seconds=200, pause=0.1):
         deadline = time.monotonic() + seconds
         while not condition():
             assert process is None or process.poll() is None, process.communicate()
@@ -71,7 +74,7 @@ class Shell:
             time.sleep(pause)
 
     def processes(self, title=""):
-        """The live ones that these commands started."""
+        """The live processes of these commands that have `title` in their command line."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -82,6 +85,10 @@ class Shell:
 
     def workers(self):
         return self.processes("ray::RayTrainWorker")
+
+    def assert_no_outside_calls(self):
+        calls = self.folder / "outside-calls"
+        assert not calls.exists(), calls.read_text()
 
     def kill_all(self):
         for process in self.processes():

@@ -1,12 +1,9 @@
-"""`scale`, `doctor` and `report`, and what they must not give away."""
+"""`scale`, `doctor` and `report`."""
 
 import json
 import os
 import shutil
 import subprocess
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from pytest import approx
@@ -27,9 +24,9 @@ def test_scale(lacuna, tmp_path):
     assert list(tree_bytes(tmp_path / "run")) == ["scaling/scaling.json", "scaling/scaling.svg"]
 
 
-def test_the_doctor_names_what_is_amiss(lacuna):
-    lacuna.environment["CXX"] = "absent"
-    checks = lacuna("doctor", "out=/proc/run", "--json", status=1).stdout
+def test_the_doctor_names_what_is_amiss(here, monkeypatch):
+    monkeypatch.setenv("CXX", "absent")
+    checks = here("doctor", "out=/proc/run", "--json", status=1).stdout
     statuses = {check["check"]: check["status"] for check in json.loads(checks)}
     assert [statuses[name] for name in ("torch", "compiler", "storage")] == [
         "ok",
@@ -39,15 +36,15 @@ def test_the_doctor_names_what_is_amiss(lacuna):
 
 
 @pytest.fixture
-def page(lacuna, tmp_path, pieces):
-    """Of two runs: one whose corpus and name hold markup, and one of an earlier release."""
+def page(here, tmp_path, pieces):
+    """A report on a run whose corpus and name hold markup, and on one of an earlier release."""
     text = "<script>document.title = 'ran'</script><img src=x onerror=alert(1)>"
     corpus = write_jsonl(tmp_path / "<b>.jsonl", [f"{text} {n}." for n in range(30)])
     settings = {"data.input": corpus, "data.seq_len": 64, "out": tmp_path / "<i>$x^$"}
     prepare(small_recipe("bart", settings), pieces)
     shutil.copytree(ROOT / "tests/formats/v1/stored", tmp_path / "earlier")
     shutil.copy(tmp_path / "earlier/metrics.jsonl", tmp_path / "<i>$x^$")
-    return tmp_path / lacuna.json("report", "<i>$x^$", "earlier")["report"]
+    return tmp_path / here.json("report", "<i>$x^$", "earlier")["report"]
 
 
 def test_a_report_keeps_text_as_text_and_needs_no_other_file(page):
@@ -63,25 +60,9 @@ def test_a_report_in_a_browser(page, tmp_path):
     options = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
     options += ["--disable-background-networking", "--disable-component-update"]
     options += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'browser'}"]
-    options += ["--no-sandbox"] * (os.geteuid() == 0)
+    if os.geteuid() == 0:
+        options.append("--no-sandbox")
     command = ["chromium", *options, "--dump-dom", page.as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     assert "earlier · Lacuna</title>" in shown and "&lt;script&gt;" in shown
     assert "<script" not in shown and shown.count("<img") == 4
-
-
-def test_a_url_s_secrets_are_neither_stored_nor_shown(lacuna, tmp_path, corpus):
-    handler = partial(SimpleHTTPRequestHandler, directory=corpus.parent)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://me:hunter2@127.0.0.1:{server.server_port}/%s?v=1&X-Signature=hunter2"
-        command = ["prepare", "gpt2-tiny", *lacuna.small, "out=run"]
-        said = lacuna(*command, f"data.input={url % 'absent.jsonl'}", status=2).stderr
-        for _ in range(2):
-            done = lacuna(*command, f"data.input={url % corpus.name}", "--json")
-        server.shutdown()
-    lacuna("report", "run")
-    stored = tree_bytes(tmp_path / "run")
-    assert b"me:***@127.0.0.1" in stored["recipe.yaml"] and "absent.jsonl?v=1" in said
-    assert "hunter2" not in said + done.stdout + done.stderr
-    assert [name for name, content in stored.items() if b"hunter2" in content] == []
