@@ -17,14 +17,17 @@ from data_prep.errors import InputError, RunError
 from data_prep.io import scratch
 from data_prep.io.secrets import hidden
 
-# Copies, which stay the user's when a run sends the originals to its log.
+# Duplicates, which still reach the user after a run has sent the originals to its log.
 _STDOUT, _STDERR = os.dup(1), os.dup(2)
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_reasons: list[str] = []
+_failures: list[str] = []
+"""The errors that other threads have passed to `fail`."""
 PROGRAM = str(Path(__file__).parent.parent / "lacuna.py")
 """The script that starts a command, in a clone and in a wheel alike."""
-PARENT, STAGE = "LACUNA_PARENT", "LACUNA_STAGE"
-"""Set for a command whose caller waits for its answer; and whose caller also shows its error."""
+PARENT = "LACUNA_PARENT"
+"""This variable holds the id of a process that waits for the command's answer."""
+STAGE = "LACUNA_STAGE"
+"""This variable is set if that process also shows the command's error."""
 
 
 def _write(descriptor: int, text: str) -> None:
@@ -33,14 +36,17 @@ def _write(descriptor: int, text: str) -> None:
 
 
 def answer(text: str) -> None:
+    """Print a command's result on the user's stdout."""
     _write(_STDOUT, text)
 
 
 def run_command(command: Callable[[], None], as_json: bool) -> NoReturn:
+    """Run a command, print its error if any, and end the process with its exit status."""
     interrupt_on_signals()
     os.environ.update(openmp_environment())
-    if parent := os.environ.pop(PARENT, None):
-        threading.Thread(target=_follow, args=[int(parent)], daemon=True).start()
+    parent = os.environ.pop(PARENT, None)
+    if parent:
+        threading.Thread(target=_end_with, args=[int(parent)], daemon=True).start()
     status, message = outcome(command)
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -48,7 +54,7 @@ def run_command(command: Callable[[], None], as_json: bool) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
     if message:
-        _end_children()
+        _kill_children()
         with suppress(OSError):
             message = hidden(message)
             if STAGE not in os.environ:
@@ -71,7 +77,7 @@ def openmp_environment() -> dict[str, str]:
 
 
 def interrupt_on_signals() -> None:
-    """The first signal is a Ctrl-C. Later ones must not break into the cleaning up."""
+    """Treat the first signal as Ctrl-C, and ignore later ones so that cleaning up can finish."""
 
     def interrupt(*_: object) -> None:
         for number in _SIGNALS:
@@ -79,13 +85,14 @@ def interrupt_on_signals() -> None:
         raise KeyboardInterrupt("by a signal")
 
     for number in _SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup's
+        is_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not is_nohup:
             signal.signal(number, interrupt)
 
 
 @contextmanager
 def noting(number: int, event: threading.Event) -> Iterator[None]:
-    """Within this, a signal only sets an event."""
+    """Within this block, the signal only sets the event."""
     before = signal.signal(number, lambda *_: event.set())
     try:
         yield
@@ -96,7 +103,7 @@ def noting(number: int, event: threading.Event) -> Iterator[None]:
 
 def fail(error: Exception) -> None:
     """End the command from another thread."""
-    _reasons.append(str(error))
+    _failures.append(str(error))
     os.kill(os.getpid(), signal.SIGINT)
 
 
@@ -114,7 +121,7 @@ def outcome(command: Callable[[], None]) -> tuple[int, str | None]:
         # Typer answers Ctrl-C with 130, and Ray answers SIGTERM with 15.
         if isinstance(exit, SystemExit) and exit.code in (None, 0, 1, 2):
             return int(exit.code or 0), None
-        return 1, _reasons[0] if _reasons else f"interrupted. {goes_on}"
+        return 1, _failures[0] if _failures else f"interrupted. {goes_on}"
     except InputError as error:
         return 2, str(error)
     except (RunError, OSError) as error:
@@ -123,20 +130,21 @@ def outcome(command: Callable[[], None]) -> tuple[int, str | None]:
             return 1, f"cannot write{where}: {error.strerror}. Make room. {goes_on}"
         return 1, str(error)
     except Exception as error:
-        if not (notes := getattr(error, "__notes__", [])):
-            _write(_STDERR, hidden(traceback.format_exc()))  # else it is in the run's log
+        notes = getattr(error, "__notes__", [])
+        if not notes:  # a note would name the run's log, which has the traceback
+            _write(_STDERR, hidden(traceback.format_exc()))
         return 1, "\n".join([f"{type(error).__name__}: {str(error).strip()[:500]}", *notes[-1:]])
     return 0, None
 
 
-def _follow(parent: int) -> None:
-    """A run that `import lacuna` started ends with its caller."""
+def _end_with(parent: int) -> None:
+    """Interrupt this process once its parent is gone."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os.kill(os.getpid(), signal.SIGINT)
 
 
-def _end_children() -> None:
+def _kill_children() -> None:
     import psutil
 
     for child in psutil.Process().children(recursive=True):

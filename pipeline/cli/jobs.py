@@ -1,19 +1,18 @@
 """The commands that submit and manage jobs on a Ray cluster."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from pipeline import process
-from pipeline.cli.options import (
-    Address,
-    JobId,
-    Json,
-)
+from pipeline.cli.options import Address, JobId, Json
+
+_LOCAL_COMMANDS = ("submit", "status", "logs", "stop", "sample")
 
 
 def submit(
+    context: typer.Context,
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="As run RECIPE.")],
     address: Address = None,
     module: Annotated[
@@ -22,10 +21,19 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Run a command as a job on a Ray cluster, and print its id."""
-    from pipeline import display
+    from data_prep.errors import InputError
+    from pipeline.display import Display
     from pipeline.launch import ray_jobs
+    from pipeline.recipe.files import nearest
 
-    job = ray_jobs.submit(command, address, module or [], display.Display())
+    if command[0] == "lacuna" and command[1:]:
+        command = command[1:]
+    app: Any = context.find_root().command
+    known = [name for name in app.commands if name not in _LOCAL_COMMANDS]
+    if command[0] not in known:
+        hint = nearest(command[0], known) or f" These can: {', '.join(known)}."
+        raise InputError(f"{command[0]!r} cannot be submitted.{hint}")
+    job = ray_jobs.submit(command, address, module or [], Display())
     process.answer(json.dumps({"job": job}) if as_json else job)
 
 

@@ -15,12 +15,12 @@ from cryptography.fernet import Fernet
 from cluster.credentials import borrow
 from data_prep.errors import InputError
 from data_prep.io import scratch
-from data_prep.objectives.custom import SUBMITTED as MODULES
+from data_prep.objectives import custom
 from pipeline.launch import preflight
 from pipeline.recipe.files import SHIPPED
 
 RECIPE = "@recipe"
-"""Stands in a command for the recipe that travels with it."""
+"""The word in a command that stands for the recipe that is sent with it."""
 
 _HOME = Path(__file__).parents[2]
 _PACKAGES = ("pipeline", "data_prep", "training", "cluster")
@@ -34,28 +34,27 @@ def pack(folder: Path, contents: dict[str, Any], modules: list[Path]) -> dict[st
     for package in _PACKAGES:
         shutil.copytree(_HOME / package, folder / package, ignore=skipped)
     shutil.copytree(SHIPPED, folder / "pipeline/configs", dirs_exist_ok=True)
-    (folder / MODULES).mkdir()
+    module_folder = folder / custom.SUBMITTED
+    module_folder.mkdir()
     for module in modules:
         if module.is_dir():
-            shutil.copytree(
-                module, folder / MODULES / module.name, ignore=skipped, dirs_exist_ok=True
-            )
+            shutil.copytree(module, module_folder / module.name, ignore=skipped, dirs_exist_ok=True)
         else:
-            shutil.copy(module, folder / MODULES)
+            shutil.copy(module, module_folder)
     key = Fernet.generate_key()
     (folder / _SEALED).write_bytes(Fernet(key).encrypt(json.dumps(contents).encode()))
     return {preflight.SUBMITTED: key.decode()}
 
 
 def unpack() -> list[str]:
-    """On the cluster: the command's words."""
+    """On the cluster, open the sealed command, check its paths, and return its words."""
     key = os.environ[preflight.SUBMITTED]
     contents = json.loads(Fernet(key).decrypt((_HOME / _SEALED).read_bytes()))
     borrow(contents["environment"])
-    for path, mark in contents["marks"].items():
-        if not preflight.sees(mark):
+    for path, marker in contents["markers"].items():
+        if not preflight.is_visible(marker):
             raise InputError(f"the cluster does not see the local path {path}. {preflight.SHARE}")
-    if not contents["recipe"]:  # the others have checks of their own to come
+    if not contents["recipe"]:  # a command with a recipe says so after its own checks
         print(preflight.ACCEPTED, flush=True)
     recipe = Path(scratch.own(), "submitted.yaml")
     recipe.write_text(contents["recipe"], "utf-8")

@@ -1,4 +1,4 @@
-"""A command as another machine can run it: with its recipe, its modules and absolute paths."""
+"""Rewrites a command for another machine: with its recipe, its modules and absolute paths."""
 
 import glob
 import importlib.util
@@ -12,63 +12,99 @@ import yaml
 from data_prep.errors import InputError
 from data_prep.io import storage
 from pipeline.launch.job_bundle import RECIPE
-from pipeline.recipe import chain as chains
-from pipeline.recipe.files import Tree, nearest, read_tree
+from pipeline.recipe import chain
+from pipeline.recipe.files import Tree, read_tree
 from pipeline.recipe.schema import PATH_KEYS, from_tree
 from pipeline.resolve.defaults import is_derived, student_tree, task_tree
 
 _WITH_RECIPE = ("run", "prepare", "train", "distill", "finetune", "plan", "scale")
-_OTHERS = ("export", "inspect", "generate", "eval", "report", "doctor", "recipes")
 _ON_WORKERS = ("run", "train", "distill", "finetune", "scale", "doctor")
-_VALUED = ("--device", "--network", "--workers", "--steps")
+_FLAGS = ("--json", "--help", "-h")
+"""The options that take no value."""
+_OUTPUTS = ("--to", "--predictions", "out")
 
 
 class Command(NamedTuple):
     words: list[str]
     recipe: str
+    """The YAML for which `RECIPE` stands among the words."""
     modules: list[Path]
-    written: list[str]
-    """Where it will write."""
+    outputs: list[str]
+    """The paths that it will write to."""
 
 
 def make(words: list[str], modules: list[str]) -> Command:
-    name, *rest = words[1:] if words[0] == "lacuna" and words[1:] else words
-    if name not in (known := (*_WITH_RECIPE, *_OTHERS)):
-        hint = nearest(name, known) or f" These can: {', '.join(known)}."
-        raise InputError(f"{name!r} cannot be submitted.{hint}")
+    """Make a command line portable. `modules` are the user's, to be sent along with it."""
+    name, *rest = words
     sent = [Path(module).expanduser().absolute() for module in modules]
-    if absent := [path for path in sent if not path.exists()]:
-        raise InputError(f"--module {absent[0]} does not exist")
-    here = ["cluster.address=auto"] * (name in _ON_WORKERS)
-    if name not in _WITH_RECIPE:
-        words, written = _absolute_words(name, rest)
-        return Command([name, *words, *here], "", sent, written)
-
-    end = rest.index("--") if "--" in rest else len(rest)
-    valued = {place + 1 for place, word in enumerate(rest) if word in _VALUED}
-    plain = [w for n, w in enumerate(rest[:end]) if not w.startswith("-") and n not in valued]
-    options = [w for n, w in enumerate(rest) if w.startswith("-") or n in valued or n > end]
-    if not plain:
+    for path in sent:
+        if not path.exists():
+            raise InputError(f"--module {path} does not exist")
+    arguments, options = _split_options(rest)
+    if name in _WITH_RECIPE and not arguments:
         raise InputError(f"name a recipe, as in: lacuna submit -- {name} bart-tiny KEY=VALUE…")
-    tree = _tree(name, plain[0], [*plain[1:], *here])
+    if name in _ON_WORKERS:
+        arguments.append("cluster.address=auto")
+    if name not in _WITH_RECIPE:
+        return _with_absolute_paths(name, arguments, options, sent)
+
+    tree = _tree(name, arguments[0], arguments[1:])
     tree["out"] = storage.absolute(tree["out"])
     for run in tree.get("stages", {name: tree}).values():
         _make_portable(run, sent)
-    name = "run" if name == "finetune" else name
-    written = [tree["out"]] * (name != "plan")
-    return Command(
-        [name, RECIPE, *options], yaml.safe_dump(tree, allow_unicode=True), sent, written
-    )
+    outputs = [] if name == "plan" else [tree["out"]]
+    if name == "finetune":  # the recipe now names the task
+        name = "run"
+    recipe = yaml.safe_dump(tree, allow_unicode=True)
+    return Command([name, RECIPE, *options], recipe, sent, outputs)
+
+
+def _split_options(words: list[str]) -> tuple[list[str], list[str]]:
+    """The positional arguments; and the options, as `--name=value`, with all that follows `--`."""
+    arguments, options = [], []
+    remaining = iter(words)
+    for word in remaining:
+        if word == "--":
+            options += [word, *remaining]
+        elif not word.startswith("-"):
+            arguments.append(word)
+        elif word in _FLAGS or "=" in word:
+            options.append(word)
+        elif word.startswith("--"):
+            options.append(f"{word}={next(remaining, '')}")
+        else:  # as in `-n 3` and `-n3`
+            options.append(word[:2] + (word[2:] or next(remaining, "")))
+    return arguments, options
+
+
+def _with_absolute_paths(
+    name: str, arguments: list[str], options: list[str], sent: list[Path]
+) -> Command:
+    """A command without a recipe. A task's name or a prompt stays a word, whatever files exist."""
+    starts_with_task = name == "eval" or (name == "inspect" and len(arguments) > 1)
+    words, outputs = [name], []
+    for position, word in enumerate([*arguments, *options]):
+        key, equals, value = word.partition("=")
+        is_text = (starts_with_task and position == 0) or (name == "generate" and position > 0)
+        if is_text:
+            words.append(word)
+        elif equals and key in _OUTPUTS:
+            outputs.append(storage.absolute(value))
+            words.append(f"{key}={outputs[-1]}")
+        elif os.path.exists(word) or glob.glob(word):
+            words.append(storage.absolute(word))
+        else:
+            words.append(word)
+    return Command(words, "", sent, outputs)
 
 
 def _tree(command: str, first: str, overrides: list[str]) -> Tree:
-    """Checked as far as can be without another model, which may lie only on the cluster."""
-    if command in ("distill", "finetune"):
-        tree = (student_tree if command == "distill" else task_tree)(first, overrides)
-    elif command == "run" and (chain := chains.read(first, overrides)):
-        return chain
-    else:
-        tree = read_tree(first, overrides)
+    """The recipe, checked unless that needs another model, which only the cluster may see."""
+    stages = chain.read(first, overrides) if command == "run" else None
+    if stages:
+        return stages
+    read = {"distill": student_tree, "finetune": task_tree}.get(command, read_tree)
+    tree = read(first, overrides)
     if not is_derived(tree):
         from_tree(tree)
     return tree
@@ -78,14 +114,16 @@ def _make_portable(tree: Tree, sent: list[Path]) -> None:
     for key in PATH_KEYS:
         section, _, name = key.rpartition(".")
         keys = tree.get(section) or {} if section else tree
-        if (value := keys.get(name)) and not str(value).startswith("@"):
+        value = keys.get(name)
+        if value and not str(value).startswith("@"):  # which names an earlier stage
             keys[name] = _absolute(value, always=section == "data")
-    if noiser := (tree.get("objective") or {}).get("noiser"):
-        tree["objective"]["noiser"] = _send(noiser, sent)
+    noiser = (tree.get("objective") or {}).get("noiser")
+    if noiser:
+        tree["objective"]["noiser"] = _send_noiser(noiser, sent)
 
 
 def _absolute(value: Any, always: bool) -> Any:
-    """What is no path here may be a hub name."""
+    """A key's paths, made absolute. Unless `always`, one that does not exist is a hub name."""
     if isinstance(value, list):
         return [_absolute(entry, always) for entry in value]
     if isinstance(value, dict):
@@ -93,24 +131,8 @@ def _absolute(value: Any, always: bool) -> Any:
     return storage.absolute(value) if value and (always or os.path.exists(value)) else value
 
 
-def _absolute_words(name: str, words: list[str]) -> tuple[list[str], list[str]]:
-    found: list[str] = []
-    written = []
-    for before, word in zip(["", *words], words, strict=False):
-        key, equals, value = word.partition("=")
-        if before in ("--to", "--predictions"):
-            written.append(word := storage.absolute(word))
-        elif equals and key in ("--to", "--predictions", "out"):
-            written.append(value := storage.absolute(value))
-            word = f"{key}={value}"
-        elif glob.glob(word) and not (name == "generate" and found) and (found or name != "eval"):
-            word = storage.absolute(word)
-        found.append(word)
-    return found, written
-
-
-def _send(noiser: str, sent: list[Path]) -> str:
-    """Add a noiser's file and the neighbours that it imports, and give its name over there."""
+def _send_noiser(noiser: str, sent: list[Path]) -> str:
+    """Add a noiser's file and the neighbours that it imports to `sent`; return its new name."""
     module, _, function = noiser.rpartition(":")
     if not module.endswith(".py"):
         return noiser

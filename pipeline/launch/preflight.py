@@ -1,4 +1,4 @@
-"""What is checked on a user's cluster before any long work."""
+"""Checks a user's cluster before a command writes anything."""
 
 import os
 import uuid
@@ -21,39 +21,39 @@ SHARE = "Use a URL such as s3://…, or a folder that all machines mount."
 
 
 def announce(display: Display) -> None:
-    """`lacuna submit` waits for this line."""
+    """In a submitted job, print the line that `lacuna submit` is waiting for."""
     if SUBMITTED in os.environ:
         display.note(ACCEPTED)
 
 
 @contextmanager
 def marked(url: str) -> Iterator[str | None]:
-    """A file that only those see who share a local path. That the path exists proves nothing."""
+    """Yield a marker file near a local path, which only machines that share the path can see."""
     if not storage.is_local(url):
         yield None
         return
     path = Path(storage.absolute(url))
-    mark = next(folder for folder in (path, *path.parents) if folder.is_dir())
-    mark /= f".lacuna-mark-{uuid.uuid4().hex}"
+    folder = next(folder for folder in (path, *path.parents) if folder.is_dir())
+    marker = folder / f".lacuna-mark-{uuid.uuid4().hex}"
     try:
-        mark.touch()
+        marker.touch()
     except OSError as error:
         raise InputError(f"{url} cannot be written: {error.strerror}") from None
     try:
-        yield str(mark)
+        yield str(marker)
     finally:
-        mark.unlink()
+        marker.unlink()
 
 
-def sees(mark: str) -> bool:
+def is_visible(marker: str) -> bool:
     with suppress(OSError):
-        os.listdir(os.path.dirname(mark))  # NFS remembers what was absent
-    return os.path.exists(mark)
+        os.listdir(os.path.dirname(marker))  # or NFS may remember that the file was absent
+    return os.path.exists(marker)
 
 
-def look(url: str, mark: str | None, noiser: str | None = None) -> None:
-    """As a node."""
-    if mark and not sees(mark):
+def look(url: str, marker: str | None, noiser: str | None = None) -> None:
+    """Raise unless this node can reach the run folder and load the noiser."""
+    if marker and not is_visible(marker):
         raise InputError(f"it does not see the local path {url}. {SHARE}")
     storage.exists(url)
     if noiser:
@@ -61,19 +61,21 @@ def look(url: str, mark: str | None, noiser: str | None = None) -> None:
 
 
 def check(training: Training, run: RunFolder) -> None:
+    """Connect to the recipe's cluster, and refuse one that cannot do this training."""
     with ray_workers.joined(training.cluster):
         check_nodes(training, run)
 
 
 def check_nodes(training: Training, run: RunFolder) -> None:
+    """Do the checks of `check` on a cluster that is already connected."""
     from cluster import nodes
 
     if "GPU" not in nodes.await_start(training.cluster):
         capacity.check_cpu_precision(training)
     noiser = getattr(training.objective, "noiser", None) if training.objective.online else None
-    with marked(run.url) as mark:
+    with marked(run.url) as marker:
         answers = nodes.on_each(
-            partial(look, run.url, mark, noiser), ray_workers.storage_environment()
+            partial(look, run.url, marker, noiser), ray_workers.storage_environment()
         )
     for node, answer in answers.items():
         if isinstance(answer, ImportError):

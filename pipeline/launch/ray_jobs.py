@@ -1,4 +1,4 @@
-"""Commands as jobs on a Ray cluster."""
+"""Submits commands as jobs to a Ray cluster, and follows and stops them."""
 
 import math
 import os
@@ -20,9 +20,12 @@ from data_prep.io.secrets import hidden
 from pipeline.display import Display
 from pipeline.launch import job_bundle, portable, preflight, ray_workers
 
-_CHECKS_S, _SAVING_S = 50, 900
+_CHECKS_S = 50
+"""How long `submit` waits for a job to pass its checks."""
+_SAVING_S = 900
+"""How long a stopped job has for its checkpoint."""
 # The head's `python` need not be the one that Ray runs in.
-_START = """for python in python python3 {own}; do
+_ENTRYPOINT = """for python in python python3 {own}; do
   "$python" -c 'import importlib.metadata as m; m.version("deepspeed")' 2>/dev/null &&
     exec "$python" lacuna.py --submitted
 done
@@ -39,15 +42,15 @@ def _client(address: str) -> Iterator[Any]:
         raise InputError(str(error)) from None
 
 
-def _note_of(job: str) -> Path:
-    """Where a job's address is remembered."""
+def _address_file(job: str) -> Path:
+    """The file that remembers where a job was sent."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(state, "lacuna/jobs", re.sub(r"\W", "-", job))
 
 
 def _address(given: str | None, job: str | None = None) -> str:
-    if not given and job and _note_of(job).is_file():
-        given = _note_of(job).read_text()
+    if not given and job and _address_file(job).is_file():
+        given = _address_file(job).read_text()
     given = given or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
     if not given:
         raise InputError("name the cluster's Jobs endpoint, as in --address http://head:8265")
@@ -55,32 +58,34 @@ def _address(given: str | None, job: str | None = None) -> str:
 
 
 def submit(words: list[str], address: str | None, modules: list[str], display: Display) -> str:
-    command, address = portable.make(words, modules), _address(address)
+    """Send a command to the cluster, wait for it to pass its checks, and return the job's id."""
+    command = portable.make(words, modules)
+    address = _address(address)
     job = f"lacuna-{uuid.uuid4().hex[:12]}"
     with ExitStack() as stack:
         folder = Path(stack.enter_context(scratch.folder()))
-        marks = {url: stack.enter_context(preflight.marked(url)) for url in command.written}
+        markers = {url: stack.enter_context(preflight.marked(url)) for url in command.outputs}
         contents = {
             "words": command.words,
             "recipe": command.recipe,
             "environment": ray_workers.storage_environment(),
-            "marks": {url: mark for url, mark in marks.items() if mark},
+            "markers": {url: marker for url, marker in markers.items() if marker},
         }
         environment = job_bundle.pack(folder, contents, command.modules)
         environment["RAY_JOB_STOP_WAIT_TIME_S"] = str(_SAVING_S)
         client = stack.enter_context(_client(address))
         client.submit_job(
-            entrypoint=_START.format(own=shlex.quote(sys.executable)),
+            entrypoint=_ENTRYPOINT.format(own=shlex.quote(sys.executable)),
             submission_id=job,
             runtime_env={"working_dir": str(folder), "env_vars": environment},
             metadata={"command": hidden(shlex.join(["lacuna", *words]))},
         )
         with suppress(OSError):
-            _note_of(job).parent.mkdir(parents=True, exist_ok=True)
-            _note_of(job).write_text(address)
+            _address_file(job).parent.mkdir(parents=True, exist_ok=True)
+            _address_file(job).write_text(address)
         display.note(f"Sent {job} to {address}.")
-        # The marks must stay until the job has looked for them.
-        _await_checks(client, job, math.inf if contents["marks"] else _CHECKS_S, display)
+        # The marker files must stay until the job has looked for them.
+        _await_checks(client, job, math.inf if contents["markers"] else _CHECKS_S, display)
     display.note(
         f"Follow it with `lacuna logs --follow {job}`, or end it with `lacuna stop {job}`."
     )
@@ -91,13 +96,13 @@ def _await_checks(client: Any, job: str, seconds: float, display: Display) -> No
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         info = client.get_job_info(job)
-        said = client.get_job_logs(job) if info.status != "PENDING" else ""
+        output = client.get_job_logs(job) if info.status != "PENDING" else ""
         if info.status == "FAILED":
-            _, found, message = said.rpartition("lacuna: ")
-            message = message.strip() if found else said.strip()[-500:] or info.message
-            wrong_input = info.driver_exit_code == 2
-            raise (InputError if wrong_input else RunError)(f"on the cluster: {message}")
-        if info.status.is_terminal() or preflight.ACCEPTED in said:
+            _, found, message = output.rpartition("lacuna: ")
+            message = message.strip() if found else output.strip()[-500:] or info.message
+            error = InputError if info.driver_exit_code == 2 else RunError
+            raise error(f"on the cluster: {message}")
+        if info.status.is_terminal() or preflight.ACCEPTED in output:
             return
         time.sleep(0.5)
     display.note("It has not begun its work yet.")
@@ -105,7 +110,8 @@ def _await_checks(client: Any, job: str, seconds: float, display: Display) -> No
 
 def status(job: str, address: str | None) -> dict[str, Any]:
     with _client(_address(address, job)) as client:
-        info, lines = client.get_job_info(job), client.get_job_logs(job).splitlines()
+        info = client.get_job_info(job)
+        lines = client.get_job_logs(job).splitlines()
     return {
         "job": job,
         "status": str(info.status),
@@ -116,14 +122,15 @@ def status(job: str, address: str | None) -> dict[str, Any]:
 
 
 def logs(job: str, address: str | None, follow: bool) -> Iterator[str]:
+    """A job's lines of output: those so far, or with `follow` all until it ends."""
     shown = 0
     with _client(_address(address, job)) as client:
         while True:
             state = client.get_job_status(job)
             ended = not follow or state.is_terminal()
-            said = client.get_job_logs(job)
-            end = len(said) if ended else said.rfind("\n") + 1
-            yield from said[shown:end].splitlines()
+            output = client.get_job_logs(job)
+            end = len(output) if ended else output.rfind("\n") + 1
+            yield from output[shown:end].splitlines()
             shown = max(shown, end)
             if ended:
                 break

@@ -1,52 +1,243 @@
-from unittest import mock
+"""The supervisor's decisions, with simulated workers and a simulated clock."""
+
+from types import SimpleNamespace
 
 import pytest
 
-from cluster.monitor import Heartbeat, WorkerMonitor, WorkerStatus
+from cluster import monitor
+from cluster.errors import ClusterError, NotPlacedError, PreemptedError, WorkerError
+from cluster.monitor import Heartbeat, WorkerMonitor
 from cluster.nodes import Nodes
+from cluster.settings import ClusterSettings
+from cluster.supervisor import Supervisor
+
+STEPS = 100
 
 
-def beat(rank, pulses=9, waiting=True, heard=100):
-    return Heartbeat(rank, "host", 0, "node", pulses, f"in line {rank}", waiting, False, heard)
+class Simulation:
+    """A cluster of nodes with four cores each, whose workers take one step a second.
+
+    They save only at the last step, or when they are asked to leave.
+    """
+
+    def __init__(self, timeline, node_count):
+        self._timeline = timeline
+        self.now, self.node_count, self.draining = 0, node_count, set()
+        self.monitor = WorkerMonitor()
+        self.started, self.killed = [], []
+        self.job = Job()
+
+    def nodes(self):
+        usable = self.node_count - len(self.draining)
+        return Nodes([{"CPU": 4}] * usable, frozenset(self.draining))
+
+    def sleep(self, seconds):
+        self.now += seconds
+        assert self.now < 5000, "the supervisor never returns"
+        self._timeline.get(self.now, lambda _: None)(self)
+
+    def start(self, function, count, resources):
+        self.started.append((count, resources["CPU"]))
+        self.monitor.start_attempt(len(self.started))
+        self._step, self._count = self.job.saved, count
+        self.failure = self.frozen = self.stuck = self.terminated = None
+
+    def has_ended(self):
+        self.sleep(1)
+        if self.failure:
+            return True
+        attempt = len(self.started)
+        is_stalled = self.frozen is not None or self.stuck is not None
+        if not is_stalled:
+            self._step += 1
+            self.monitor.put(attempt, ("step", self._step), is_step=True)
+        answers = [
+            self.monitor.heartbeat(attempt, self._heartbeat(rank))
+            for rank in range(self._count)
+            if rank != self.frozen
+        ]
+        saves = not is_stalled and (any(answers) or self._step == STEPS)
+        if saves:
+            self.monitor.put(attempt, ("saved", self._step))
+        return saves
+
+    def _heartbeat(self, rank):
+        flags = rank != self.stuck, rank == self.terminated
+        return Heartbeat(rank, f"host{rank}", 0, f"node{rank}", self._step, "in read", *flags)
+
+    def poll(self, must_leave):
+        return self.monitor.poll(must_leave)
+
+    def kill(self, worker):
+        self.killed.append(worker.rank)
+        self.failure = WorkerError(f"worker {worker.rank} died")
+
+    def error(self):
+        return self.failure
+
+
+class Job:
+    def __init__(self):
+        self.saved, self.steps, self.told, self.stop = 0, [], [], False
+
+    @property
+    def done(self):
+        return self.saved == STEPS
+
+    def begin(self, workers):
+        return None
+
+    def receive(self, event):
+        kind, step = event
+        if kind == "saved":
+            self.saved = step
+        else:
+            self.steps.append(step)
+
+    def stopping(self):
+        return self.stop
+
+    def examine(self, error):
+        if isinstance(error, OSError):
+            raise error
+
+    def tell(self, kind, text):
+        self.told.append((kind, text))
+
+
+def sets(**changes):
+    return lambda simulation: vars(simulation).update(changes)
+
+
+def stop(simulation):
+    simulation.job.stop = True
+
+
+DEATH = sets(failure=WorkerError("worker 1 died"))
+LOST_NODE = sets(failure=WorkerError("worker 1 died"), node_count=1)
+
+
+@pytest.fixture
+def supervise(monkeypatch):
+    """Runs a job through a timeline, which maps seconds to what happens then."""
+
+    def run(timeline, node_count=2, **keys):
+        simulation = run.last = Simulation(timeline, node_count)
+        monkeypatch.setattr(monitor, "time", SimpleNamespace(monotonic=lambda: simulation.now))
+        settings = ClusterSettings(**{"workers": 2, "cores": 4, "address": "head:1"} | keys)
+        Supervisor(simulation.job, settings, simulation).run()
+        return simulation
+
+    return run
+
+
+def kinds(simulation):
+    return [kind for kind, _ in simulation.job.told]
+
+
+def test_failures_are_replaced_up_to_their_limit(supervise):
+    timeline = {5: DEATH, 9: sets(failure=ValueError("odd\nmore"))}
+    ended = supervise(timeline, max_failures=2)
+    assert ended.job.done and len(ended.started) == 3
+    assert "raised ValueError: odd; failure 2, with cluster.max_failures=2" in ended.job.told[1][1]
+    with pytest.raises(WorkerError, match=r"failure 2, with .*max_failures=1"):
+        supervise(timeline, max_failures=1)
+    assert len(supervise.last.started) == 2 and "Giving up" in supervise.last.job.told[-1][1]
+
+
+def test_an_error_that_new_workers_would_meet_too_ends_the_job(supervise):
+    with pytest.raises(OSError, match="disk"):
+        supervise({5: sets(failure=OSError("disk"))})
+    assert supervise.last.job.told == []
 
 
 @pytest.mark.parametrize(
-    ("beats", "doing"),
+    ("notice", "cause"),
     [
-        ([beat(0, pulses=8), beat(1, heard=41), beat(2)], "its process does not respond"),
-        ([beat(0, pulses=8), beat(1, waiting=False), beat(2)], "it is in line 1"),
-        ([beat(0, waiting=False), beat(1, pulses=8, waiting=False)], "it is in line 1"),
+        (sets(terminated=1), "worker 1 got SIGTERM"),
+        (sets(draining={"node1"}), "the node of worker 1, host1, is draining"),
     ],
 )
-def test_the_worker_that_hangs_is_named_and_not_those_that_wait_for_it(beats, doing):
-    news = WorkerStatus([], dict(enumerate(beats)), moved=40, now=100)
-    assert news.laggard() == (beats[1], doing)
+def test_notice_loses_no_step_and_is_no_failure(supervise, notice, cause):
+    ended = supervise({5: notice}, min_workers=1, max_failures=0)
+    assert ended.job.steps == list(range(1, STEPS + 1))
+    assert kinds(ended) == ["preemption"] and cause in ended.job.told[0][1]
+    with pytest.raises(WorkerError, match="max_preemptions=0"):
+        supervise({5: notice}, min_workers=1, max_preemptions=0)
 
 
-def test_a_worker_of_an_earlier_attempt_is_not_heard():
-    mailbox = WorkerMonitor()
-    mailbox.open(1)
-    mailbox.put(0, {"step": "old"})
-    mailbox.put(1, {"step": "new"})
-    mailbox.beat(0, beat(0))
-    news = mailbox.take(leave=False)
-    assert (news.events, news.beats) == ([{"step": "new"}], {})
+@pytest.mark.parametrize(
+    "timeline", [{5: sets(terminated=1), 6: DEATH}, {5: sets(failure=PreemptedError("gone"))}]
+)
+def test_a_worker_that_is_taken_before_it_saves_is_no_failure(supervise, timeline):
+    assert kinds(supervise(timeline, max_failures=0)) == ["preemption"]
 
 
-def test_a_first_step_is_progress_before_any_beat_says_so():
-    mailbox = WorkerMonitor()
-    with mock.patch("time.monotonic", return_value=1e12):
-        mailbox.open(0)
-        mailbox.put(0, "step", is_step=True)
-        news = mailbox.take(leave=False)
-    assert news.stepped and news.moved == news.now
+@pytest.mark.parametrize(
+    ("hang", "doing"),
+    [(sets(frozen=1), "its process does not respond"), (sets(stuck=1), "it is in read")],
+)
+def test_the_worker_that_hangs_is_killed_after_the_timeout(supervise, hang, doing):
+    ended = supervise({5: hang}, hang_timeout=60)
+    assert ended.job.done and ended.killed == [1]
+    assert ended.now == 5 + 60 + STEPS
+    assert f"worker 1 on host1 has hung for 60 s: {doing}; failure 1" in ended.job.told[0][1]
+
+
+def test_the_first_step_has_two_minutes_more(supervise):
+    assert supervise({1: sets(stuck=0), 125: sets(stuck=None)}, hang_timeout=10).killed == []
+    assert supervise({1: sets(stuck=0), 135: sets(stuck=None)}, hang_timeout=10).killed == [0]
+
+
+def test_workers_that_never_start_end_the_job(supervise):
+    with pytest.raises(WorkerError, match="no worker has started in 130 s"):
+        supervise({1: sets(frozen=0)}, workers=1, hang_timeout=10)
+
+
+def test_it_shrinks_with_the_cluster_and_saves_before_it_grows(supervise):
+    ended = supervise({5: LOST_NODE, 20: sets(node_count=3)}, min_workers=1)
+    assert [count for count, _ in ended.started] == [2, 1, 2]
+    assert kinds(ended) == ["failure", "resize"]
+    assert ended.job.steps == [1, 2, 3, 4, *range(1, STEPS + 1)]
+
+
+def test_without_min_workers_it_waits_for_the_node(supervise):
+    ended = supervise({5: LOST_NODE, 2000: sets(node_count=2)})
+    assert ended.job.done and [count for count, _ in ended.started] == [2, 2]
+    assert ended.job.told[1:] == [("wait", "Waiting for nodes: 1 of 2 workers fit.")]
+
+
+def test_workers_share_all_cores_unless_other_jobs_hold_some(supervise):
+    busy = sets(failure=NotPlacedError("busy"))
+    ended = supervise({1: busy, 2: busy}, cores=None, max_failures=0)
+    assert ended.started == [(2, 4), (2, 1), (2, 1)] and kinds(ended) == ["wait"]
+
+
+def test_a_cluster_that_is_too_small_is_refused_after_the_start_timeout(supervise):
+    assert supervise({25: sets(node_count=2)}, node_count=1, start_timeout=30).job.done
+    with pytest.raises(ClusterError, match="workers=2 needs 8 CPUs, and there are 4"):
+        supervise({}, node_count=1, start_timeout=30)
+    assert supervise.last.now == 30
+
+
+@pytest.mark.parametrize(
+    ("timeline", "keys", "saved", "seconds"),
+    [
+        pytest.param({}, {}, 21, 1, id="training"),
+        pytest.param({5: LOST_NODE}, {}, 0, 0, id="waiting for a lost node"),
+        pytest.param({}, {"node_count": 1, "start_timeout": 1000}, 0, 0, id="waiting to start"),
+        pytest.param({19: sets(frozen=1)}, {}, 0, 30, id="waiting for a frozen worker"),
+        pytest.param({19: sets(stuck=1), 99: sets(stuck=None)}, {}, 19, 79, id="in a long step"),
+    ],
+)
+def test_a_stop_ends_every_wait(supervise, timeline, keys, saved, seconds):
+    ended = supervise(timeline | {20: stop}, **keys)
+    assert ended.job.saved == saved and ended.now <= 20 + seconds
+    assert len(ended.started) <= 1
 
 
 def test_room_and_cores_are_counted_node_by_node():
     nodes = Nodes([{"CPU": 7, "GPU": 2}, {"CPU": 4, "GPU": 1}], frozenset())
-    assert [nodes.room(each) for each in ({"GPU": 1}, {"CPU": 4}, {"GPU": 1, "CPU": 5})] == [
-        3,
-        2,
-        1,
-    ]
+    needs = {"GPU": 1}, {"CPU": 4}, {"GPU": 1, "CPU": 5}
+    assert list(map(nodes.room, needs)) == [3, 2, 1]
     assert [nodes.most_cores(workers) for workers in (1, 2, 3, 11)] == [7, 4, 3, 1]

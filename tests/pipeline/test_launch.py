@@ -1,0 +1,104 @@
+"""What is decided before Ray starts: refusals, the workers' environment, and submitted commands."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import typer
+
+from cluster.settings import ClusterSettings
+from pipeline.cli.app import make_app
+from pipeline.launch import capacity, portable
+from tests.support import ROOT, SMALL, words
+from training.kernels import machine
+
+
+@pytest.mark.parametrize(
+    ("gpus", "keys", "message"),
+    [
+        (2, ["cluster.workers=3"], "cluster.workers=3 needs a GPU for each worker, and this mach"),
+        (2, ["cluster.workers=4", "cluster.min_workers=3"], "cluster.min_workers=3 needs a GPU"),
+        (2, ["cluster.cores=4000"], "cluster.cores=4000 is more than"),
+        (2, ["train.precision=bf16"], "this GPU has no bf16"),
+        (0, ["cluster.device=gpu"], "cluster.device=gpu, but this machine has none"),
+        (0, ["train.precision=fp16"], "needs a GPU"),
+        (0, ["train.precision=fp16", "cluster.device=cpu", "cluster.address=auto"], "needs a GPU"),
+    ],
+)
+def test_what_the_gpus_cannot_do_is_refused_before_anything_is_written(
+    commands, corpus, tmp_path, monkeypatch, gpus, keys, message
+):
+    monkeypatch.setattr(capacity, "_is_cpu_build", lambda: False)
+    monkeypatch.setattr(capacity.shutil, "which", lambda name: name)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(machine, "has_bf16", lambda device: False)
+    usual = words(SMALL | {"data.input": corpus, "out": tmp_path / "run", "cluster.device": "auto"})
+    assert message in commands("run", "gpt2-tiny", *usual, *keys, status=2).stderr
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does PyTorch use GNU OpenMP")
+def test_a_command_s_threads_do_not_spin_for_long(monkeypatch):
+    """OpenMP itself is asked, since it reads its settings only once, as it is loaded."""
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("OMP_DISPLAY_ENV", "verbose")
+    with open("/proc/self/maps") as maps:
+        library = next(line.split()[-1] for line in maps if "torch/lib/libgomp" in line)
+    code = "import ctypes, sys; from pipeline import process;"
+    code += "process.run_command(lambda: ctypes.CDLL(sys.argv[1]), False)"
+    done = subprocess.run([sys.executable, "-c", code, library], cwd=ROOT, capture_output=True)
+    assert b"GOMP_SPINCOUNT = '3000'" in done.stderr
+
+
+def test_workers_get_that_setting_on_any_node_unless_the_user_has_chosen(monkeypatch):
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    cluster = ClusterSettings(address="auto")
+    assert capacity.worker_environment(cluster)["GOMP_SPINCOUNT"] == "3000"
+    monkeypatch.setenv("OMP_WAIT_POLICY", "active")
+    environment = capacity.worker_environment(cluster)
+    assert environment["OMP_WAIT_POLICY"] == "active" and "GOMP_SPINCOUNT" not in environment
+
+
+@pytest.mark.parametrize(
+    ("line", "sent", "outputs"),
+    [
+        ("inspect tag a.txt -n 3", "inspect tag ./a.txt -n3", ""),
+        ("inspect -n 3 --json tag a.txt", "inspect tag ./a.txt -n3 --json", ""),
+        ("inspect tag -n3", "inspect ./tag -n3", ""),
+        ("eval --json tag tag *.txt", "eval tag ./tag ./*.txt --json", ""),
+        ("eval tag b/c a.txt --predictions p", "eval tag b/c ./a.txt --predictions=./p", "./p"),
+        ("generate --seed 3 tag a.txt", "generate ./tag a.txt --seed=3", ""),
+        ("generate tag out=x", "generate ./tag out=x", ""),
+        ("export tag --step 3 --to=new", "export ./tag --step=3 --to=./new", "./new"),
+        ("doctor out=new", "doctor out=./new cluster.address=auto", "./new"),
+        ("scale gpt2-tiny --workers 1,2 out=new", "scale @recipe --workers=1,2", "./new"),
+        ("prepare gpt2-tiny out=new -- --runner x", "prepare @recipe -- --runner x", "./new"),
+    ],
+)
+def test_only_paths_become_absolute_in_a_submitted_command(
+    tmp_path, monkeypatch, line, sent, outputs
+):
+    monkeypatch.chdir(tmp_path)
+    for name in ("tag", "a.txt", "3"):
+        (tmp_path / name).touch()
+    command = portable.make(line.split(), [])
+    assert command.words == [word.replace("./", f"{tmp_path}/") for word in sent.split()]
+    assert command.outputs == [word.replace("./", f"{tmp_path}/") for word in outputs.split()]
+
+
+def test_submit_knows_every_option_that_takes_no_value():
+    commands = typer.main.get_command(make_app("0")).commands
+    options = [option for name in commands.keys() - {"logs"} for option in commands[name].params]
+    flags = {name for option in options if getattr(option, "is_flag", 0) for name in option.opts}
+    assert flags | {"--help", "-h"} == set(portable._FLAGS)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("lacuna rnu x", "Did you mean run?"), ("stop x", "cannot be submitted"), ("run", "a recipe")],
+)
+def test_what_cannot_be_submitted(commands, line, message):
+    assert message in commands("submit", "--", *line.split(), status=2).stderr
