@@ -91,10 +91,7 @@ class _ShortJob:
 
     @property
     def done(self) -> bool:
-        return any(
-            event.get("done") if isinstance(event, dict) else getattr(event, "is_last", False)
-            for event in self.events
-        )
+        return any(getattr(event, "is_last", False) for event in self.events)
 
     def begin(self, workers: int) -> Callable[[Any], None]:
         self.events.clear()

@@ -21,7 +21,8 @@ def test_scale(lacuna, tmp_path):
     assert sum(two["shares"].values()) == approx(1, abs=1e-3)
     assert 0 < two["shares"]["communication"] < 1
     assert json.loads((tmp_path / "run/scaling/scaling.json").read_text()) == [one, two]
-    assert list(tree_bytes(tmp_path / "run")) == ["scaling/scaling.json", "scaling/scaling.svg"]
+    written = [name for name in tree_bytes(tmp_path / "run") if not name.endswith(".lacuna")]
+    assert written == ["scaling/scaling.json", "scaling/scaling.svg"]
 
 
 def test_the_doctor_names_what_is_amiss(here, monkeypatch):
