@@ -32,7 +32,8 @@ def test_a_short_drill_on_s3(s3, lacuna, here, tmp_path, corpus):
     trial = Round(lacuna, keys, s3.url, random.Random(0), s3.relay)
     assert trial.run(faults, before_step=10) == drill.outcome(str(tmp_path / "undisturbed"))
     assert trial.done == faults
-    assert "failure" in [event["event"] for event in read_metrics(RunFolder.at(s3.url).events)]
+    [failure] = [e for e in read_metrics(RunFolder.at(s3.url).events) if e["event"] == "failure"]
+    assert "died (killed" in failure["text"]
     assert not lacuna.workers()  # those of the killed driver have ended too
     lacuna.kill_all()  # Ray's idle agents take a minute to notice
 

@@ -81,7 +81,7 @@ def test_from_text_to_a_model(lacuna, here, tmp_path, capsys):
         ("train.precision=fp16", "needs a GPU"),
         ("objective.noiser=absent.py:noise", "cannot load"),
         ("model.init=./absent", "does not exist"),
-        ("model.hidden=300000", "GiB"),
+        ("model.hidden=60000", "GiB"),
         ("out=empty.txt", "is a file"),
         ("data.prepared=theirs", "not a run whose data is prepared"),
         ("data.exclude=absent.tsv", "data.exclude: absent.tsv does not exist"),
