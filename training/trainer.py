@@ -97,8 +97,6 @@ class Trainer:
             lambda row: self._rows.train(first + row), positions, self.split.size, self.task, pin
         )
 
-    share = local_batch
-
     def step(self, step: int, batch: LocalBatch) -> Record:
         """Take one optimizer step, and return its metrics."""
         torch.manual_seed(seeds.derive(self.job.seed, "dropout", step, self.context.rank))

@@ -91,7 +91,7 @@ def _timed_steps(
     on_gpu = device.type == "cuda"
     steps = range(1, job.train.steps + 1)
     began = time.perf_counter()
-    for step, batch in zip(steps, prefetch(trainer.share, steps), strict=True):
+    for step, batch in zip(steps, prefetch(trainer.local_batch, steps), strict=True):
         fetched = time.perf_counter()
         timer.seconds = 0.0
         timer.synchronizes = on_gpu and step % 2 == 0

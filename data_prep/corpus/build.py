@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from data_prep import cache_keys, cache_keys_v1
+from data_prep import cache_keys, cache_keys_v1, cleaning
 from data_prep.corpus import clean_tokens, dropped
 from data_prep.corpus.clean_tokens import WORD, Index
 from data_prep.corpus.pieces import Cleaner, Document, Samples
 from data_prep.corpus.stats import BAD, CorpusStats
-from data_prep.filters import cleaning, dedup
+from data_prep.filters import dedup
 from data_prep.io import storage
 from data_prep.io.run_paths import RunPaths
 from data_prep.readers.base import Reading

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from data_prep import cleaning
 from data_prep.corpus.clean_tokens import DOCUMENT, WORD
 from data_prep.corpus.sentences import mark_sentences
 from data_prep.corpus.stats import KEPT, CorpusStats
-from data_prep.filters import Filter, cleaning, dedup, words
+from data_prep.filters import Filter, dedup, words
 from data_prep.settings import DataSettings
 from data_prep.tokenizer.encoder import Encoder, Lossless
 

@@ -1,28 +1,15 @@
 """The recipe keys of a task."""
 
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
 from data_prep.settings import Settings, listed
 
-Name = Literal["classify", "tag", "qa", "choice", "summarize", "translate"]
-NAMES: tuple[str, ...] = get_args(Name)
-WRITING = ("summarize", "translate")
-SEQ_LEN = {
-    "classify": 128,
-    "tag": 128,
-    "qa": 384,
-    "choice": 384,
-    "summarize": 512,
-    "translate": 128,
-}
-"""Where neither the recipe nor the model's positions say less."""
-
 
 class TaskSettings(Settings):
-    name: Name | None = None
-    """Fine-tune `model.init` for this task, and do not pretrain."""
+    name: str | None = None
+    """Fine-tune `model.init` for this task, such as `classify`, and do not pretrain."""
     epochs: float | None = Field(None, gt=0, exclude=True)
     """Sets `train.steps` to so many passes; 3 if neither is given."""
     kind: Literal["auto", "single", "multi", "regression"] = "auto"

@@ -12,8 +12,8 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2 as pb
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from data_prep import cleaning
 from data_prep.errors import InputError
-from data_prep.filters import cleaning
 from data_prep.readers.sources import Source
 from data_prep.settings import DataSettings, TokenizerSettings
 from data_prep.tokenizer.convert import SCORE_GRID

@@ -6,9 +6,7 @@ from typing import Annotated
 import typer
 
 from pipeline import process
-from pipeline.cli.options import (
-    Json,
-)
+from pipeline.cli.options import Json
 
 
 def recipes(as_json: Json = False) -> None:

@@ -9,9 +9,14 @@ from training.families import FAMILIES
 
 _HEAD = """# Recipe keys
 
-A recipe is a YAML file; `KEY=VALUE` on the command line overrides it. `extends` names another
-recipe to start from: a shipped one, or a path from this file's folder. All other paths count from
-the current folder. The defaults below hold where no recipe sets a key.
+```sh
+lacuna plan bart-tiny train.steps=200 model.layers=4
+```
+
+That checks a recipe with two of its keys changed, and trains nothing. A recipe is a YAML file, and
+each `KEY=VALUE` on the command line overrides one of its keys. In the file, `extends` names another
+recipe to start from: a shipped one, or a path from the file's own folder. All other paths count
+from the current folder. The defaults below hold where no recipe sets a key.
 
 This page is made by `python -m pipeline.recipe.reference`.
 """

@@ -78,7 +78,8 @@ def _how_read(file: File) -> str | None:
     """Such as `JSON Lines, field 'text', utf-8`. None if the manifest does not say."""
     if "format" not in file or "read" not in file:
         return None
-    parts = [_FORMATS.get(file["format"], file["format"])]
+    kind: str = file["format"]
+    parts = [_FORMATS.get(kind, kind)]
     if file.get("separator"):
         parts.append(f"separator {file['separator']!r}")
     if "field" in file:

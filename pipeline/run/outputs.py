@@ -7,7 +7,7 @@ from data_prep.shards import manifest
 from data_prep.tokenizer import folder as tokenizers
 from pipeline.run import events, provenance, resume_overrides
 from pipeline.run.folder import COMPARISON, SCORES, RunFolder
-from training.checkpoint import imported
+from training.checkpoint import checkpoints, imported
 from training.eval import predictions
 from training.export import huggingface
 from training.trackers import metrics
@@ -52,6 +52,10 @@ def check_training(run: RunFolder) -> None:
     events.FILE.check(run.events)
     resume_overrides.FILE.check(run.resume_overrides)
     huggingface.FOLDER.check(run.model)
+    reached = max((record["step"] for record in metrics.read_metrics(run.metrics)), default=0)
+    for step in checkpoints.steps_in(run.checkpoints):
+        if step > reached:  # what the run itself wrote may be too damaged to be known
+            checkpoints.check(run.checkpoints, step)
 
 
 def results(run: RunFolder, scored: bool, compared: bool) -> dict[str, ownership.File]:

@@ -111,7 +111,7 @@ class SupervisedTraining:
         if self._resume:
             self._note(f"Resuming from step {self._resume}.")
         job = self._training.job(run, self._manifest, self._resume)
-        self._coordinator = CheckpointCoordinator(job, run.metrics, self._manifest.digest)
+        self._coordinator = CheckpointCoordinator(job, run, self._manifest.digest)
         start = RunEvent(
             events.now(), "start", self._resume, workers=workers, zero=self._train.zero
         )

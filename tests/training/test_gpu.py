@@ -72,12 +72,12 @@ def watched(context, device, job):
 
     trainer = Trainer(job, context, device)
     state.restore(trainer.engine, job, context)
-    trainer.step(1, trainer.share(1))
+    trainer.step(1, trainer.local_batch(1))
     with torch.profiler.profile() as profile, warnings.catch_warnings(record=True) as waits:
         warnings.simplefilter("always")
         if HAS_GPU:
             torch.cuda.set_sync_debug_mode("warn")
-        trainer.step(2, trainer.share(2))
+        trainer.step(2, trainer.local_batch(2))
         if HAS_GPU:
             torch.cuda.set_sync_debug_mode("default")
     lines = [f"{w.filename}:{w.lineno}" for w in waits if "synchroniz" in str(w.message)]

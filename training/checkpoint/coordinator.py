@@ -12,8 +12,7 @@ from training.trackers import TRACKERS
 
 
 class CheckpointCoordinator:
-    def __init__(self, job: TrainJob, run: RunPaths | str, shards_digest: str) -> None:
-        run = RunPaths.at(run.rpartition("/")[0]) if isinstance(run, str) else run
+    def __init__(self, job: TrainJob, run: RunPaths, shards_digest: str) -> None:
         self._job = job
         self._shards_digest = shards_digest
         self._trackers = [make(run) for make in TRACKERS.values()]

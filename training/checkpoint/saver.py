@@ -59,13 +59,13 @@ class Saver:
     def _pieces(self) -> dict[str, tuple[int, np.ndarray]]:
         rank, workers = self._context.rank, self._context.world_size
         pieces = {}
-        for name, start, tensors in self._engine.pieces():
+        for name, region, tensors in self._engine.pieces():
             low, high = 0, len(tensors["weight"])
             if not self._engine.stage:  # all workers hold the same, so each writes a part
                 low, high = high * rank // workers, high * (rank + 1) // workers
             for kind, tensor in tensors.items():
                 if low < high:
-                    pieces[f"{name}/{kind}"] = (start + low, tensor[low:high].cpu().numpy())
+                    pieces[f"{name}/{kind}"] = (region.start + low, tensor[low:high].cpu().numpy())
         return pieces
 
     def _send(self, finish: Callable[[], Any], part: CheckpointPartSaved) -> None:

@@ -7,7 +7,7 @@ import torch
 from training.checkpoint.checkpoints import Checkpoint
 from training.distributed.engine import Engine
 from training.job import TrainJob, WorkerContext
-from training.models.initial import initial_weight
+from training.models.initial import initial_values
 
 
 @dataclass
@@ -20,19 +20,18 @@ class Progress:
 def restore(engine: Engine, job: TrainJob, context: WorkerContext) -> Progress:
     saved = Checkpoint.open(job.checkpoints, job.resume) if job.resume else None
     first = Checkpoint.open(job.init, 0) if job.init and not saved else None
-    shapes = job.arch.shapes()
-    for name, start, tensors in engine.pieces():
+    for name, region, tensors in engine.pieces():
         context.report_progress()
-        count = len(tensors["weight"])
+        start, count = region.start, region.size
         if saved:
             for kind, tensor in tensors.items():
                 tensor.copy_(torch.from_numpy(saved.read(f"{name}/{kind}", start, count)))
         else:
-            whole = initial_weight(job.arch, name, shapes[name], job.seed).ravel()
+            values = initial_values(job, name, region)
             if first and name in first.shapes:
-                known = first.weight(name).ravel()
-                whole[: len(known)] = known  # tokens that were added to the vocabulary come last
-            tensors["weight"].copy_(torch.from_numpy(whole[start : start + count]))
+                known = first.weight(name).ravel()[start : start + count]
+                values[: len(known)] = known  # tokens that were added to the vocabulary come last
+            tensors["weight"].copy_(torch.from_numpy(values))
     engine.publish()
     if not saved:
         return Progress()

@@ -17,6 +17,7 @@ from training.distributed.precision import DTYPES
 from training.optim.factory import make_optimizer
 from training.optim.matrices import Matrix, MatrixOptimizer
 from training.perf.memory import BUCKET
+from training.region import Region, Slice
 from training.settings import TrainSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -26,7 +27,7 @@ class Piece(NamedTuple):
     """The part of one flattened parameter that a worker updates."""
 
     name: str
-    start: int
+    region: Region
     tensors: dict[str, Tensor]
     """Views of its fp32 `weight` and of each of the optimizer's moments."""
 
@@ -144,7 +145,8 @@ class Engine:
                 state = self._optimizer.state[master]
                 tensors = {"weight": master.detach()} | {m: state[m] for m in MOMENTS}
                 views = {k: t.view(-1)[offset : offset + count] for k, t in tensors.items()}
-                yield Piece(name, start, views)
+                whole = Slice.whole(getattr(parameter, "ds_numel", parameter.numel()))
+                yield Piece(name, Region(whole, start, count), views)
 
     def _locate(self, p: Any) -> tuple[Tensor, int, int, int]:
         """A piece's master tensor, its offset there, its offset in the parameter, and its size."""

@@ -70,7 +70,7 @@ def _without_pairs(objective: Objective) -> Objective:
 
 def _as_in_training(model: Transformer, job: PrepJob) -> _Sums:
     rows = Rows(job.run.shards, job.run_here(), job.objective, 0)
-    task = pretraining_task(model.arch, job.objective, job.vocabulary, job.data.seq_len)
+    task = pretraining_task(job.objective, job.vocabulary, job.data.seq_len)
     size = max(1, _BATCH_TOKENS // job.data.seq_len)
     for start in range(0, rows.per_pass, size):
         batch = list(map(rows.train, range(start, min(start + size, rows.per_pass))))

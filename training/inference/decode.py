@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from training.models.transformer import Transformer
-from training.nn.block import KVCache
+from training.nn.attention import KVCache
 
 
 class _Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):

@@ -6,6 +6,8 @@ import numpy as np
 
 from data_prep import seeds
 from training.architecture import Architecture, is_norm_or_bias
+from training.job import TrainJob
+from training.region import Region
 
 STD = 0.02
 
@@ -20,3 +22,9 @@ def initial_weight(arch: Architecture, name: str, shape: tuple[int, ...], seed: 
     weight = seeds.generator(seed, "weight", name).standard_normal(shape, np.float32)
     weight *= std
     return weight
+
+
+def initial_values(job: TrainJob, name: str, region: Region) -> np.ndarray:
+    """One region of a new weight."""
+    whole = initial_weight(job.arch, name, job.arch.shapes()[name], job.seed).ravel()
+    return np.concatenate([whole[part.start : part.stop] for part in region.ranges()])

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from training.architecture import Architecture
 from training.kernels.dropout import dropout_add
-from training.nn.attention import Context, KVCache, cross_attention, self_attention  # noqa: F401
+from training.nn.attention import Context, cross_attention, self_attention
 from training.nn.mlp import mlp
 from training.nn.norm import normalize
 from training.nn.projection import Weights

@@ -15,7 +15,7 @@ from training.tasks.registry import TASKS
 def task_without_teacher(job: TrainJob, vocabulary: Vocabulary, all_positions: bool) -> Task:
     if job.arch.head:
         return TASKS[job.arch.head.task].loss(job.arch, vocabulary, job.seq_len)
-    return pretraining_task(job.arch, job.objective, vocabulary, job.seq_len, all_positions)
+    return pretraining_task(job.objective, vocabulary, job.seq_len, all_positions)
 
 
 def task_of(

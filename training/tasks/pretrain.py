@@ -181,7 +181,7 @@ _AT_ALL_POSITIONS = LOSSES | {"masked_lm": MaskedLMAtAllPositions}
 
 
 def pretraining_task(
-    arch: Any, objective: Any, vocabulary: Vocabulary, seq_len: int, all_positions: bool = False
+    objective: Any, vocabulary: Vocabulary, seq_len: int, all_positions: bool = False
 ) -> Task:
     losses: dict[str, Any] = _AT_ALL_POSITIONS if all_positions else LOSSES
     return losses[objective.loss](objective, vocabulary, seq_len)
