@@ -57,16 +57,11 @@ class Saver:
         self._pending = self._thread.submit(self._send, finish, part)
 
     def _pieces(self) -> dict[str, tuple[int, np.ndarray]]:
-        rank, workers = self._context.rank, self._context.world_size
-        pieces = {}
-        for name, region, tensors in self._engine.pieces():
-            low, high = 0, len(tensors["weight"])
-            if not self._engine.stage:  # all workers hold the same, so each writes a part
-                low, high = high * rank // workers, high * (rank + 1) // workers
-            for kind, tensor in tensors.items():
-                if low < high:
-                    pieces[f"{name}/{kind}"] = (region.start + low, tensor[low:high].cpu().numpy())
-        return pieces
+        return {
+            f"{name}/{kind}": (region.start, tensor.cpu().numpy())
+            for name, region, tensors in self._engine.pieces_to_save()
+            for kind, tensor in tensors.items()
+        }
 
     def _send(self, finish: Callable[[], Any], part: CheckpointPartSaved) -> None:
         if self._job.lease and not storage.exists(self._job.lease):

@@ -148,6 +148,18 @@ class Engine:
                 whole = Slice.whole(getattr(parameter, "ds_numel", parameter.numel()))
                 yield Piece(name, Region(whole, start, count), views)
 
+    def pieces_to_save(self) -> Iterator[Piece]:
+        """This worker's part of a checkpoint. Each value is in exactly one worker's part."""
+        if self.stage:
+            yield from self.pieces()
+            return
+        rank, workers = dist.get_rank(), dist.get_world_size()
+        for name, region, tensors in self.pieces():  # all hold the same, so each writes a part
+            low, high = region.size * rank // workers, region.size * (rank + 1) // workers
+            if low < high:
+                part = Region(region.slice, region.start + low, high - low)
+                yield Piece(name, part, {kind: t[low:high] for kind, t in tensors.items()})
+
     def _locate(self, p: Any) -> tuple[Tensor, int, int, int]:
         """A piece's master tensor, its offset there, its offset in the parameter, and its size."""
         if self.stage == 0:
