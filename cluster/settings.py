@@ -17,6 +17,9 @@ class ClusterSettings(BaseModel):
     """Training processes: one for each GPU, or several that share the cores."""
     min_workers: int | None = Field(None, ge=1, le=_MOST_WORKERS)
     """Go on with as few as this while nodes are missing; when null, wait for them all."""
+    tensor_parallel: int = Field(1, ge=1, le=1024)
+    """Split each layer over this many workers of one node. It must divide `workers` and
+    `min_workers`, which still count all processes."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """`auto` takes GPUs if there are any."""
     cores: int | None = Field(None, ge=1, le=4096)
@@ -38,6 +41,16 @@ class ClusterSettings(BaseModel):
             raise ValueError(
                 f"cluster.min_workers={self.min_workers} is above cluster.workers={self.workers}"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_tensor_parallel(self) -> Self:
+        for key, count in (("workers", self.workers), ("min_workers", self.fewest_workers)):
+            if count % self.tensor_parallel:
+                raise ValueError(
+                    f"cluster.{key}={count} is not a multiple of cluster.tensor_parallel="
+                    f"{self.tensor_parallel}. It counts all processes."
+                )
         return self
 
     @property
