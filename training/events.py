@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from training.checkpoint.checkpoints import Stored
+from training.checkpoint.parts import Part
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class CheckpointPartSaved:
     tokens_seen: int
     skipped: int
     counters: dict[str, Any]
-    pieces: dict[str, Stored]
+    part: Part
 
 
 Event = Note | StepFinished | CheckpointPartSaved

@@ -22,12 +22,14 @@ _lock = threading.Lock()
 _copied = 0
 
 
-def each(work: Callable[[T], R], items: Sequence[T], storage_of: str) -> Iterator[R]:
+def each(
+    work: Callable[[T], R], items: Sequence[T], storage_of: str, most: int = _AT_ONCE
+) -> Iterator[R]:
     """`map`, with many requests under way at once if the storage is remote."""
     if len(items) < 2 or storage.is_local(storage_of):
         yield from map(work, items)
         return
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ThreadPoolExecutor(min(most, _AT_ONCE)) as pool:
         yield from pool.map(work, items)
 
 

@@ -15,9 +15,10 @@ from pipeline.run.folder import RunFolder
 from training.architecture import Architecture
 from training.checkpoint import checkpoints, imported
 from training.checkpoint.checkpoints import Checkpoint
+from training.checkpoint.read_ahead import read_ahead
 from training.export import FORMATS, huggingface
 from training.export.model import History, TrainedModel
-from training.families import trained_as
+from training.families import FAMILIES, trained_as
 from training.trackers.metrics import read_metrics
 
 
@@ -55,17 +56,19 @@ def _write(training: Training, run: RunFolder, saved: Checkpoint, folder: str) -
     arch = replace(training.architecture(vocabulary), projection=None)
     lengths = training.task.model_dump(include={"stride", "answer_len", "target_len", "languages"})
     writes = training.task.name and TASKS[training.task.name].writes
-    model = TrainedModel(
-        family=training.model.family,
-        trained_as=trained_as(training.model.family, training.objective),
-        arch=arch,
-        weight=saved.weight,
-        tokenizer=run.tokenizer,
-        history=_history(training, run, saved),
-        task_settings=lengths | {"seq_len": training.seq_len} if arch.head else None,
-        generation=_search(training, arch, vocabulary) if writes else None,
-    )
-    FORMATS["transformers"](model, folder)
+    mappings = FAMILIES[training.model.family].exporter(arch).mappings(arch)
+    with read_ahead(saved, [mapping.ours for mapping in mappings]) as weight:
+        model = TrainedModel(
+            family=training.model.family,
+            trained_as=trained_as(training.model.family, training.objective),
+            arch=arch,
+            weight=weight,
+            tokenizer=run.tokenizer,
+            history=_history(training, run, saved),
+            task_settings=lengths | {"seq_len": training.seq_len} if arch.head else None,
+            generation=_search(training, arch, vocabulary) if writes else None,
+        )
+        FORMATS["transformers"](model, folder)
 
 
 def _history(training: Training, run: RunFolder, saved: Checkpoint) -> History:

@@ -20,8 +20,9 @@ from pipeline.run.events import RunEvent
 from pipeline.run.folder import RunFolder
 from pipeline.run.lease import Lease
 from training.checkpoint import checkpoints
-from training.checkpoint.checkpoints import Checkpoint, DamagedError
+from training.checkpoint.checkpoints import Checkpoint
 from training.checkpoint.coordinator import CheckpointCoordinator
+from training.checkpoint.reading import DamagedError
 from training.events import Event, Note, StepFinished
 from training.job import WorkerContext
 from training.worker import work

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 from data_prep.errors import InputError, RunError
 from data_prep.io.storage import NewerFormatError
 from tests.training.pool import run_loop
-from training.checkpoint import checkpoints
+from training.checkpoint import checkpoints, parts
 from training.checkpoint.coordinator import CheckpointCoordinator
 
 FEW = {"data.max_documents": 6, "data.holdout": 0.2, "data.noised_copies": 2}
@@ -80,7 +80,7 @@ def flip(path):
 
 def test_each_worker_writes_a_safetensors_file_with_its_share(run):
     files = [load_file(path) for path in sorted(folder(run, 6).glob("*.safetensors"))]
-    sizes = [sum(values.size for values in file.values()) for file in files]
+    sizes = [sum(v.size for v in file.values() if v.dtype == np.float32) for file in files]
     assert sum(sizes) == 3 * run.job.arch.parameters
     assert sizes == approx([sum(sizes) / 2] * 2, rel=0.01)
 
@@ -144,7 +144,7 @@ def test_saving_by_the_clock(new_run, pool):
 
 def run_with_a_held_upload(context, device, job):
     """No file is finished before the last step has been taken."""
-    ended, crc, emit = threading.Event(), checkpoints._crc, context.emit
+    ended, crc, emit = threading.Event(), parts.checksums_of, context.emit
 
     def held(*arguments):
         assert ended.wait(60)
@@ -155,7 +155,10 @@ def run_with_a_held_upload(context, device, job):
         if is_step and event.record["step"] == job.train.steps:
             ended.set()
 
-    with mock.patch.object(checkpoints, "_crc", held), mock.patch.object(context, "emit", watching):
+    with (
+        mock.patch.object(parts, "checksums_of", held),
+        mock.patch.object(context, "emit", watching),
+    ):
         return run_loop(context, device, job)
 
 

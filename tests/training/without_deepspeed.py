@@ -39,7 +39,7 @@ def one_pass(command, *arguments):
         (sums * scales).sum().backward()
         found.losses = (sums / counts).tolist()
         found.grad_norm = norm_of(p.grad for p in model.parameters())
-        save(weights, checkpoints.folder_of(folder.checkpoints, 1), manifest.digest)
+        checkpoints.write_weights(folder.checkpoints, 1, weights, manifest.digest)
         return 1
 
     with mock.patch.object(stages, "train_steps", train_steps):
@@ -50,10 +50,3 @@ def one_pass(command, *arguments):
 def norm_of(grads):
     dense = [grad.to_dense() for grad in grads if grad is not None]
     return torch.nn.utils.get_total_norm(dense).item()
-
-
-def save(weights, folder, digest):
-    flat = {f"{name}/weight": (0, weight.ravel()) for name, weight in weights.items()}
-    pieces = checkpoints.merge([checkpoints.stage_pieces(folder, 0, flat)()])
-    shapes = {name: list(weight.shape) for name, weight in weights.items()}
-    checkpoints.Checkpoint(folder, 1, 0, 0, {}, digest, shapes, pieces).commit()

@@ -1,27 +1,27 @@
-"""The checkpoint format: flat pieces of each tensor in safetensors files, and their index.
+"""A run's checkpoints: a safetensors file of flat pieces from each worker, and their index.
 
-A piece says where in its parameter it lies, so any number of workers at any ZeRO stage can read
-what any other wrote. The index is written last, and only then does a checkpoint count.
+A piece says where in its parameter it lies, so workers in any layout can read what any others
+wrote. The index is written last, and only then does a checkpoint count.
 """
 
 import json
 import math
-import os
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterable
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
-from typing import Any, BinaryIO
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
 
 from data_prep.errors import InputError
 from data_prep.io import ownership, storage
+from training.checkpoint import index, parts, reading, version1
+from training.checkpoint.reading import DamagedError, Target
+from training.region import Region, Slice
 
-VERSION = 1
+VERSION = 2
 INDEX = "checkpoint.json"
 FILES = r"checkpoint\.json|worker-\d{5,}\.safetensors"
 
@@ -36,23 +36,6 @@ def _looks_like_a_checkpoint(folder: str) -> bool:
 _FOLDER = ownership.Folder(FILES, _looks_like_a_checkpoint, INDEX)
 
 
-class DamagedError(InputError):
-    """A checkpoint is incomplete, or differs from its index."""
-
-
-@dataclass(frozen=True)
-class Stored:
-    """Where one piece of a tensor is stored."""
-
-    file: str
-    offset: int
-    """In bytes, from the start of the file."""
-    start: int
-    """In values, from the start of the flattened tensor."""
-    count: int
-    crc32: int
-
-
 def folder_of(root: str, step: int) -> str:
     return storage.join(root, f"step-{step:08d}")
 
@@ -61,51 +44,6 @@ def steps_in(root: str) -> list[int]:
     """The steps of all checkpoints, complete or not, oldest first."""
     matches = (re.fullmatch(r"step-(\d{8,})", name) for name in storage.names(root))
     return sorted(int(match[1]) for match in matches if match)
-
-
-def stage_pieces(
-    folder: str, rank: int, pieces: dict[str, tuple[int, np.ndarray]]
-) -> Callable[[], dict[str, Stored]]:
-    """Copy one worker's (start, values) for each `parameter/kind` to a local file.
-
-    The values may then change. The function that is returned does the slow rest.
-    """
-    file = f"worker-{rank:05d}.safetensors"
-    spans = {key: (start, len(values)) for key, (start, values) in pieces.items()}
-    with ExitStack() as stack:
-        path = stack.enter_context(storage.writing(storage.join(folder, file)))
-        write_tensors({key: values for key, (_, values) in pieces.items()}, path)
-        writing = stack.pop_all()
-
-    def finish() -> dict[str, Stored]:
-        stored = {}
-        with writing, open(path, "rb") as written:
-            size = int.from_bytes(written.read(8), "little")
-            header = json.loads(written.read(size))
-            for key, (start, count) in spans.items():
-                offset = 8 + size + header[key]["data_offsets"][0]
-                written.seek(offset)
-                stored[key] = Stored(file, offset, start, count, _crc(written, 4 * count))
-        return stored
-
-    return finish
-
-
-def write_tensors(tensors: dict[str, np.ndarray], path: str, **metadata: str) -> None:
-    """Write a safetensors file. A full disk raises OSError, as for any other file."""
-    try:
-        save_file(tensors, path, metadata or None)
-    except SafetensorError as error:
-        if number := re.search(r"os error (\d+)", str(error)):
-            raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
-        raise
-
-
-def _crc(file: BinaryIO, size: int) -> int:
-    crc = 0
-    for done in range(0, size, 1 << 20):
-        crc = zlib.crc32(file.read(min(1 << 20, size - done)), crc)
-    return crc
 
 
 @dataclass(frozen=True)
@@ -119,92 +57,120 @@ class Checkpoint:
     shards: str
     """The digest of the shards that it was trained on."""
     shapes: dict[str, list[int]]
-    pieces: dict[str, list[Stored]]
-
-    def commit(self) -> None:
-        index = {"version": VERSION, **asdict(self)}
-        del index["folder"]
-        storage.write(
-            storage.join(self.folder, INDEX), json.dumps(index | {"crc32": _checksum(index)})
-        )
+    index: reading.Index
 
     @classmethod
     def open(cls, root: str, step: int) -> "Checkpoint":
         folder = folder_of(root, step)
         url = storage.join(folder, INDEX)
         try:
-            index = json.loads(storage.read(url))
-            if index["version"] > VERSION:
-                storage.check_version(url, index, VERSION)
-            if index.pop("crc32") != _checksum(index) or index["step"] != step:
+            stored = json.loads(storage.read(url))
+            if stored["version"] > VERSION:
+                storage.check_version(url, stored, VERSION)
+            if stored.pop("crc32") != _checksum(stored) or stored["step"] != step:
                 raise ValueError
         except FileNotFoundError:
             raise DamagedError(f"the checkpoint {folder} is incomplete") from None
         except (ValueError, KeyError, TypeError):
             raise DamagedError(f"the checkpoint {folder} has a damaged {INDEX}") from None
-        del index["version"]
-        index["pieces"] = {k: [Stored(**p) for p in ps] for k, ps in index["pieces"].items()}
-        return cls(folder, **index)
+        if stored.pop("version") == 1:
+            return cls(folder, index=version1.Index(folder, stored.pop("pieces")), **stored)
+        return cls(folder, index=index.Index(stored.pop("layout"), stored.pop("files")), **stored)
+
+    def fill(self, targets: Iterable[Target], tick: Callable[[], None] = lambda: None) -> None:
+        """Read many regions together, which takes far fewer requests than one after another."""
+        reading.fill(self.folder, self.index, targets, tick)
+
+    def whole(self, name: str) -> Region:
+        size = math.prod(self.shapes[name])
+        return Region(Slice.whole(size), 0, size)
 
     def read(self, key: str, start: int, count: int) -> np.ndarray:
         """Read a range of the flattened tensor `parameter/kind`."""
+        name, kind = key.split("/")
         values = np.empty(count, np.float32)
-        for piece in self.pieces[key]:
-            low, high = max(start, piece.start), min(start + count, piece.start + piece.count)
-            if low < high:
-                whole = self._read(key, piece)
-                values[low - start : high - start] = whole[low - piece.start : high - piece.start]
+        region = self.whole(name)._replace(start=start, size=count)
+        self.fill([Target(name, kind, region, partial(_put, values))])
         return values
 
     def weight(self, name: str) -> np.ndarray:
-        shape = self.shapes[name]
-        return self.read(f"{name}/weight", 0, math.prod(shape)).reshape(shape)
+        return self.weights([name])[name]
 
-    def weights(self) -> dict[str, np.ndarray]:
-        return {name: self.weight(name) for name in self.shapes}
+    def weights(self, names: Iterable[str] | None = None) -> dict[str, np.ndarray]:
+        chosen = self.shapes if names is None else names
+        weights = {name: np.empty(self.shapes[name], np.float32) for name in chosen}
+        self.fill(
+            Target(name, "weight", self.whole(name), partial(_put, weight.reshape(-1)))
+            for name, weight in weights.items()
+        )
+        return weights
 
     @property
     def files(self) -> dict[str, int]:
         """The size of each of its files."""
-        sizes: dict[str, int] = {}
-        for piece in (piece for pieces in self.pieces.values() for piece in pieces):
-            sizes[piece.file] = max(sizes.get(piece.file, 0), piece.offset + 4 * piece.count)
-        return sizes
+        return self.index.sizes
 
     def verify_sizes(self) -> None:
-        found = storage.sizes(self.folder)
-        for file, size in self.files.items():
-            if file not in found:
-                raise DamagedError(f"the checkpoint {self.folder} lacks {file}")
-            if found[file] != size:
-                raise DamagedError(f"the checkpoint {self.folder} is damaged in {file} (its size)")
+        _verify_sizes(self.folder, self.files)
 
     def verify(self) -> None:
-        for key, pieces in self.pieces.items():
-            for piece in pieces:
-                self._read(key, piece)
-
-    def _read(self, key: str, piece: Stored) -> np.ndarray:
-        url = storage.join(self.folder, piece.file)
-        try:
-            content = storage.read(url, piece.offset, piece.offset + 4 * piece.count)
-        except FileNotFoundError:
-            raise DamagedError(f"the checkpoint {self.folder} lacks {piece.file}") from None
-        if len(content) != 4 * piece.count or zlib.crc32(content) != piece.crc32:
-            raise DamagedError(f"the checkpoint {self.folder} is damaged in {piece.file} ({key})")
-        return np.frombuffer(content, "<f4")
+        self.verify_sizes()
+        reading.verify(self.folder, self.index)
 
 
-def _checksum(index: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(index, sort_keys=True).encode())
+def _put(values: np.ndarray, at: int, read: np.ndarray) -> None:
+    values[at : at + len(read)] = read
 
 
-def merge(written: Iterable[dict[str, Stored]]) -> dict[str, list[Stored]]:
-    pieces: dict[str, list[Stored]] = {}
-    for worker in written:
-        for key, piece in worker.items():
-            pieces.setdefault(key, []).append(piece)
-    return pieces
+def _verify_sizes(folder: str, sizes: dict[str, int]) -> None:
+    found = storage.sizes(folder)
+    for file, size in sizes.items():
+        if file not in found:
+            raise DamagedError(f"the checkpoint {folder} lacks {file}")
+        if found[file] != size:
+            raise reading.damaged(folder, file, "its size")
+
+
+def _checksum(stored: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(stored, sort_keys=True).encode())
+
+
+def commit(
+    root: str,
+    step: int,
+    shapes: Mapping[str, Sequence[int]],
+    saved: Sequence[parts.Part],
+    *,
+    tokens_seen: int = 0,
+    skipped: int = 0,
+    counters: dict[str, Any] | None = None,
+    shards: str = "",
+) -> None:
+    """Make a checkpoint count, once each rank's part is stored."""
+    folder = folder_of(root, step)
+    _verify_sizes(folder, {parts.file_name(n): part.summary.size for n, part in enumerate(saved)})
+    stored = {
+        "version": VERSION,
+        "step": step,
+        "tokens_seen": tokens_seen,
+        "skipped": skipped,
+        "counters": counters or {},
+        "shards": shards,
+        "shapes": shapes,
+        **index.describe(shapes, saved),
+    }
+    storage.write(storage.join(folder, INDEX), json.dumps(stored | {"crc32": _checksum(stored)}))
+
+
+def write_weights(root: str, step: int, weights: dict[str, np.ndarray], shards: str = "") -> None:
+    """Store whole weights as a checkpoint without an optimizer's state."""
+    pieces = [
+        (name, Region(Slice.whole(weight.size), 0, weight.size), {"weight": weight.reshape(-1)})
+        for name, weight in weights.items()
+    ]
+    part = parts.stage(folder_of(root, step), 0, weights, pieces)()
+    shapes = {name: weight.shape for name, weight in weights.items()}
+    commit(root, step, shapes, [part], shards=shards)
 
 
 def is_complete(root: str, step: int) -> bool:
@@ -222,8 +188,9 @@ def latest_valid(
     for step in reversed(steps_in(root)):
         try:
             checkpoint = Checkpoint.open(root, step)
-            checkpoint.verify_sizes()
-            if not unread(checkpoint):
+            if unread(checkpoint):
+                checkpoint.verify_sizes()
+            else:
                 checkpoint.verify()
             return checkpoint
         except DamagedError as error:

@@ -5,7 +5,7 @@ So workers that outlive their driver, or die in the middle of a save, change not
 
 from data_prep.io.run_paths import RunPaths
 from training.checkpoint import checkpoints
-from training.checkpoint.checkpoints import Checkpoint, Stored
+from training.checkpoint.parts import Part
 from training.events import CheckpointPartSaved, Event, StepFinished
 from training.job import TrainJob
 from training.trackers import TRACKERS
@@ -18,7 +18,7 @@ class CheckpointCoordinator:
         self._trackers = [make(run) for make in TRACKERS.values()]
         for tracker in self._trackers:
             tracker.start(job.resume)
-        self._parts: dict[int, dict[int, dict[str, Stored]]] = {}
+        self._parts: dict[int, dict[int, Part]] = {}
         self.reached = self.saved = job.resume
 
     def receive(self, event: Event) -> None:
@@ -29,7 +29,7 @@ class CheckpointCoordinator:
                 self.reached = record["step"]
             case CheckpointPartSaved(step=step):
                 parts = self._parts.setdefault(step, {})
-                parts[event.rank] = event.pieces
+                parts[event.rank] = event.part
                 if len(parts) == event.world_size:
                     self._commit(event)
 
@@ -37,20 +37,18 @@ class CheckpointCoordinator:
         job = self._job
         step = last.step
         parts = self._parts.pop(step)
-        saved = Checkpoint(
-            folder=checkpoints.folder_of(job.checkpoints, step),
-            shards=self._shards_digest,
-            shapes={name: list(shape) for name, shape in job.arch.shapes().items()},
-            pieces=checkpoints.merge(parts[rank] for rank in sorted(parts)),
-            step=step,
+        for tracker in self._trackers:
+            tracker.flush()  # a resumed run will not take these steps again
+        checkpoints.commit(
+            job.checkpoints,
+            step,
+            job.arch.shapes(),
+            [parts[rank] for rank in sorted(parts)],
             tokens_seen=last.tokens_seen,
             skipped=last.skipped,
             counters=last.counters,
+            shards=self._shards_digest,
         )
-        saved.verify_sizes()
-        for tracker in self._trackers:
-            tracker.flush()  # a resumed run will not take these steps again
-        saved.commit()
         self.saved = step
         if job.train.keep_checkpoints:
             checkpoints.prune(

@@ -28,11 +28,7 @@ class Described(NamedTuple):
 
 def store(folder: str, source: str, model: Described, weights: dict[str, np.ndarray]) -> None:
     FOLDER.begin(folder)
-    where = checkpoints.folder_of(folder, 0)
-    flat = {f"{name}/weight": (0, weight.ravel()) for name, weight in weights.items()}
-    pieces = checkpoints.merge([checkpoints.stage_pieces(where, 0, flat)()])
-    shapes = {name: list(weight.shape) for name, weight in weights.items()}
-    Checkpoint(where, 0, 0, 0, {}, "", shapes, pieces).commit()
+    checkpoints.write_weights(folder, 0, weights)
     description = {"version": VERSION, "source": hidden(source), "family": model.family}
     storage.write_json(
         storage.join(folder, _NAME), description | {"architecture": asdict(model.arch)}

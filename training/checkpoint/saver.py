@@ -3,14 +3,13 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, replace
-from typing import Any, Self
-
-import numpy as np
+from dataclasses import asdict
+from functools import partial
+from typing import Self
 
 from data_prep.errors import RunError
 from data_prep.io import storage
-from training.checkpoint import checkpoints
+from training.checkpoint import checkpoints, parts
 from training.checkpoint.state import Progress
 from training.distributed.engine import Engine
 from training.events import CheckpointPartSaved
@@ -46,24 +45,25 @@ class Saver:
         self._pending.result()  # one at a time, which bounds the local disk that it takes
         self._last = time.monotonic()
         folder = checkpoints.folder_of(self._job.checkpoints, progress.step)
-        finish = checkpoints.stage_pieces(folder, self._context.rank, self._pieces())
-        part = CheckpointPartSaved(
+        finish = parts.stage(
+            folder,
+            self._context.rank,
+            self._job.arch.shapes(),
+            self._engine.pieces_to_save(),
+            lambda tensor: tensor.cpu().numpy(),
+        )
+        event = partial(
+            CheckpointPartSaved,
             rank=self._context.rank,
             world_size=self._context.world_size,
             counters=self._engine.counters,
-            pieces={},
             **asdict(progress),
         )
-        self._pending = self._thread.submit(self._send, finish, part)
+        self._pending = self._thread.submit(self._send, finish, event)
 
-    def _pieces(self) -> dict[str, tuple[int, np.ndarray]]:
-        return {
-            f"{name}/{kind}": (region.start, tensor.cpu().numpy())
-            for name, region, tensors in self._engine.pieces_to_save()
-            for kind, tensor in tensors.items()
-        }
-
-    def _send(self, finish: Callable[[], Any], part: CheckpointPartSaved) -> None:
+    def _send(
+        self, finish: Callable[[], parts.Part], event: Callable[..., CheckpointPartSaved]
+    ) -> None:
         if self._job.lease and not storage.exists(self._job.lease):
             raise RunError("another process has taken this run over")
-        self._context.emit(replace(part, pieces=finish()))
+        self._context.emit(event(part=finish()))

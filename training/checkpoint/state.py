@@ -1,13 +1,22 @@
 """Fills an engine from a checkpoint, or with a run's first weights."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch
+import torch.distributed as dist
+from torch import Tensor
 
+from training.checkpoint import layout
 from training.checkpoint.checkpoints import Checkpoint
-from training.distributed.engine import Engine
+from training.checkpoint.reading import Target
+from training.distributed.engine import Engine, Piece
 from training.job import TrainJob, WorkerContext
 from training.models.initial import initial_values
+from training.region import Region
 
 
 @dataclass
@@ -20,20 +29,74 @@ class Progress:
 def restore(engine: Engine, job: TrainJob, context: WorkerContext) -> Progress:
     saved = Checkpoint.open(job.checkpoints, job.resume) if job.resume else None
     first = Checkpoint.open(job.init, 0) if job.init and not saved else None
-    for name, region, tensors in engine.pieces():
-        context.report_progress()
-        start, count = region.start, region.size
-        if saved:
-            for kind, tensor in tensors.items():
-                tensor.copy_(torch.from_numpy(saved.read(f"{name}/{kind}", start, count)))
-        else:
-            values = initial_values(job, name, region)
-            if first and name in first.shapes:
-                known = first.weight(name).ravel()[start : start + count]
-                values[: len(known)] = known  # tokens that were added to the vocabulary come last
-            tensors["weight"].copy_(torch.from_numpy(values))
+    # At ZeRO 0 all workers hold the same, so each reads a part and passes it to the others.
+    is_shared = bool(saved or first) and not engine.stage and context.world_size > 1
+    pieces = list(engine.pieces_to_save() if is_shared else engine.pieces())
+    if saved:
+        saved.fill(_targets(pieces), context.report_progress)
+    else:
+        _start(pieces, first, job, context)
+    if is_shared:
+        _share(engine, pieces, job, context)
     engine.publish()
     if not saved:
         return Progress()
     engine.counters = saved.counters
     return Progress(saved.step, saved.tokens_seen, saved.skipped)
+
+
+def _targets(pieces: list[Piece]) -> Iterator[Target]:
+    for name, region, tensors in pieces:
+        for kind, tensor in tensors.items():
+            yield Target(name, kind, region, partial(_put, tensor))
+
+
+def _put(tensor: Tensor, at: int, values: np.ndarray) -> None:
+    if tensor.is_cpu:
+        tensor.numpy()[at : at + len(values)] = values
+    else:
+        tensor[at : at + len(values)].copy_(torch.tensor(values))
+
+
+def _start(
+    pieces: list[Piece], first: Checkpoint | None, job: TrainJob, context: WorkerContext
+) -> None:
+    """Fill the weights from an imported model as far as it has them, and draw the rest."""
+    imported = []
+    for name, region, tensors in pieces:
+        context.report_progress()
+        known = 0
+        if first and name in first.shapes:  # tokens that were added to the vocabulary come last
+            known = layout.clip(region, range(first.whole(name).size)).size
+            put = partial(_put, tensors["weight"])
+            imported.append(Target(name, "weight", region._replace(size=known), put))
+        if known < region.size:
+            new = Region(region.slice, region.start + known, region.size - known)
+            tensors["weight"][known:].copy_(torch.from_numpy(initial_values(job, name, new)))
+    if first:
+        first.fill(imported, context.report_progress)
+
+
+def _share(engine: Engine, filled: list[Piece], job: TrainJob, context: WorkerContext) -> None:
+    """Complete each worker's pieces from those that all have filled, one parameter at a time."""
+    held = list(engine.pieces())
+    kinds = sorted({kind for piece in held for kind in piece.tensors}) if job.resume else ["weight"]
+    for name, shape in job.arch.shapes().items():
+        context.report_progress()
+        for kind in kinds:
+            whole = torch.zeros(math.prod(shape), device=engine.device)
+            for own, there in _views(filled, name, kind, whole):
+                there.copy_(own)
+            dist.all_reduce(whole.view(torch.int32))  # a sum of integers keeps every bit
+            for own, there in _views(held, name, kind, whole):
+                own.copy_(there)
+
+
+def _views(
+    pieces: list[Piece], name: str, kind: str, whole: Tensor
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each stretch of one parameter's pieces, with its place in the whole parameter."""
+    for piece in pieces:
+        if piece.name == name and kind in piece.tensors:
+            places = [whole[part.start : part.stop] for part in piece.region.ranges()]
+            yield from zip(piece.tensors[kind].split(list(map(len, places))), places, strict=True)

@@ -1,7 +1,7 @@
 """Exports a model as a folder that `transformers` loads. It needs no torch."""
 
 import math
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from data_prep.io import ownership, storage
 from data_prep.objectives.base import Vocabulary
 from data_prep.tokenizer import folder as tokenizers
 from training.architecture import Architecture
-from training.checkpoint.checkpoints import write_tensors
+from training.checkpoint import tensor_file
 from training.export.card import model_card
 from training.export.model import TrainedModel
 from training.families import FAMILIES
@@ -28,7 +28,8 @@ PROBLEMS = {
     "regression": "regression",
 }
 FILE_BYTES = 4 << 30
-"""Larger models are written as several files, so that no more than this is held at once."""
+"""Larger models are written as several files."""
+_SLAB_VALUES = 1 << 18
 
 FOLDER = ownership.Folder(
     r"(generation_|tokenizer_)?config\.json|README\.md|(source_)?tokenizer\.(json|model)"
@@ -92,20 +93,37 @@ def _task_config(arch: Architecture) -> dict[str, Any]:
 
 def write_weights(family: Family, arch: Architecture, weight: ReadWeight, folder: str) -> None:
     groups = _groups(family, arch)
+    ours = arch.shapes()
     files: dict[str, str] = {}
     total = 0
     for number, mappings in enumerate(groups, 1):
         name = SINGLE if len(groups) == 1 else f"model-{number:05d}.safetensors"
-        tensors: dict[str, np.ndarray] = {}
-        for mapping in mappings:
-            tensors |= to_theirs(mapping, weight)
-        with storage.writing(storage.join(folder, name)) as path:
-            write_tensors(tensors, path, format="pt")
-        files |= dict.fromkeys(tensors, name)
-        total += sum(tensor.nbytes for tensor in tensors.values())
+        shapes = {key: _their_shape(m, ours[m.ours]) for m in mappings for key in m.theirs}
+        with storage.writing(storage.join(folder, name)) as path, open(path, "wb") as file:
+            file.write(tensor_file.header(shapes, {"format": "pt"}))
+            for mapping in mappings:
+                _write_values(mapping, weight, ours[mapping.ours], file)
+        files |= dict.fromkeys(shapes, name)
+        total += 4 * sum(map(math.prod, shapes.values()))
     if len(groups) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": files}
         storage.write_json(storage.join(folder, INDEX), index)
+
+
+def _their_shape(mapping: WeightMapping, ours: tuple[int, ...]) -> tuple[int, ...]:
+    each = (ours[0] // len(mapping.theirs), *ours[1:])
+    return mapping.shape or (each[::-1] if mapping.transposed else each)
+
+
+def _write_values(
+    mapping: WeightMapping, weight: ReadWeight, shape: tuple[int, ...], file: BinaryIO
+) -> None:
+    """Write one weight. It is transposed a slab at a time, so that it is not held twice."""
+    plain = mapping._replace(transposed=False, shape=None)
+    for part in to_theirs(plain, lambda name: weight(name).reshape(shape)).values():
+        theirs = part.T if mapping.transposed else part
+        for slab in np.array_split(theirs, 1 + theirs.size // _SLAB_VALUES):
+            file.write(np.ascontiguousarray(slab, "<f4").reshape(-1).data)
 
 
 def _groups(family: Family, arch: Architecture) -> list[list[WeightMapping]]:

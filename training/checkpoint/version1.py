@@ -1,0 +1,67 @@
+"""Reads checkpoints of format 1, whose index lists every piece with one checksum for all of it."""
+
+import zlib
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from training.checkpoint import layout
+from training.checkpoint.reading import DamagedError, Stored
+from training.region import Region, Slice
+
+Piece = dict[str, Any]
+"""Its `file`, its byte `offset` there, its `start` and `count` in values, and its `crc32`."""
+
+
+class File:
+    def __init__(self, name: str, pieces: dict[str, Piece]) -> None:
+        self.name = name
+        self.tensors = {key: _bytes_of(piece) for key, piece in pieces.items()}
+        self._pieces = sorted(pieces.values(), key=lambda piece: piece["offset"])
+        self._offsets = [piece["offset"] for piece in self._pieces]
+
+    def widen(self, span: range) -> range:
+        return _bytes_of(self._pieces[bisect_right(self._offsets, span.start) - 1])
+
+    def expect(self, spans: Sequence[range]) -> None:
+        """The index had the checksums already."""
+
+    def first_damaged(self, span: range, content: bytes) -> int | None:
+        low, high = (bisect_left(self._offsets, offset) for offset in (span.start, span.stop))
+        for piece in self._pieces[low:high]:
+            start = piece["offset"] - span.start
+            values = memoryview(content)[start : start + 4 * piece["count"]]
+            if zlib.crc32(values) != piece["crc32"]:
+                return piece["offset"]
+        return None
+
+
+class Index:
+    def __init__(self, folder: str, pieces: dict[str, list[Piece]]) -> None:
+        self._folder = folder
+        self._pieces = pieces
+        self._files: dict[str, dict[str, Piece]] = {}
+        for key, listed in pieces.items():
+            for piece in listed:
+                self._files.setdefault(piece["file"], {})[key] = piece
+        self.sizes = {
+            file: max(_bytes_of(piece).stop for piece in held.values())
+            for file, held in self._files.items()
+        }
+
+    def find(self, name: str, kind: str, region: Region) -> Iterator[Stored]:
+        key = f"{name}/{kind}"
+        if key not in self._pieces:
+            raise DamagedError(f"the checkpoint {self._folder} lacks {key}")
+        whole = Slice.whole(sum(piece["count"] for piece in self._pieces[key]))
+        for piece in self._pieces[key]:
+            stored = Region(whole, piece["start"], piece["count"])
+            if any(layout.overlaps(region, stored)):
+                yield Stored(piece["file"], key, stored)
+
+    def open(self, folder: str, file: str) -> File:
+        return File(file, self._files[file])
+
+
+def _bytes_of(piece: Piece) -> range:
+    return range(piece["offset"], piece["offset"] + 4 * piece["count"])
