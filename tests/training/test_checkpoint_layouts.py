@@ -147,7 +147,7 @@ def test_a_kind_that_was_not_saved_is_named(tmp_path):
 def test_the_files_are_safetensors_and_the_index_is_json(tmp_path):
     folder = Path(save(tmp_path, halves()).folder)
     tensors = load_file(folder / "worker-00001.safetensors")
-    np.testing.assert_equal(tensors["out/exp_avg@1152"], values_of("out", "exp_avg")[1152:])
+    np.testing.assert_equal(tensors["out/exp_avg"], values_of("out", "exp_avg")[1152:])
     index = json.loads((folder / "checkpoint.json").read_text())
     assert (index["version"], index["layout"]["out"]) == (2, [[2304, 0, 2304, 0, 1152, 0, 1, 2]])
 

@@ -74,7 +74,7 @@ class Checkpoint:
         except (ValueError, KeyError, TypeError):
             raise DamagedError(f"the checkpoint {folder} has a damaged {INDEX}") from None
         if stored.pop("version") == 1:
-            return cls(folder, index=version1.Index(folder, stored.pop("pieces")), **stored)
+            return cls(folder, index=version1.Index(stored.pop("pieces")), **stored)
         return cls(folder, index=index.Index(stored.pop("layout"), stored.pop("files")), **stored)
 
     def fill(self, targets: Iterable[Target], tick: Callable[[], None] = lambda: None) -> None:

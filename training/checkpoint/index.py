@@ -18,18 +18,21 @@ class Index:
     def __init__(self, layout: dict[str, list[list[int]]], files: list[list[int]]) -> None:
         self._layout = layout
         self._files = {parts.file_name(rank): file for rank, file in enumerate(files)}
+        self._headers: dict[str, parts.Header] = {}
 
     @property
     def sizes(self) -> dict[str, int]:
         return {name: Summary(*file).size for name, file in self._files.items()}
 
-    def find(self, name: str, kind: str, region: Region) -> Iterator[Stored]:
+    def find(self, name: str, region: Region) -> Iterator[Stored]:
         for series in self._layout[name]:
             for rank, stored in Series(*series).overlapping(region):
-                yield Stored(parts.file_name(rank), parts.tensor_name(name, kind, stored), stored)
+                yield Stored(parts.file_name(rank), stored)
 
     def open(self, folder: str, file: str) -> parts.File:
-        return parts.File(folder, file, Summary(*self._files[file]))
+        if file not in self._headers:
+            self._headers[file] = parts.read_header(folder, file, Summary(*self._files[file]))
+        return parts.File(folder, file, self._headers[file])
 
 
 def describe(shapes: Mapping[str, Sequence[int]], saved: Sequence[Part]) -> dict[str, Any]:

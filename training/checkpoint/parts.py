@@ -4,9 +4,13 @@ The last tensor holds a CRC-32 for each block of the values before it. The heade
 tensor's checksum, and the index holds the header's, so no other file can pass for this one.
 """
 
+import json
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import lru_cache
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,8 +49,9 @@ def file_name(rank: int) -> str:
     return f"worker-{rank:05d}.safetensors"
 
 
-def tensor_name(name: str, kind: str, region: Region) -> str:
-    return f"{name}/{kind}@{layout.span(region).start}"
+def _placed(key: str, region: Region) -> str:
+    """The name of a tensor in a file that holds several pieces of its parameter."""
+    return f"{key}@{layout.span(region).start}"
 
 
 def stage(
@@ -65,8 +70,9 @@ def stage(
     held.sort(key=lambda piece: numbers[piece[0]])
     rows = [(numbers[name], *region.slice, region.start, region.size) for name, region, _ in held]
     kinds = dict.fromkeys(kind for *_, tensors in held for kind in tensors)
+    counts = Counter(name for name, *_ in held)
     values = {  # kind after kind, so that an export finds the weights side by side
-        tensor_name(name, kind, region): tensors[kind]
+        f"{name}/{kind}" if counts[name] == 1 else _placed(f"{name}/{kind}", region): tensors[kind]
         for kind in kinds
         for name, region, tensors in held
         if kind in tensors
@@ -109,19 +115,47 @@ def checksums_of(content: bytes, block: int) -> np.ndarray:
     return np.fromiter(map(zlib.crc32, blocks), "<u4")
 
 
-class File:
-    """A stored part. Only its header is read at first."""
+class Header(NamedTuple):
+    """A file's header, small enough to be kept for a thousand files."""
 
-    def __init__(self, folder: str, name: str, summary: Summary) -> None:
+    numbers: dict[str, int]
+    offsets: np.ndarray
+    """Where each tensor begins, and after them the checksums."""
+    block: int
+
+
+def read_header(folder: str, name: str, summary: Summary) -> Header:
+    head = reading.read_span(folder, name, range(summary.header_bytes))
+    if zlib.crc32(head) != summary.header_crc32:
+        raise reading.damaged(folder, name, "its header")
+    entries = json.loads(head[8:])
+    block = int(entries.pop("__metadata__")["block_bytes"])
+    offsets = len(head) + np.array([entry["data_offsets"][0] for entry in entries.values()])
+    return Header(_numbered(tuple(entries)[:-1]), offsets, block)
+
+
+@lru_cache(32)
+def _numbered(names: tuple[str, ...]) -> dict[str, int]:
+    """Most files have the same names, and so share this."""
+    return {name: number for number, name in enumerate(names)}
+
+
+class File:
+    """A stored part, opened for reading."""
+
+    def __init__(self, folder: str, name: str, header: Header) -> None:
         self.name = name
         self._folder = folder
-        head = reading.read_span(folder, name, range(summary.header_bytes))
-        if zlib.crc32(head) != summary.header_crc32:
-            raise reading.damaged(folder, name, "its header")
-        self.tensors, metadata = tensor_file.parse(head)
-        self._block = int(metadata["block_bytes"])
-        self._values = range(len(head), self.tensors.pop(_CHECKSUMS).start)
+        self._numbers, self._offsets, self._block = header
+        self._values = range(int(self._offsets[0]), int(self._offsets[-1]))
         self._fetched: tuple[range, bytes] | None = None
+
+    def tensors(self) -> Iterator[tuple[str, range]]:
+        return zip(self._numbers, starmap(range, pairwise(self._offsets.tolist())), strict=True)
+
+    def offset(self, key: str, region: Region) -> int | None:
+        name = key if key in self._numbers else _placed(key, region)
+        return int(self._offsets[self._numbers[name]]) if name in self._numbers else None
 
     def widen(self, span: range) -> range:
         stop = min(span.stop + -span.stop % self._block, self._values.stop)
@@ -132,17 +166,17 @@ class File:
         if spans:
             table = self._table_of(range(spans[0].start, spans[-1].stop))
             if 4 * len(table) <= sum(map(len, spans)):
-                self._fetched = table, reading.read_span(self._folder, self.name, table)
+                self._fetched = self._fetch(table)
 
     def first_damaged(self, span: range, content: bytes) -> int | None:
         table = self._table_of(span)
-        fetched, stored = self._fetched or (
-            table,
-            reading.read_span(self._folder, self.name, table),
-        )
+        fetched, stored = self._fetched or self._fetch(table)
         expected = np.frombuffer(stored, "<u4", len(table) // 4, table.start - fetched.start)
         wrong = np.flatnonzero(checksums_of(content, self._block) != expected)
         return span.start + int(wrong[0]) * self._block if len(wrong) else None
+
+    def _fetch(self, table: range) -> tuple[range, bytes]:
+        return table, reading.read_span(self._folder, self.name, table)
 
     def _table_of(self, span: range) -> range:
         """The bytes that hold the checksums of a widened span."""

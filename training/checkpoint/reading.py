@@ -37,7 +37,6 @@ class Stored(NamedTuple):
     """One piece of a parameter: a tensor in a worker's file."""
 
     file: str
-    tensor: str
     region: Region
 
 
@@ -45,8 +44,12 @@ class File(Protocol):
     """A worker's file, opened."""
 
     name: str
-    tensors: dict[str, range]
-    """The bytes that each takes."""
+
+    def tensors(self) -> Iterable[tuple[str, range]]:
+        """Each tensor's name, and the bytes that it takes."""
+
+    def offset(self, key: str, region: Region) -> int | None:
+        """Where a stored region of `parameter/kind` begins."""
 
     def widen(self, span: range) -> range:
         """The bytes to read, so that these can be checked."""
@@ -65,7 +68,7 @@ class Index(Protocol):
     def sizes(self) -> dict[str, int]:
         """The size of each file."""
 
-    def find(self, name: str, kind: str, region: Region) -> Iterator[Stored]:
+    def find(self, name: str, region: Region) -> Iterator[Stored]:
         """The pieces that hold any of a region."""
 
     def open(self, folder: str, file: str) -> File: ...
@@ -92,14 +95,15 @@ def fill(folder: str, index: Index, targets: Iterable[Target], tick: Callable[[]
     wanted: dict[str, list[tuple[Target, Stored]]] = {}
     for target in targets:
         if target.region.size:
-            for stored in index.find(target.name, target.kind, target.region):
+            for stored in index.find(target.name, target.region):
                 wanted.setdefault(stored.file, []).append((target, stored))
 
     def copies(file: File) -> Iterator[_Copy]:
         for target, stored in wanted[file.name]:
-            if stored.tensor not in file.tensors:
-                raise DamagedError(f"the checkpoint {folder} lacks {target.name}/{target.kind}")
-            offset = file.tensors[stored.tensor].start
+            key = f"{target.name}/{target.kind}"
+            offset = file.offset(key, stored.region)
+            if offset is None:
+                raise DamagedError(f"the checkpoint {folder} lacks {key}")
             for at, there, count in layout.overlaps(target.region, stored.region):
                 yield _Copy(offset + 4 * there, offset + 4 * (there + count), target, at)
 
@@ -108,7 +112,7 @@ def fill(folder: str, index: Index, targets: Iterable[Target], tick: Callable[[]
 
 def verify(folder: str, index: Index) -> None:
     def copies(file: File) -> Iterator[_Copy]:
-        return (_Copy(span.start, span.stop) for span in file.tensors.values())
+        return (_Copy(span.start, span.stop) for _, span in file.tensors())
 
     _read(folder, index, list(index.sizes), copies, lambda: None)
 
@@ -167,7 +171,7 @@ def _join(file: File, copies: Iterable[_Copy]) -> list[_Request]:
         last = requests[-1] if requests else None
         if last and last.span.start // REQUEST_BYTES == span.start // REQUEST_BYTES:
             is_next_row = copy.target is last.copies[-1].target
-            most = _ROW_GAP_BYTES if is_next_row else (copy.stop - copy.start) // 4
+            most = _ROW_GAP_BYTES if is_next_row else (copy.stop - copy.start) * 3 // 4
             if span.start - last.span.stop <= most:
                 last.span = range(last.span.start, max(last.span.stop, span.stop))
                 last.copies.append(copy)
@@ -181,8 +185,8 @@ def _fetch(folder: str, request: _Request) -> None:
     content = read_span(folder, file.name, span)
     offset = file.first_damaged(span, content)
     if offset is not None:
-        tensor = next(name for name, held in file.tensors.items() if offset in held)
-        raise damaged(folder, file.name, tensor.partition("@")[0])
+        tensor = next(name for name, held in file.tensors() if offset in held)
+        raise damaged(folder, file.name, tensor)
     for start, stop, target, at in request.copies:
         if target:
             target.put(at, np.frombuffer(content, "<f4", (stop - start) // 4, start - span.start))

@@ -25,11 +25,3 @@ def header(
     text = json.dumps(entries | {"__metadata__": metadata}, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % align)
     return len(text).to_bytes(8, "little") + text
-
-
-def parse(head: bytes) -> tuple[dict[str, range], dict[str, str]]:
-    """The bytes of the file that each tensor takes, and the metadata."""
-    entries = json.loads(head[8:])
-    metadata = entries.pop("__metadata__")
-    offsets = ((name, *entry["data_offsets"]) for name, entry in entries.items())
-    return {name: range(len(head) + low, len(head) + high) for name, low, high in offsets}, metadata

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from training.checkpoint import layout
-from training.checkpoint.reading import DamagedError, Stored
+from training.checkpoint.reading import Stored
 from training.region import Region, Slice
 
 Piece = dict[str, Any]
@@ -16,9 +16,15 @@ Piece = dict[str, Any]
 class File:
     def __init__(self, name: str, pieces: dict[str, Piece]) -> None:
         self.name = name
-        self.tensors = {key: _bytes_of(piece) for key, piece in pieces.items()}
+        self._keyed = pieces
         self._pieces = sorted(pieces.values(), key=lambda piece: piece["offset"])
         self._offsets = [piece["offset"] for piece in self._pieces]
+
+    def tensors(self) -> Iterator[tuple[str, range]]:
+        return ((key, _bytes_of(piece)) for key, piece in self._keyed.items())
+
+    def offset(self, key: str, region: Region) -> int | None:
+        return self._keyed[key]["offset"] if key in self._keyed else None
 
     def widen(self, span: range) -> range:
         return _bytes_of(self._pieces[bisect_right(self._offsets, span.start) - 1])
@@ -37,8 +43,7 @@ class File:
 
 
 class Index:
-    def __init__(self, folder: str, pieces: dict[str, list[Piece]]) -> None:
-        self._folder = folder
+    def __init__(self, pieces: dict[str, list[Piece]]) -> None:
         self._pieces = pieces
         self._files: dict[str, dict[str, Piece]] = {}
         for key, listed in pieces.items():
@@ -49,15 +54,13 @@ class Index:
             for file, held in self._files.items()
         }
 
-    def find(self, name: str, kind: str, region: Region) -> Iterator[Stored]:
-        key = f"{name}/{kind}"
-        if key not in self._pieces:
-            raise DamagedError(f"the checkpoint {self._folder} lacks {key}")
-        whole = Slice.whole(sum(piece["count"] for piece in self._pieces[key]))
-        for piece in self._pieces[key]:
+    def find(self, name: str, region: Region) -> Iterator[Stored]:
+        pieces = self._pieces[f"{name}/weight"]  # each kind is cut in the same places
+        whole = Slice.whole(sum(piece["count"] for piece in pieces))
+        for piece in pieces:
             stored = Region(whole, piece["start"], piece["count"])
             if any(layout.overlaps(region, stored)):
-                yield Stored(piece["file"], key, stored)
+                yield Stored(piece["file"], stored)
 
     def open(self, folder: str, file: str) -> File:
         return File(file, self._files[file])
