@@ -8,20 +8,17 @@ import signal
 import socket
 import subprocess
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, chdir, contextmanager, suppress
+from contextlib import AbstractContextManager, chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from cluster.children import Children, kill
 from cluster.errors import ClusterError, WrongTokenError
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the supervisor watches for that
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 _EMBEDDED = {
@@ -52,13 +49,14 @@ def connected(address: str | None, cores: int, scratch: str) -> Iterator[dict[st
     empty = Path(scratch, "cwd")
     empty.mkdir()
     handler = signal.getsignal(signal.SIGTERM)
+    children = Children()
     try:
         with chdir(empty), _sigterm_blocked():
             environment = _join(address) if address else _start_embedded(scratch, cores)
             signal.signal(signal.SIGTERM, handler)  # Ray has installed its own
         yield environment
     finally:
-        _shut_down()
+        _shut_down(children)
 
 
 @contextmanager
@@ -105,18 +103,16 @@ def _without_cloud_lookup(home: str) -> Iterator[None]:
         os.environ["HOME"] = real_home
 
 
-def _shut_down() -> None:
+def _shut_down(children: Children) -> None:
     """Disconnect, and kill what Ray started here, which would otherwise linger for seconds."""
     import ray
 
-    started = psutil.Process().children(recursive=True)
+    started = children.find()
     try:
         with _killing_for_terminating():
             ray.shutdown()
     finally:
-        for process in started:
-            with suppress(psutil.Error):
-                process.kill()
+        kill(started)
 
 
 def _start_embedded(home: str, cores: int) -> dict[str, str]:

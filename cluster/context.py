@@ -7,15 +7,15 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import psutil
 import ray
 import ray.train
-from ray.train.collective import broadcast_from_rank_zero
 
 from cluster.credentials import borrow
-from cluster.monitor import HEARTBEAT_S, Event, Heartbeat
+from cluster.monitor import Event, Heartbeat, heartbeat_s
 
 _COLLECTIVES = ("torch/distributed/", "deepspeed/comm/")
 _got_sigterm = threading.Event()
@@ -43,11 +43,18 @@ class WorkerContext:
         self._node = ray.get_runtime_context().get_node_id()
         self._monitor, self._attempt = monitor, attempt
         self._thread = threading.get_ident()
-        self._progress = 0
+        self._progress = self._broadcasts = 0
         self._must_leave = False
 
     def broadcast(self, value: Any) -> Any:
-        return broadcast_from_rank_zero(value)
+        """Return the value of rank 0. Ray Train's own broadcast hangs above 1,000 workers."""
+        if self.rank == 0:
+            ray.get(self._monitor.broadcast.remote(self._attempt, value))
+        ask = partial(self._monitor.broadcasts.remote, self._attempt, self._broadcasts)
+        while not (new := ray.get(ask())):
+            time.sleep(max(0.02, self.world_size / 500))
+        self._broadcasts += 1
+        return new[0]
 
     def emit(self, event: Event, is_step: bool = False) -> None:
         self._monitor.put.remote(self._attempt, event, is_step)
@@ -96,7 +103,7 @@ def run_worker(
     finished = threading.Event()
 
     def send_heartbeats() -> None:
-        while not finished.wait(HEARTBEAT_S):
+        while not finished.wait(heartbeat_s(context.world_size)):
             context.send_heartbeat()
 
     context.send_heartbeat()

@@ -5,12 +5,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 Event = Any
-HEARTBEAT_S = 1
+_HEARTBEATS_PER_S = 250
+
+
+def heartbeat_s(workers: int) -> float:
+    """The time between a worker's heartbeats, which keeps the load on the monitor bounded."""
+    return max(1, workers / _HEARTBEATS_PER_S)
 
 
 @dataclass
 class Heartbeat:
-    """What a worker reports about itself every `HEARTBEAT_S` seconds."""
+    """What a worker reports about itself every `heartbeat_s` seconds."""
 
     rank: int
     host: str
@@ -42,7 +47,8 @@ class WorkerStatus:
 
     def is_frozen(self, worker: Heartbeat) -> bool:
         """Whether a worker has sent no heartbeat for most of the stall."""
-        return self.now - worker.received_at > max(2.5 * HEARTBEAT_S, self.stalled_s / 2)
+        usual_s = heartbeat_s(len(self.heartbeats))
+        return self.now - worker.received_at > max(2.5 * usual_s, self.stalled_s / 2)
 
     def straggler(self) -> Heartbeat:
         """The worker that the others are waiting for."""
@@ -59,6 +65,7 @@ class WorkerMonitor:
         self._attempt = attempt
         self._status = WorkerStatus(progressed_at=time.monotonic())
         self._must_leave = False
+        self._broadcasts: list[Any] = []
 
     def put(self, attempt: int, event: Event, is_step: bool = False) -> None:
         if attempt == self._attempt:
@@ -75,6 +82,14 @@ class WorkerMonitor:
                 self._status.progressed_at = heartbeat.received_at
             self._status.heartbeats[heartbeat.rank] = heartbeat
         return self._must_leave
+
+    def broadcast(self, attempt: int, value: Any) -> None:
+        if attempt == self._attempt:
+            self._broadcasts.append(value)
+
+    def broadcasts(self, attempt: int, first: int) -> list[Any]:
+        """The values that this attempt has broadcast so far, from a given one on."""
+        return self._broadcasts[first:] if attempt == self._attempt else []
 
     def poll(self, must_leave: bool) -> WorkerStatus:
         """Hand over the status. With `must_leave`, ask the workers to save and end."""

@@ -27,7 +27,8 @@ class ClusterSettings(BaseModel):
     address: str | None = None
     """A running Ray cluster, as `host:port` or `auto`; null starts an embedded one."""
     start_timeout: float = Field(10, ge=0, le=_MOST_SECONDS)
-    """Seconds to wait at the start for a cluster that has too few nodes, before refusing."""
+    """Seconds to wait at the start for a cluster that has too few nodes, before refusing. While
+    its autoscaler is starting nodes, the wait goes on for up to half an hour more."""
     max_failures: int = Field(3, ge=0)
     """How often one command replaces workers that died, hung or crashed."""
     max_preemptions: int | None = Field(None, ge=0)

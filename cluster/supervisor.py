@@ -5,12 +5,15 @@ Ray Train could restart and resize by itself, but it saves before neither.
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+from cluster.autoscaler import Autoscaler
 from cluster.errors import NotPlacedError, PreemptedError, WorkerError
 from cluster.monitor import Event, Heartbeat, WorkerStatus
-from cluster.nodes import Nodes, Resources, await_start
+from cluster.nodes import Nodes, Resources
 from cluster.settings import ClusterSettings
+from cluster.start import await_start, bundles
 
 STARTUP_S = 120
 """Added to `hang_timeout` until the first step, for loading and compiling."""
@@ -37,7 +40,7 @@ class SupervisedJob(Protocol):
         """Raise a worker's error, if new workers would meet it too."""
 
     def tell(self, kind: str, text: str) -> None:
-        """Report a `failure`, `preemption`, `resize` or `wait`."""
+        """Report a `failure`, `preemption`, `resize`, `wait` or `autoscale`."""
 
 
 class WorkerGroups(Protocol):
@@ -45,10 +48,19 @@ class WorkerGroups(Protocol):
 
     def nodes(self) -> Nodes: ...
 
+    def free_resources(self) -> dict[str, dict[str, float]]:
+        """What no job holds on each node, by the node's id."""
+
     def sleep(self, seconds: float) -> None: ...
 
-    def start(self, function: Callable[[Any], None], count: int, resources: Resources) -> None:
-        """Start a new group, in which each worker has these resources."""
+    def start(
+        self, function: Callable[[Any], None], count: int, resources: Resources, nodes: list[str]
+    ) -> None:
+        """Start a new group, in which each worker has these resources.
+
+        `nodes` has the id of each worker's node, or is empty if any will do. The workers of a node
+        get consecutive ranks.
+        """
 
     def has_ended(self) -> bool:
         """Wait a moment for the group to end, and return whether it has."""
@@ -74,15 +86,25 @@ class _StoppedError(Exception):
 
 
 class Supervisor:
-    def __init__(self, job: SupervisedJob, settings: ClusterSettings, groups: WorkerGroups) -> None:
-        self._job, self._settings, self._groups = job, settings, groups
+    def __init__(
+        self,
+        job: SupervisedJob,
+        settings: ClusterSettings,
+        groups: WorkerGroups,
+        autoscaler: Autoscaler,
+    ) -> None:
+        self._job, self._settings = job, settings
+        self._groups, self._autoscaler = groups, autoscaler
         self._restarts: Counter[str] = Counter()
         self._is_crowded = False
 
     def run(self) -> None:
         """Return when the job is done or has stopped."""
+        note = partial(self._job.tell, "autoscale")
         try:
-            self._resources = await_start(self._settings, self._groups.nodes, self._sleep)
+            self._resources = await_start(
+                self._settings, self._autoscaler, note, self._groups.nodes, self._sleep
+            )
             while True:
                 nodes = self._await_room()
                 restart = self._run_group(nodes)
@@ -118,26 +140,43 @@ class Supervisor:
             self._job.tell(kind, f"Waiting: {cause}.")
 
     def _room(self, nodes: Nodes) -> int:
-        return min(nodes.room(self._resources), self._settings.workers)
+        room = nodes.room(self._resources, self._settings.tensor_parallel)
+        return min(room, self._settings.workers)
+
+    def _watch_nodes(self) -> Nodes:
+        """The nodes that there are now. The autoscaler is asked to keep them, and for the rest."""
+        nodes, settings = self._groups.nodes(), self._settings
+        if settings.address:
+            # It grants all or nothing, so the workers that the job can do without come second.
+            can_run = self._room(nodes) >= settings.fewest_workers
+            wanted = settings.workers if can_run else settings.fewest_workers
+            self._autoscaler.request(bundles(settings, self._resources, wanted))
+        return nodes
 
     def _await_room(self) -> Nodes:
-        nodes, needed = self._groups.nodes(), self._settings.fewest_workers
+        nodes, needed = self._watch_nodes(), self._settings.fewest_workers
         room = self._room(nodes)
         if room < needed:
             self._job.tell("wait", f"Waiting for nodes: {room} of {needed} workers fit.")
         while self._room(nodes) < needed:
             self._sleep(1)
-            nodes = self._groups.nodes()
+            nodes = self._watch_nodes()
         return nodes
+
+    def _start_group(self, nodes: Nodes, count: int) -> None:
+        resources, together = self._resources, self._settings.tensor_parallel
+        if "GPU" not in resources and not self._settings.cores and not self._is_crowded:
+            resources = {"CPU": nodes.most_cores(count, together)}
+        chosen = []
+        if together > 1:  # Ray would fill each node, whatever that leaves of a group
+            chosen = nodes.place(resources, count, together, self._groups.free_resources())
+        self._groups.start(self._job.begin(count), count, resources, chosen)
 
     def _run_group(self, nodes: Nodes) -> _Restart:
         """Run one group of workers to its end, and return why it ended."""
         job, groups = self._job, self._groups
         count = self._room(nodes)
-        resources = self._resources
-        if "GPU" not in resources and not self._settings.cores and not self._is_crowded:
-            resources = {"CPU": nodes.most_cores(count)}
-        groups.start(job.begin(count), count, resources)
+        self._start_group(nodes, count)
         notice = hang = None
         has_ended = False
         while not has_ended:
@@ -161,7 +200,7 @@ class Supervisor:
 
     def _notice(self, status: WorkerStatus, count: int) -> _Restart | None:
         """A reason to save at the next step, and to go on with new workers."""
-        nodes = self._groups.nodes() if self._settings.address else None
+        nodes = self._watch_nodes() if self._settings.address else None
         for worker in status.heartbeats.values():
             if worker.got_sigterm:
                 return _Restart("preemption", f"worker {worker.rank} got SIGTERM")

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import ray
+import ray._private.state
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.exceptions import (
@@ -19,11 +20,12 @@ from ray.train.v2._internal.exceptions import (
     WorkerGroupStartupTimeoutError,
     WorkerHealthCheckFailedError,
 )
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from cluster import context
 from cluster.errors import NotPlacedError, PreemptedError, WorkerError
-from cluster.monitor import Heartbeat, WorkerMonitor, WorkerStatus
+from cluster.monitor import Heartbeat, WorkerMonitor, WorkerStatus, heartbeat_s
 from cluster.nodes import Nodes, Resources, remote_on
 from cluster.settings import ClusterSettings
 from cluster.supervisor import STARTUP_S
@@ -46,7 +48,20 @@ class _Config(BackendConfig):
         return _Backend
 
 
+class _WithoutRequests(FixedScalingPolicy):
+    """Keeps Ray Train from asking the autoscaler, which would add its request to the job's."""
+
+    def _send_resource_request(self) -> None:
+        pass
+
+    _maybe_send_resource_request = _cancel_resource_request = _send_resource_request
+
+
 class _Trainer(DataParallelTrainer):
+    def _initialize_and_run_controller(self, **options: Any) -> Any:
+        options["scaling_policy"] = _WithoutRequests(self.scaling_config)
+        return super()._initialize_and_run_controller(**options)
+
     def _create_default_callbacks(self) -> list[Any]:
         # Each of these starts a process: one polls the dashboard, the other serves Ray Data.
         unused = ("PlacementGroupCleanerCallback", "DatasetsCallback")
@@ -57,6 +72,7 @@ class RayWorkerGroups:
     """The supervisor's `WorkerGroups`, on the Ray cluster that this process is connected to."""
 
     nodes = staticmethod(Nodes.now)
+    free_resources = staticmethod(ray._private.state.available_resources_per_node)
     sleep = staticmethod(time.sleep)
 
     def __init__(
@@ -69,10 +85,11 @@ class RayWorkerGroups:
         self._environment, self._credentials, self._scratch = environment, credentials, scratch
         self._monitor = remote_on(ray.get_runtime_context().get_node_id(), WorkerMonitor).remote()
         self._attempt = 0
-        last_resort = settings.hang_timeout + 2 * STARTUP_S  # for a worker that cannot be killed
-        os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(last_resort)
+        os.environ.update(ray_train_environment(settings))
 
-    def start(self, function: Callable[[Any], None], count: int, resources: Resources) -> None:
+    def start(
+        self, function: Callable[[Any], None], count: int, resources: Resources, nodes: list[str]
+    ) -> None:
         self._attempt += 1
         self._monitor.start_attempt.remote(self._attempt)
         on_gpus = "GPU" in resources
@@ -81,7 +98,10 @@ class RayWorkerGroups:
         )
         threads = {"OMP_NUM_THREADS": str(resources["CPU"])} if "CPU" in resources else {}
         scaling = ray.train.ScalingConfig(
-            num_workers=count, use_gpu=on_gpus, resources_per_worker=resources
+            num_workers=count,
+            use_gpu=on_gpus,
+            resources_per_worker=resources,
+            label_selector=[{"ray.io/node-id": node} for node in nodes] or None,
         )
         no_retries = ray.train.FailureConfig(controller_failure_limit=0, max_preemption_failures=0)
         run = ray.train.RunConfig(
@@ -122,6 +142,17 @@ class RayWorkerGroups:
             # Ray Train's controller died without giving its resources back, so a retry would hang.
             raise WorkerError(_RAY_DIED)
         return error
+
+
+def ray_train_environment(settings: ClusterSettings) -> dict[str, str]:
+    """Ray Train's timing, which must allow for the number of workers."""
+    seconds = {
+        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": heartbeat_s(settings.workers),
+        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": 20 + settings.workers // 10,
+        # The last resort, for a worker that cannot be killed.
+        "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": settings.hang_timeout + 2 * STARTUP_S,
+    }
+    return {name: str(value) for name, value in seconds.items()}
 
 
 def _kill(pid: int) -> None:

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
+from cluster.children import Children, kill
 from data_prep.errors import InputError, RunError
 from data_prep.io import scratch
 from data_prep.io.secrets import hidden
@@ -43,6 +44,7 @@ def answer(text: str) -> None:
 def run_command(command: Callable[[], None], as_json: bool) -> NoReturn:
     """Run a command, print its error if any, and end the process with its exit status."""
     interrupt_on_signals()
+    children = Children()
     os.environ.update(openmp_environment())
     parent = os.environ.pop(PARENT, None)
     if parent:
@@ -54,7 +56,7 @@ def run_command(command: Callable[[], None], as_json: bool) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
     if message:
-        _kill_children()
+        kill(children.find())
         with suppress(OSError):
             message = hidden(message)
             if STAGE not in os.environ:
@@ -142,11 +144,3 @@ def _end_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
     os.kill(os.getpid(), signal.SIGINT)
-
-
-def _kill_children() -> None:
-    import psutil
-
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            child.kill()

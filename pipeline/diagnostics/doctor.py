@@ -116,7 +116,7 @@ def _cluster(settings: ClusterSettings, out: str | None) -> Iterator[Check]:
         elif "GPU" in nodes.least_resources(settings, present):
             count = present.total("GPU")
         else:
-            count = sum("CPU" in node for node in present.resources)
+            count = sum("CPU" in node for node in present.resources.values())
         if count > 1 and all(check["status"] != "failed" for check in node_checks):
             yield _bandwidth(settings.model_copy(update={"workers": count}), ray)
 

@@ -68,10 +68,18 @@ def check(training: Training, run: RunFolder) -> None:
 
 def check_nodes(training: Training, run: RunFolder) -> None:
     """Do the checks of `check` on a cluster that is already connected."""
+    from cluster.autoscaler import ray_autoscaler
+    from cluster.start import await_start
+
+    with ray_autoscaler() as autoscaler:
+        if "GPU" not in await_start(training.cluster, autoscaler, Display().note):
+            capacity.check_cpu_precision(training)
+        _check_access(training, run)
+
+
+def _check_access(training: Training, run: RunFolder) -> None:
     from cluster import nodes
 
-    if "GPU" not in nodes.await_start(training.cluster):
-        capacity.check_cpu_precision(training)
     noiser = getattr(training.objective, "noiser", None) if training.objective.online else None
     with marked(run.url) as marker:
         answers = nodes.on_each(

@@ -60,19 +60,26 @@ def _supervise(
     environment: dict[str, str],
     folder: str,
 ) -> None:
+    from cluster.autoscaler import ray_autoscaler
     from cluster.supervisor import Supervisor
     from cluster.workers import RayWorkerGroups
 
     credentials = {} if storage.is_local(out) else storage_environment()
     environment = environment | capacity.worker_environment(settings)
     groups = RayWorkerGroups(settings, environment, credentials, f"{folder}/train")
-    Supervisor(job, settings, groups).run()
+    with ray_autoscaler() as autoscaler:
+        Supervisor(job, settings, groups, autoscaler).run()
 
 
 def errand(
     function: Callable[[Any], None], settings: ClusterSettings, out: str, ray: tuple[Any, str]
 ) -> list[Any]:
     """Run a short job once, without retries, and return its events."""
+    if settings.workers % settings.tensor_parallel:
+        raise InputError(
+            f"{settings.workers} is not a multiple of cluster.tensor_parallel="
+            f"{settings.tensor_parallel}, as every count of workers must be."
+        )
     job = _ShortJob(function)
     once = settings.model_copy(update={"min_workers": None, "max_failures": 0})
     try:

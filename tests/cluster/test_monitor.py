@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from cluster.monitor import Heartbeat, WorkerMonitor, WorkerStatus
+from cluster.monitor import Heartbeat, WorkerMonitor, WorkerStatus, heartbeat_s
 
 
 def heartbeat(rank, progress=9, in_collective=True, received_at=100):
@@ -41,3 +41,25 @@ def test_a_first_step_is_progress_before_any_heartbeat_says_so(monkeypatch):
     monitor.put(0, "step", is_step=True)
     status = monitor.poll(must_leave=False)
     assert status.has_stepped and status.stalled_s == 0
+
+
+def test_broadcasts_keep_their_order_and_stay_within_their_attempt():
+    monitor = WorkerMonitor()
+    monitor.start_attempt(0)
+    monitor.broadcast(0, "old")
+    monitor.start_attempt(1)
+    for attempt, value in ((0, "late"), (1, None), (1, "second")):
+        monitor.broadcast(attempt, value)
+    assert [monitor.broadcasts(1, first) for first in range(3)] == [
+        [None, "second"],
+        ["second"],
+        [],
+    ]
+    assert monitor.broadcasts(0, 0) == []
+
+
+def test_many_workers_send_heartbeats_less_often_and_are_not_taken_for_frozen():
+    assert [workers / heartbeat_s(workers) for workers in (2, 1000, 8000)] == [2, 250, 250]
+    workers = {rank: heartbeat(rank, received_at=96) for rank in range(1000)}
+    status = WorkerStatus([], workers, progressed_at=99, now=100)
+    assert not status.is_frozen(workers[0]) and status.is_frozen(heartbeat(0, received_at=80))

@@ -1,5 +1,6 @@
 """The supervisor's decisions, with simulated workers and a simulated clock."""
 
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from cluster.errors import ClusterError, NotPlacedError, PreemptedError, WorkerE
 from cluster.monitor import Heartbeat, WorkerMonitor
 from cluster.nodes import Nodes
 from cluster.settings import ClusterSettings
+from cluster.start import LAUNCH_S
 from cluster.supervisor import Supervisor
 
 STEPS = 100
@@ -24,19 +26,33 @@ class Simulation:
         self._timeline = timeline
         self.now, self.node_count, self.draining = 0, node_count, set()
         self.monitor = WorkerMonitor()
-        self.started, self.killed = [], []
+        self.started, self.killed, self.placed, self.requests = [], [], [], []
+        self.busy, self.launching = set(), False
         self.job = Job()
 
     def nodes(self):
-        usable = self.node_count - len(self.draining)
-        return Nodes([{"CPU": 4}] * usable, frozenset(self.draining))
+        names = [f"node{number}" for number in range(self.node_count)]
+        usable = {name: {"CPU": 4} for name in names if name not in self.draining}
+        return Nodes(usable, frozenset(self.draining))
+
+    def free_resources(self):
+        return {name: {"CPU": 4} for name in self.nodes().resources.keys() - self.busy}
+
+    def request(self, bundles):
+        if self.requests[-1:] != [bundles]:
+            self.requests.append(bundles)
+        self.requested_at = self.now
+
+    def is_launching(self):
+        return self.launching
 
     def sleep(self, seconds):
         self.now += seconds
         assert self.now < 5000, "the supervisor never returns"
         self._timeline.get(self.now, lambda _: None)(self)
 
-    def start(self, function, count, resources):
+    def start(self, function, count, resources, nodes):
+        self.placed.append(Counter(nodes))
         self.started.append((count, resources["CPU"]))
         self.monitor.start_attempt(len(self.started))
         self._step, self._count = self.job.saved, count
@@ -125,7 +141,7 @@ def supervise(monkeypatch):
         simulation = run.last = Simulation(timeline, node_count)
         monkeypatch.setattr(monitor, "time", SimpleNamespace(monotonic=lambda: simulation.now))
         settings = ClusterSettings(**{"workers": 2, "cores": 4, "address": "head:1"} | keys)
-        Supervisor(simulation.job, settings, simulation).run()
+        Supervisor(simulation.job, settings, simulation, simulation).run()
         return simulation
 
     return run
@@ -236,8 +252,60 @@ def test_a_stop_ends_every_wait(supervise, timeline, keys, saved, seconds):
     assert len(ended.started) <= 1
 
 
+def test_a_cluster_without_nodes_is_waited_for_while_its_autoscaler_launches(supervise):
+    timeline = {8: sets(launching=True), 400: sets(launching=False), 410: sets(node_count=2)}
+    ended = supervise(timeline, node_count=0)
+    assert ended.job.done and kinds(ended) == ["autoscale"]
+    assert ended.requests == [[{"CPU": 4}] * 2] and ended.requested_at == ended.now
+
+
+@pytest.mark.parametrize(
+    ("later", "seconds"), [({}, 10 + LAUNCH_S), ({100: sets(launching=False)}, 129)]
+)
+def test_nodes_that_never_come_are_not_waited_for_without_end(supervise, later, seconds):
+    with pytest.raises(ClusterError, match=f"autoscaler has not brought enough in {seconds} s"):
+        supervise({5: sets(launching=True)} | later, node_count=0)
+
+
+def test_the_autoscaler_is_asked_for_the_fewest_workers_first_also_after_a_loss(supervise):
+    lost = sets(failure=WorkerError("worker 1 died"), node_count=0)
+    timeline = {3: sets(node_count=2), 20: lost, 500: sets(node_count=3)}
+    ended = supervise(timeline, node_count=0, workers=3, min_workers=2)
+    assert [len(bundles) for bundles in ended.requests] == [2, 3, 2, 3]
+
+
+def test_an_embedded_ray_is_asked_for_no_nodes(supervise):
+    assert supervise({}, address=None).requests == []
+
+
+def test_tensor_parallel_workers_share_nodes_and_resize_in_whole_groups(supervise):
+    keys = {"workers": 9, "min_workers": 3, "tensor_parallel": 3, "cores": 1}
+    ended = supervise({5: LOST_NODE, 20: sets(node_count=4, busy={"node1"})}, **keys)
+    assert [count for count, _ in ended.started] == [6, 3, 9]  # and not 8, 4 and 9
+    assert ended.placed[0] == {"node0": 3, "node1": 3}
+    assert ended.placed[2] == {"node0": 3, "node2": 3, "node3": 3}
+    assert ended.requests == [[{"CPU": 3}] * 3]
+
+
+def test_tensor_parallel_workers_spread_over_the_cores_and_wait_for_busy_nodes(supervise):
+    timeline = {1: sets(node_count=2, busy={"node0"})}
+    ended = supervise(timeline, node_count=0, workers=4, tensor_parallel=2, cores=None)
+    assert (ended.started, ended.placed) == ([(4, 2)], [{"node0": 2, "node1": 2}])
+
+
+def test_nodes_that_are_too_small_for_a_tensor_parallel_group_are_refused(supervise):
+    with pytest.raises(ClusterError, match="tensor_parallel=2 needs 8 CPUs on one node"):
+        supervise({}, tensor_parallel=2)
+
+
+@pytest.mark.parametrize("key", ["workers", "min_workers"])
+def test_counts_of_workers_are_multiples_of_tensor_parallel(key):
+    with pytest.raises(ValueError, match=f"cluster.{key}=6 is not a multiple of cluster.tensor_p"):
+        ClusterSettings(**{"workers": 8, "tensor_parallel": 4, key: 6})
+
+
 def test_room_and_cores_are_counted_node_by_node():
-    nodes = Nodes([{"CPU": 7, "GPU": 2}, {"CPU": 4, "GPU": 1}], frozenset())
+    nodes = Nodes({"a": {"CPU": 7, "GPU": 2}, "b": {"CPU": 4, "GPU": 1}}, frozenset())
     needs = {"GPU": 1}, {"CPU": 4}, {"GPU": 1, "CPU": 5}
     assert list(map(nodes.room, needs)) == [3, 2, 1]
     assert [nodes.most_cores(workers) for workers in (1, 2, 3, 11)] == [7, 4, 3, 1]

@@ -1,8 +1,13 @@
 """What is decided before Ray starts: refusals, the workers' environment, and submitted commands."""
 
+import os
+import signal
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 import typer
@@ -50,6 +55,43 @@ def test_a_command_s_threads_do_not_spin_for_long(monkeypatch):
     code += "process.run_command(lambda: ctypes.CDLL(sys.argv[1]), False)"
     done = subprocess.run([sys.executable, "-c", code, library], cwd=ROOT, capture_output=True)
     assert b"GOMP_SPINCOUNT = '3000'" in done.stderr
+
+
+@pytest.mark.parametrize("ending", ["fails", "leaves Ray"])
+def test_a_command_kills_the_processes_that_it_started_and_no_inherited_one(ending, tmp_path):
+    code = f"""
+import subprocess, sys, types
+from cluster import connection
+from pipeline import process
+
+def start(*_):
+    print(subprocess.Popen(["sleep", "60"], stdout=subprocess.DEVNULL).pid, flush=True)
+
+def command():
+    if {ending == "fails"}:
+        start()
+        raise OSError("it fails")
+    sys.modules["ray"] = types.SimpleNamespace(shutdown=lambda: None)
+    connection._join = start
+    with connection.connected("head:1", 1, {str(tmp_path)!r}):
+        pass
+
+process.run_command(command, False)
+"""
+    script = 'sleep 60 >/dev/null & echo $!; exec "$@"'
+    words = ["sh", "-c", script, "sh", sys.executable, "-c", code]
+    output = subprocess.run(words, cwd=ROOT, stdout=subprocess.PIPE).stdout
+    inherited, started = map(int, output.split())
+
+    def lives(pid):
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+
+    for _ in range(500):
+        if lives(started):
+            time.sleep(0.01)
+    assert lives(inherited) and not lives(started)
+    os.kill(inherited, signal.SIGKILL)
 
 
 def test_workers_get_that_setting_on_any_node_unless_the_user_has_chosen(monkeypatch):
