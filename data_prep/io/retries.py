@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -15,11 +16,13 @@ T = TypeVar("T")
 PATIENCE = "LACUNA_STORAGE_PATIENCE_S"
 _PATIENCE_S, _FIRST_CONTACT_S = 300, 5
 _TRANSIENT_ERRNOS = {errno.EBUSY, errno.EIO, errno.EREMOTEIO, errno.ENETUNREACH, errno.EHOSTUNREACH}
-# By name, since botocore and aiohttp are slow to import.
+# By name, since the clients are slow to import, and some are optional.
 _TRANSIENT_CLASSES = {
     *("ConnectionError", "TimeoutError", "HTTPClientError", "IncompleteReadError"),
     *("ClientConnectionError", "ClientPayloadError", "ResponseParserError"),
+    *("ServiceRequestError", "ServiceResponseError", "TransportError", "ChecksumError"),
 }
+_DENIED_CLASSES = {"PermissionError", "ClientAuthenticationError", "RefreshError"}
 _answered: set[str] = set()
 _hurried = threading.Event()
 
@@ -38,16 +41,35 @@ def _service(url: str) -> str:
     return "/".join(url.split("/")[:3])
 
 
+def _status(error: BaseException) -> int | None:
+    """The HTTP status of a refusal, under the name that aiohttp, Azure or gcsfs gives it."""
+    values = (str(getattr(error, name, "")) for name in ("status", "status_code", "code"))
+    return next((int(value) for value in values if re.fullmatch(r"[45]\d\d", value)), None)
+
+
+def _classes(error: BaseException) -> set[str]:
+    return {kind.__name__ for kind in type(error).__mro__}
+
+
 def _is_transient(error: BaseException | None) -> bool:
     if error is None:
         return False
-    status = getattr(error, "status", None)
-    if isinstance(status, int):
+    status = _status(error)
+    if status:
         return status in (408, 429) or status >= 500
     if isinstance(error, FileNotFoundError):
         return _is_transient(error.__cause__)  # fsspec's answer to any failure of a web server
-    classes = {kind.__name__ for kind in type(error).__mro__}
-    return bool(classes & _TRANSIENT_CLASSES) or getattr(error, "errno", None) in _TRANSIENT_ERRNOS
+    has_errno = getattr(error, "errno", None) in _TRANSIENT_ERRNOS
+    return has_errno or bool(_classes(error) & _TRANSIENT_CLASSES)
+
+
+def _is_denied(error: BaseException) -> bool:
+    return (
+        _status(error) in (401, 403)
+        or bool(_classes(error) & _DENIED_CLASSES)
+        or "Credential" in type(error).__name__
+        or str(error).startswith("Forbidden")  # as gcsfs says it
+    )
 
 
 def patiently(url: str, work: Callable[[], T]) -> T:
@@ -71,12 +93,15 @@ def patiently(url: str, work: Callable[[], T]) -> T:
                     "The same command goes on once it is back."
                 ) from None
             raise InputError(f"the storage of {url} does not answer: {cause}") from None
-        if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
-            raise InputError(f"no access to {url}: {error}. Check the credentials.") from None
+        reason = str(error).strip().partition("\n")[0]
+        if _is_denied(error):
+            raise InputError(f"no access to {url}: {reason}. Check the credentials.") from None
         if type(error).__name__ == "ParamValidationError":
             raise InputError(f"cannot open {url}: {str(error).splitlines()[-1]}") from None
         if isinstance(error, FileNotFoundError):
             expect(url)
+        elif "ResourceNotFoundError" in _classes(error):  # adlfs lets some of Azure's through
+            raise FileNotFoundError(errno.ENOENT, reason, url) from None
         raise
     expect(url)
     return result

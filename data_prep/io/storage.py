@@ -16,7 +16,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from data_prep.errors import InputError
-from data_prep.io import retries, scratch
+from data_prep.io import clouds, retries, scratch
 from data_prep.io.secrets import hidden
 
 T = TypeVar("T")
@@ -24,7 +24,6 @@ T = TypeVar("T")
 PARTIAL = r"\.partial-[0-9a-f]{32}"
 """The name of a file while it is being written."""
 _CHUNK = 1 << 24
-_BUCKETS = ("s3", "gs", "abfs")
 _LOCAL = LocalFileSystem()
 
 
@@ -32,8 +31,15 @@ def resolve(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
     if "://" not in url:
         return _LOCAL, os.path.abspath(os.path.expanduser(url))
     try:
-        return fsspec.core.url_to_fs(url, use_listings_cache=False)  # others write there too
+        # Others write there too, so listings are not kept.
+        return fsspec.core.url_to_fs(url, use_listings_cache=False, **clouds.options(url))
     except (ImportError, ValueError) as error:
+        package = clouds.package(url)
+        if package and isinstance(error, ImportError):
+            raise InputError(
+                f"cannot open {url} without the package {package}. Install it on every machine: "
+                f"pip install {package}"
+            ) from None
         raise InputError(f"cannot open {url}: {error}") from None
 
 
@@ -134,7 +140,9 @@ def upload(path: str, url: str) -> None:
 
     def put(fs: Any, there: str) -> None:
         _make_parent(fs, there)
-        if "s3" not in fs.protocol:
+        if clouds.is_azure(fs):  # adlfs would hold over a hundred blocks at once
+            fs.put_file(path, there, max_concurrency=4)
+        elif not clouds.is_s3(fs):
             fs.put_file(path, there)
         elif total < 2 * _CHUNK:
             _pipe(fs, there, Path(path).read_bytes(), "overwrite")
@@ -147,12 +155,12 @@ def upload(path: str, url: str) -> None:
 def _pipe(fs: Any, path: str, content: bytes, mode: str) -> None:
     # Without a digest, SeaweedFS stores an empty file if the sender dies after the headers.
     digest = base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()
-    options = {"ContentMD5": digest} if "s3" in fs.protocol else {}
+    options = {"ContentMD5": digest} if clouds.is_s3(fs) else {}
     fs.pipe_file(path, content, mode=mode, **options)
 
 
 def _make_parent(fs: Any, path: str) -> None:
-    if not any(name in fs.protocol for name in _BUCKETS):  # it would make a mistyped one
+    if not clouds.has_buckets(fs):  # it would make a mistyped one
         fs.makedirs(posixpath.dirname(path), exist_ok=True)
 
 
@@ -241,12 +249,17 @@ def remove(url: str) -> None:
 
 def remove_empty_folders(root: str, paths: Iterable[str]) -> None:
     """Delete each of these folders within `root`, and those above it, as far as they are empty."""
-    if not is_local(root):
+    fs = resolve(root)[0]
+    if not (is_local(root) or clouds.is_azure(fs)):  # which has true folders in Data Lake accounts
         return
     for path in map(Path, paths):
         for folder in (path, *path.parents)[: max(1, len(path.parts))]:
-            with suppress(OSError):
-                Path(absolute(root), folder).rmdir()
+            url = join(absolute(root), *folder.parts)
+            if is_local(root):
+                with suppress(OSError):
+                    os.rmdir(url)
+            elif "/" in resolve(url)[1] and kind(url) == "directory" and not names(url):
+                remove(url)
 
 
 def copy(source: str, target: str) -> None:
@@ -258,7 +271,7 @@ def copy(source: str, target: str) -> None:
             return os.link(os.path.realpath(path), there)
     elif fs is other:
         call(target, _make_parent)
-        return call(source, lambda fs, path: fs.cp_file(path, there))
+        return call(source, lambda fs, path: clouds.copy(fs, path, there))
     with writing(target) as partial, open(partial, "wb") as file:
         file.writelines(chunks(source))
 

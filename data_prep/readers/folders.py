@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from data_prep.io import storage
+from data_prep.io import clouds, storage
 from data_prep.io.run_paths import RunPaths
 
 _RUN_PARTS = {posixpath.basename(url) for url in RunPaths("", "run").parts}
@@ -38,7 +38,7 @@ def list_files(pattern: str, out: str) -> tuple[list[Listed], list[str]]:
     is_local = storage.is_local(pattern)
 
     def url_of(name: str) -> str:
-        return name if is_local else fs.unstrip_protocol(name)
+        return name if is_local else clouds.url_of(fs, name, pattern)
 
     root = real(url_of("/".join(literal) or "/"))
     own = storage.absolute(out)
@@ -48,7 +48,7 @@ def list_files(pattern: str, out: str) -> tuple[list[Listed], list[str]]:
     def is_output(url: str) -> bool:
         for run, part in _possible_runs(url):
             is_asked_for = f"{root}/".startswith(f"{run}/{part}/")
-            if run == own or (not is_asked_for and is_run(run)):
+            if (run if is_local else _normalised(run)) == own or (not is_asked_for and is_run(run)):
                 return True
         return False
 
@@ -68,6 +68,7 @@ def list_files(pattern: str, out: str) -> tuple[list[Listed], list[str]]:
 
 
 def _normalised(url: str) -> str:
+    """One spelling for the URLs of a remote path, such as `az://` and `abfss://`."""
     fs, path = storage.resolve(url)
     return fs.unstrip_protocol(path)
 

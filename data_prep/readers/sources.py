@@ -155,6 +155,7 @@ def expand(
 
 def _source(url: str, info: dict[str, Any]) -> Source:
     stamp = info.get("ETag") or info.get("mtime") or info.get("updated")
+    stamp = stamp or str(info.get("etag")).strip('"')  # Azure's listings may lack the quotes
     return Source(url, info.get("size") or 0, str(stamp))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from cluster import credentials
 from cluster.connection import connected
 from cluster.errors import ClusterError, WorkerError
 from cluster.settings import ClusterSettings
@@ -17,14 +18,20 @@ from training.events import Note
 if TYPE_CHECKING:
     from cluster.supervisor import SupervisedJob
 
-_STORAGE = ("AWS_", "FSSPEC_", "AZURE_STORAGE_", retries.PATIENCE)
+_STORAGE = (
+    *("AWS_", "AZURE_STORAGE_", "GCSFS_", "STORAGE_EMULATOR_HOST", "FSSPEC_"),
+    retries.PATIENCE,
+)
 # These mean something on this machine only.
-_LOCAL_ONLY = ("AWS_PROFILE", "AWS_CA_BUNDLE", "AWS_CONTAINER_", "AWS_ROLE_", "FSSPEC_CONFIG_DIR")
+_LOCAL_ONLY = (
+    *("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_CA_BUNDLE", "AWS_CONTAINER_", "AWS_ROLE_"),
+    *("AWS_EC2_METADATA_", "FSSPEC_CONFIG_DIR"),
+)
 
 
 def storage_environment() -> dict[str, str]:
     """The environment variables that locate remote storage and hold its credentials."""
-    return {
+    return credentials.passed_over | {
         name: value
         for name, value in os.environ.items()
         if name.startswith(_STORAGE)
@@ -64,9 +71,9 @@ def _supervise(
     from cluster.supervisor import Supervisor
     from cluster.workers import RayWorkerGroups
 
-    credentials = {} if storage.is_local(out) else storage_environment()
+    lent = {} if storage.is_local(out) else storage_environment()
     environment = environment | capacity.worker_environment(settings)
-    groups = RayWorkerGroups(settings, environment, credentials, f"{folder}/train")
+    groups = RayWorkerGroups(settings, environment, lent, f"{folder}/train")
     with ray_autoscaler() as autoscaler:
         Supervisor(job, settings, groups, autoscaler).run()
 

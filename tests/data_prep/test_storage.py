@@ -1,13 +1,16 @@
 import os
+import re
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
+import fsspec.config
 import pytest
 
 from data_prep.errors import RunError
-from data_prep.io import ownership, retries, scratch, storage
+from data_prep.io import ownership, ranges, retries, scratch, storage
+from data_prep.io.secrets import hidden
 from tests.support import ROOT
 
 
@@ -66,7 +69,7 @@ def test_a_sender_that_dies_after_the_headers_leaves_what_was_there(s3, monkeypa
 
 
 def test_a_killed_process_s_scratch_folder_is_swept_and_a_live_one_s_is_not():
-    script = "from data_prep import scratch; print(scratch.own(), flush=True); input()"
+    script = "from data_prep.io import scratch; print(scratch.own(), flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, text=True, **pipes) as other:
         theirs = other.stdout.readline().strip()
@@ -75,3 +78,24 @@ def test_a_killed_process_s_scratch_folder_is_swept_and_a_live_one_s_is_not():
         other.kill()
     scratch.sweep()
     assert not os.path.exists(theirs)
+
+
+def test_s3_has_a_connection_for_each_thread_and_the_user_s_other_settings(s3, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"config_kwargs": {"read_timeout": 77}})
+    config = storage.resolve(s3.url)[0].s3.meta.config
+    assert config.max_pool_connections >= ranges._AT_ONCE and config.read_timeout == 77
+
+
+@pytest.mark.parametrize(("url", "package"), [("gs://a/b", "gcsfs"), ("abfss://a/b", "adlfs")])
+def test_a_missing_client_is_named_with_its_install_line(url, package):
+    script = f"import sys; sys.modules[{package!r}] = None; from data_prep.io import storage;"
+    script += f"storage.exists({url!r})"
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert re.search(f"InputError: .*: pip install {package}$", done.stderr)
+
+
+def test_an_azure_key_is_hidden_and_its_account_is_not():
+    url = "abfss://box@account.dfs.core.windows.net/a"
+    assert (
+        hidden(f"{url} AccountName=a;AccountKey=k+/==;") == f"{url} AccountName=a;AccountKey=***;"
+    )
