@@ -18,7 +18,8 @@ def lacuna(tmp_path, corpus):
 
 
 @pytest.fixture
-def here(commands, tmp_path, monkeypatch):
+def here(commands, pool, tmp_path, monkeypatch):
     """Runs commands in this process, without Ray and Beam, and in the same folder as `lacuna`."""
+    pool(1)  # started in that folder, it would import the files that bear our packages' names
     monkeypatch.chdir(tmp_path)
     return commands

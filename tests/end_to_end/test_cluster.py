@@ -62,7 +62,7 @@ def test_the_doctor_visits_every_node(cluster):
     assert "among 2 workers" in checks["all-reduce"]["detail"]
 
 
-def test_a_submitted_job_outlasts_its_nodes_and_learns_as_on_one(cluster, commands, monkeypatch):
+def test_a_submitted_job_outlasts_its_nodes_and_learns_as_on_one(cluster, here, monkeypatch):
     lacuna = cluster.shell
     monkeypatch.chdir(lacuna.folder)
     run = RunFolder.at(f"s3://{BUCKET}/run")
@@ -107,11 +107,11 @@ def test_a_submitted_job_outlasts_its_nodes_and_learns_as_on_one(cluster, comman
     said = following.communicate(timeout=60)[0]
     assert f"with a checkpoint of step {len(metrics)}" in said
 
-    commands(*command, "out=alone", f"train.stop_at={len(metrics)}")
-    for there, here in zip(metrics, lacuna.metrics("alone"), strict=True):
-        assert (there["batch"], there["loss"]) == (here["batch"], approx(here["loss"], abs=1e-4))
+    here(*command, "out=alone", f"train.stop_at={len(metrics)}")
+    for there, alone in zip(metrics, lacuna.metrics("alone"), strict=True):
+        assert (there["batch"], there["loss"]) == (alone["batch"], approx(alone["loss"], abs=1e-4))
 
-    commands("report", run.url)
+    here("report", run.url)
     stored = [storage.read(run / name) for name in ("recipe.yaml", "lacuna.log", "report.html")]
     for content in (said.encode(), *stored, *cluster.files()):
         assert SECRET.encode() not in content and cluster.token.encode() not in content

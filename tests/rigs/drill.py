@@ -104,7 +104,12 @@ class Round:
 
     def _workers(self, phase):
         ours = set(psutil.Process(self._driver.pid).children(recursive=True))
-        return [process for process in self._shell.processes(_TITLES[phase]) if process in ours]
+        found = []
+        for process in ours.intersection(self._shell.processes(_TITLES[phase])):
+            with suppress(psutil.Error):
+                if "-c" not in process.cmdline():  # Beam starts each worker through a shell
+                    found.append(process)
+        return sorted(found, key=lambda process: process.pid)
 
     def _hold(self, fault):
         """Wait until the run tries to upload the fault's file. Returns as `_reach` does."""
@@ -160,8 +165,10 @@ class Round:
         if fault.kind == "worker":
             self._rng.choice(workers).kill()
             if fault.phase == "prep":
-                while self._driver.poll() is None and not storage.exists(self._at(_MANIFEST)):
-                    time.sleep(0.1)
+                manifest = self._at(_MANIFEST)
+                self._shell.wait_for(
+                    lambda: self._driver.poll() is not None or storage.exists(manifest)
+                )
             else:  # it must be replaced; its last steps may still be on their way
                 self._until(lambda: not any(map(psutil.Process.is_running, workers)))
                 time.sleep(1)
