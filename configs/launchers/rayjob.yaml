@@ -24,9 +24,14 @@ spec:
         disable-usage-stats: "true"
       template:
         spec:
+          terminationGracePeriodSeconds: 300
           containers:
             - name: head
               image: REGISTRY/lacuna
+              env:
+                # Ray ends this long after a pod's SIGTERM: keep it just under the grace period.
+                - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+                  value: "290"
               envFrom:
                 - secretRef:
                     name: lacuna-storage
@@ -46,6 +51,9 @@ spec:
             containers:
               - name: worker
                 image: REGISTRY/lacuna
+                env:
+                  - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+                    value: "290"
                 envFrom:
                   - secretRef:
                       name: lacuna-storage

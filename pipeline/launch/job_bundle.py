@@ -33,7 +33,10 @@ def pack(folder: Path, contents: dict[str, Any], modules: list[Path]) -> dict[st
     shutil.copy(_HOME / "lacuna.py", folder)
     for package in _PACKAGES:
         shutil.copytree(_HOME / package, folder / package, ignore=skipped)
-    shutil.copytree(SHIPPED, folder / "pipeline/configs", dirs_exist_ok=True)
+    for recipe in SHIPPED.rglob("*.yaml"):  # and not the keys that may lie beside the launchers
+        target = folder / "pipeline/configs" / recipe.relative_to(SHIPPED)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(recipe, target)
     module_folder = folder / custom.SUBMITTED
     module_folder.mkdir()
     for module in modules:
