@@ -93,8 +93,10 @@ class Trainer:
         first = (self.job.schedule.batch(step) - 1) * size
         positions = self.split.positions(size, self.context.rank)
         pin = self.device.type == "cuda"
+        own = [first + row for part in positions for row in part]
+        row_at = self._rows.train if len(own) == size else self._rows.train_only(own)
         return make_local_batch(
-            lambda row: self._rows.train(first + row), positions, self.split.size, self.task, pin
+            lambda row: row_at(first + row), positions, self.split.size, self.task, pin
         )
 
     def step(self, step: int, batch: LocalBatch) -> Record:
@@ -151,7 +153,9 @@ class Trainer:
         return {f"valid_{name}": mean for name, mean in means.items()}
 
     def _read_held_out(self, positions: range, size: int) -> LocalBatch:
-        return make_local_batch(self._valid_rows.valid, [positions], size, self.task, False)
+        rows = self._valid_rows
+        row_at = rows.valid if self.split.workers == 1 else rows.valid_only(positions)
+        return make_local_batch(row_at, [positions], size, self.task, False)
 
     def anyone(self, *flags: bool) -> list[bool]:
         """For each flag, whether it is set on any worker."""

@@ -10,15 +10,17 @@ from data_prep.objectives.base import Vocabulary
 from data_prep.shards.tars import Shard, damaged
 from data_prep.steps import has_work_files
 
-VERSION = 2
+VERSION = 3
 NAME = "manifest.json"
+SOURCES = "manifest-sources.json"
 FOLDER = ownership.Folder(
-    r"manifest\.json|(train|valid)-\d{3,}-\d{6,}\.tar|valid-examples\.jsonl|"
+    r"manifest(-sources)?\.json|(train|valid)-\d{3,}-\d{6,}\.(tar|rows)|valid-examples\.jsonl|"
     + ownership.WORK_FILES,
     lambda url: ownership.is_json_with(f"{url}/{NAME}", "version", "splits") or has_work_files(url),
     NAME,
 )
 _HASHED_BYTES = 1 << 30
+_LISTED_SOURCES = 32
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,8 @@ class Manifest:
     """Each split's documents, and its tokens and rows in one copy."""
     holdout: str
     """What validation holds: `documents`, the corpus's `tail`, or `none`."""
-    sources: list[dict[str, Any]]
+    sources: list[dict[str, Any]] | None
+    """The counts for each file. Those of many are stored apart, as every worker loads this."""
     seq_len: int
     vocabulary: Vocabulary
     train: list[list[Shard]]
@@ -49,8 +52,25 @@ class Manifest:
 
     def save(self, folder: str) -> None:
         """Write the manifest, which marks the shards as finished, and delete work files."""
-        storage.write_json(storage.join(folder, NAME), {"version": VERSION, **asdict(self)})
+        stored = {"version": VERSION, **asdict(self)}
+        assert self.sources is not None
+        if len(self.sources) > _LISTED_SOURCES:
+            apart = {"version": VERSION, "sources": self.sources}
+            storage.write_json(storage.join(folder, SOURCES), apart)
+            stored["sources"] = None
+        storage.write_json(storage.join(folder, NAME), stored)
         FOLDER.finish(folder)
+
+    def read_sources(self, folder: str) -> list[dict[str, Any]]:
+        """The counts for each file, unless they were stored apart and have been deleted."""
+        if self.sources is not None:
+            return self.sources
+        url = storage.join(folder, SOURCES)
+        if not storage.exists(url):
+            return []
+        stored = storage.read_json(url)
+        storage.check_version(url, stored, VERSION)
+        return stored["sources"]
 
     @classmethod
     def load(cls, folder: str) -> "Manifest":

@@ -1,11 +1,13 @@
 """The shard format: a WebDataset tar of `.npz` members, each a block of padded rows.
 
 All full blocks of a shard take the same number of bytes, so any row is found by arithmetic.
+A table beside each tar holds each row's lengths and checksum, for readers of single rows.
 """
 
 import io
 import tarfile
 import zipfile
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
@@ -17,6 +19,7 @@ from data_prep.io import storage
 from data_prep.objectives.base import Row
 
 BLOCK_ROWS = 64
+TABLE = np.dtype("<u4")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,17 @@ class Shard:
     def blocks(self) -> int:
         return -(-self.rows // self.block_rows)
 
+    @property
+    def table(self) -> str:
+        return _table_of(self.name)
+
+    def rows_in(self, block: int) -> int:
+        return min(self.block_rows, self.rows - block * self.block_rows)
+
+
+def _table_of(name: str) -> str:
+    return f"{name.removesuffix('.tar')}.rows"
+
 
 def _key(name: str, block: int) -> str:
     return f"{name.removesuffix('.tar')}-{block:06d}"
@@ -45,20 +59,24 @@ def write_shard(
     dtype = np.dtype("<u2" if limit <= 1 << 16 else "<u4")
     rows = iter(rows)
     count = block_bytes = 0
+    table = []
     with storage.writing(storage.join(folder, name)) as path:
         # Not `webdataset.TarWriter`: importing it loads torch into every Beam worker.
         with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
             while block := list(islice(rows, BLOCK_ROWS)):
-                content = _pack(block, widths, dtype)
+                content, entries = _pack(block, widths, dtype)
+                table.append(entries)
                 member = tarfile.TarInfo(_key(name, count // BLOCK_ROWS) + ".npz")
                 member.size = len(content)
                 tar.addfile(member, io.BytesIO(content))
                 block_bytes = block_bytes or tar.offset
                 count += len(block)
+        storage.write(storage.join(folder, _table_of(name)), b"".join(table))
         return Shard(name, count, BLOCK_ROWS, block_bytes, storage.size(path), storage.sha256(path))
 
 
-def _pack(rows: list[Row], widths: dict[str, int], dtype: np.dtype) -> bytes:
+def _pack(rows: list[Row], widths: dict[str, int], dtype: np.dtype) -> tuple[bytes, bytes]:
+    """A block, and its part of the table."""
     arrays: dict[str, np.ndarray] = {}
     for field, width in widths.items():
         values = [row[field] for row in rows]
@@ -69,7 +87,18 @@ def _pack(rows: list[Row], widths: dict[str, int], dtype: np.dtype) -> bytes:
         arrays |= {field: padded, f"{field}_length": lengths}
     content = io.BytesIO()
     np.savez(content, allow_pickle=False, **arrays)
-    return content.getvalue()
+    values_by_row = zip(*(arrays[field] for field in widths), strict=True)
+    lengths_by_row = np.stack([arrays[f"{field}_length"] for field in widths], 1)
+    checksums = list(map(row_checksum, values_by_row, lengths_by_row))
+    return content.getvalue(), np.column_stack([lengths_by_row, checksums]).astype(TABLE).tobytes()
+
+
+def row_checksum(padded: Iterable[np.ndarray], lengths: np.ndarray) -> int:
+    """The CRC-32 of a row's lengths, and then of its padded fields."""
+    checksum = zlib.crc32(lengths.data)
+    for values in padded:
+        checksum = zlib.crc32(values.data, checksum)
+    return checksum
 
 
 def read_block(folder: str, shard: Shard, block: int) -> list[Row]:

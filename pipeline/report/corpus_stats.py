@@ -45,7 +45,7 @@ def table(manifest: Manifest) -> Table:
 
 def notes(manifest: Manifest, run: RunFolder) -> Iterator[str]:
     """What was understood of the corpus, and what was guessed, left out or dropped."""
-    files = manifest.sources
+    files = manifest.read_sources(run.shards)
     for how, group in list(_grouped(files, _how_read).items())[:_MAX_GROUPS]:
         documents = sum(file["read"]["documents"] for file in group)
         yield f"Read {documents:,} document(s) from {_named(group)}: {how}."

@@ -117,8 +117,9 @@ def show(run: RunFolder, found: list[Example], console: Console) -> None:
         console.print(corpus_stats.table(manifest))
     for note in corpus_stats.notes(manifest, run):
         console.print(note, markup=False)
-    if manifest.sources:
-        console.print(f"{_counts(vars(manifest))} from {len(manifest.sources):,} file(s)")
+    sources = manifest.read_sources(run.shards)
+    if sources:
+        console.print(f"{_counts(vars(manifest))} from {len(sources):,} file(s)")
     for split, counts in manifest.splits.items():
         cut = f", {counts['cut']:,} cut to length" if "cut" in counts else ""
         console.print(f"{split}: {_counts(counts)}, {counts['rows']:,} sequences{cut}")

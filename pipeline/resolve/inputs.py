@@ -63,7 +63,7 @@ def corpus_changed_in_size(recipe: Recipe, run: RunFolder) -> bool:
     def is_left_out_now(url: str) -> bool:  # such as a README, which that release read as text
         return url not in listed and storage.is_local(url) and storage.exists(url)
 
-    sources = Manifest.load(run.shards).sources
+    sources = Manifest.load(run.shards).read_sources(run.shards)
     now = [file.size for file in files]
     then = [source["size"] for source in sources]
     if any(source["url"] in listed for source in sources):  # the corpus has not moved

@@ -1,5 +1,6 @@
 """`data.prepared`: a run that takes another's tokenizer, and its shards or its clean tokens."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from data_prep.corpus.clean_tokens import Index
@@ -69,9 +70,10 @@ def check(preparation: Preparation, run: RunFolder) -> Reuse:
 def copy_shards(manifest: Manifest, source: RunFolder, run: RunFolder) -> None:
     manifest.verify(source.shards)
     FOLDER.begin(run.shards)
-    for shard in manifest.shards:
-        storage.copy(storage.join(source.shards, shard.name), storage.join(run.shards, shard.name))
-    manifest.save(run.shards)
+    names = {name for shard in manifest.shards for name in (shard.name, shard.table)}
+    for name in sorted(names.intersection(storage.names(source.shards))):
+        storage.copy(storage.join(source.shards, name), storage.join(run.shards, name))
+    replace(manifest, sources=manifest.read_sources(source.shards)).save(run.shards)
 
 
 def _origin(run: RunFolder) -> RunFolder:

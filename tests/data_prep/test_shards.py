@@ -20,6 +20,8 @@ from data_prep.shards.manifest import Manifest
 from data_prep.shards.tars import read_block, write_shard
 from data_prep.tokenizer.encoder import load_encoder
 from pipeline.resolve import defaults
+from pipeline.run.folder import RunFolder
+from pipeline.stages import reuse
 from tests.support import ROOT, job_for, prepare, small_recipe, tree_bytes, write_jsonl
 
 
@@ -144,6 +146,7 @@ def test_finished_shards_are_the_first_release_s_byte_for_byte(tmp_path, monkeyp
     prepare(recipe, (stored / "tokenizer/tokenizer.model").read_bytes())
     ours, theirs = tree_bytes("run"), tree_bytes(stored)
     names = {name for name in ours | theirs if name.startswith(("tokenizer/", "shards/"))}
+    names = {name for name in names if not name.endswith(".rows")}  # which it did not write
     for name in names - {"tokenizer/lacuna.json", "shards/manifest.json"}:  # a key, and paths
         assert ours[name] == theirs[name], name
 
@@ -184,3 +187,23 @@ def test_a_damaged_shard_is_named(made, tmp_path, damage):
         Manifest.load(folder).verify(folder)
     with pytest.raises(InputError, match=shard.name):
         read_block(folder, shard, 0)
+
+
+def test_the_manifest_does_not_grow_with_the_files(tmp_path, texts, pieces):
+    sizes = []
+    for count in (33, 66):
+        run = RunFolder.at(str(tmp_path / f"run{count}"))
+        (tmp_path / f"text{count}").mkdir()
+        for number, text in enumerate(texts[:count]):
+            write_jsonl(tmp_path / f"text{count}/{number:02d}.jsonl", [text[:100]])
+        recipe = small_recipe("gpt2", {"data.input": tmp_path / f"text{count}", "out": run.url})
+        manifest = prepare(recipe, pieces)
+        sizes.append(storage.size(f"{run.shards}/manifest.json"))
+    assert sizes[1] < sizes[0] + 100
+
+    copy = RunFolder.at(str(tmp_path / "copy"))
+    reuse.copy_shards(Manifest.load(run.shards), run, copy)
+    assert tree_bytes(copy.shards) == tree_bytes(run.shards)
+    sources = Manifest.load(copy.shards).read_sources(copy.shards)
+    assert [Path(file["url"]).stem for file in sources] == [f"{n:02d}" for n in range(66)]
+    assert sum(file["kept"]["tokens"] for file in sources) == manifest.tokens

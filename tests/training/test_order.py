@@ -1,12 +1,20 @@
+import random
 from collections import Counter
+from pathlib import Path
 from unittest import mock
 
+import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from data_prep.errors import InputError
 from data_prep.io import storage
-from data_prep.shards import packing
-from tests.support import prepare, small_recipe
+from data_prep.shards import packing, row_reader, tars
+from data_prep.shards.manifest import Manifest
+from data_prep.shards.row_reader import RowReader
+from pipeline.run.folder import RunFolder
+from tests.support import ROOT, prepare, small_recipe
 from training.data.order import Rows
 from training.data.split import Split
 
@@ -52,3 +60,57 @@ def test_online_noise_is_new_in_each_pass_and_a_function_of_the_position(new_run
     noised = [rows.train(position)["input"].tobytes() for position in range(3 * rows.per_pass)]
     assert len(set(noised)) > 0.95 * len(noised)
     assert again.train(len(noised) - 1)["input"].tobytes() == noised[-1]
+
+
+@pytest.mark.parametrize("name", ["v1/online", "v1/stored", "v2/bert", "v2/finished-task"])
+def test_a_worker_s_own_rows_of_earlier_shards_are_those_of_whole_blocks(name):
+    run = RunFolder.at(str(ROOT / "tests/formats" / name))
+    recipe, manifest = run.recipe(), Manifest.load(run.shards)
+    rows = Rows(run.shards, manifest, None if recipe.task.name else recipe.objective, recipe.seed)
+    rng = random.Random(0)
+    for _ in range(12):
+        first = rng.randrange(5 * rows.per_pass)
+        own = range(first, first + rng.choice([0, 1, 3, 20, 70]))
+        np.testing.assert_equal(list(map(rows.train_only(own), own)), list(map(rows.train, own)))
+    own = range(min(2, manifest.splits["valid"]["rows"]))
+    np.testing.assert_equal(list(map(rows.valid_only(own), own)), list(map(rows.valid, own)))
+
+
+@pytest.fixture
+def written(tmp_path):
+    rng = np.random.default_rng(0)
+    widths = {"original": 40, "label": 1, "target": 9}
+    rows = [
+        {name: rng.integers(1, 70_000, rng.integers(width + 1)) for name, width in widths.items()}
+        for _ in range(150)
+    ]
+    return rows, tars.write_shard(str(tmp_path), "train-0.tar", rows, widths, 70_000)
+
+
+@pytest.mark.parametrize("has_table", [True, False])
+def test_few_rows_are_read_without_their_block(written, tmp_path, monkeypatch, has_table):
+    rows, shard = written
+    if not has_table:
+        (tmp_path / shard.table).unlink()
+    monkeypatch.delattr(row_reader.tars, "read_block")
+    reader, rng = RowReader(str(tmp_path), True), random.Random(0)
+    for block in [0, 1, 2] * 5:
+        wanted = rng.sample(range(shard.rows_in(block)), rng.randint(1, 10))
+        expected = [rows[64 * block + row] for row in wanted]
+        np.testing.assert_equal(reader.read(shard, block, wanted), expected)
+
+
+def test_a_damaged_row_is_named_and_a_damaged_table_does_no_harm(written, tmp_path):
+    rows, shard = written
+    number = next(n for n, row in enumerate(rows) if len(row["original"]) > 5)
+    Path(tmp_path, shard.table).write_bytes(bytes(16 * 150))
+    reader = RowReader(str(tmp_path), True)
+    np.testing.assert_equal(reader.read(shard, 0, [number]), [rows[number]])
+
+    tars.write_shard(
+        str(tmp_path), shard.name, rows, {"original": 40, "label": 1, "target": 9}, 70_000
+    )
+    path, values = Path(tmp_path, shard.name), rows[number]["original"].astype("<u4")
+    path.write_bytes(path.read_bytes().replace(values.tobytes(), values[::-1].tobytes()))
+    with pytest.raises(InputError, match=shard.name):
+        reader.read(shard, 0, [number])

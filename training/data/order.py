@@ -7,17 +7,35 @@ and get their noise here, from the pass and the position in it.
 """
 
 import bisect
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import accumulate
+from typing import NamedTuple
 
 from data_prep import seeds
+from data_prep.io import ranges
 from data_prep.objectives import online
 from data_prep.objectives.base import Objective, Row
 from data_prep.shards.manifest import Manifest
+from data_prep.shards.row_reader import RowReader
 from data_prep.shards.tars import Shard, read_block
 
 
+class _Place(NamedTuple):
+    """Where a row is stored, and the key of its noise."""
+
+    shard: Shard
+    block: int
+    row: int
+    key: tuple[int | str, int]
+
+
 class Rows:
+    """`train` and `valid` read whole blocks, which suits a reader of every row.
+
+    A worker among several asks for `train_only` or `valid_only` its own positions.
+    """
+
     def __init__(
         self, folder: str, manifest: Manifest, objective: Objective | None, seed: int
     ) -> None:
@@ -26,18 +44,42 @@ class Rows:
         self._manifest = manifest
         self._seed = seed
         self.per_pass = manifest.splits["train"]["rows"]
-        self._block = lru_cache(4)(self._read)
+        self._block = lru_cache(4)(lambda shard, block: read_block(folder, shard, block))
+        self._reader = RowReader(folder, shards_are_alike=objective is not None)
         self._shards_of = lru_cache(2)(self._order_shards)
+        self._rows_of = lru_cache(4)(self._order_rows)
+        self._valid_starts = [0, *accumulate(shard.rows for shard in manifest.valid)]
 
     def train(self, position: int) -> Row:
-        epoch, index = divmod(position, self.per_pass)
-        stored = self._row(*self._shards_of(epoch), index, epoch)
-        return self._noised(stored, epoch, index)
+        return self._from_block(self._train_place(position))
 
     def valid(self, index: int) -> Row:
-        shards = self._manifest.valid
-        stored = self._row(shards, [0, *accumulate(shard.rows for shard in shards)], index, 0)
-        return self._noised(stored, "valid", index)
+        return self._from_block(self._valid_place(index))
+
+    def train_only(self, positions: Iterable[int]) -> Callable[[int], Row]:
+        """Read these positions and little else. Returns `train` for them."""
+        return self._only({position: self._train_place(position) for position in positions})
+
+    def valid_only(self, indexes: Iterable[int]) -> Callable[[int], Row]:
+        return self._only({index: self._valid_place(index) for index in indexes})
+
+    def _from_block(self, place: _Place) -> Row:
+        return self._noised(self._block(place.shard, place.block)[place.row], *place.key)
+
+    def _only(self, places: dict[int, _Place]) -> Callable[[int], Row]:
+        blocks: dict[tuple[Shard, int], list[int]] = {}
+        for position, place in places.items():
+            blocks.setdefault((place.shard, place.block), []).append(position)
+
+        def read(block: tuple[Shard, int]) -> dict[int, Row]:
+            wanted = sorted({places[position].row for position in blocks[block]})
+            rows = dict(zip(wanted, self._reader.read(*block, wanted), strict=True))
+            return {position: rows[places[position].row] for position in blocks[block]}
+
+        stored: dict[int, Row] = {}
+        for rows in ranges.each(read, list(blocks), self._folder):
+            stored |= rows
+        return lambda position: self._noised(stored[position], *places[position].key)
 
     def _noised(self, stored: Row, *key: int | str) -> Row:
         if not (self._objective and self._objective.online):
@@ -53,18 +95,26 @@ class Rows:
             shards = [shards[index] for index in order]
         return shards, [0, *accumulate(shard.rows for shard in shards)]
 
-    def _row(self, shards: list[Shard], starts: list[int], index: int, epoch: int) -> Row:
-        which = bisect.bisect_right(starts, index) - 1
-        shard = shards[which]
-        block, row = divmod(index - starts[which], shard.block_rows)
-        return self._block(shard, block, epoch)[row]
-
-    def _read(self, shard: Shard, block: int, epoch: int) -> list[Row]:
-        if epoch < len(self._manifest.train):
-            return read_block(self._folder, shard, block)
+    def _order_rows(self, shard: Shard, block: int, epoch: int) -> tuple[int, list[int]]:
+        """The stored block that takes this one's place in a later pass, and its rows' order."""
         key = (self._seed, "blocks", epoch, shard.name)
         full = shard.rows // shard.block_rows
         if block < full:  # a short last block stays last
             block = seeds.permuted(block, full, *key)
-        rows = read_block(self._folder, shard, block)
-        return [rows[index] for index in seeds.generator(*key, block).permutation(len(rows))]
+        return block, seeds.generator(*key, block).permutation(shard.rows_in(block)).tolist()
+
+    def _train_place(self, position: int) -> _Place:
+        epoch, index = divmod(position, self.per_pass)
+        shard, block, row = _find(*self._shards_of(epoch), index)
+        if epoch >= len(self._manifest.train):
+            block, order = self._rows_of(shard, block, epoch)
+            row = order[row]
+        return _Place(shard, block, row, (epoch, index))
+
+    def _valid_place(self, index: int) -> _Place:
+        return _Place(*_find(self._manifest.valid, self._valid_starts, index), ("valid", index))
+
+
+def _find(shards: list[Shard], starts: list[int], index: int) -> tuple[Shard, int, int]:
+    which = bisect.bisect_right(starts, index) - 1
+    return shards[which], *divmod(index - starts[which], shards[which].block_rows)
