@@ -14,6 +14,13 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Restored:
+    """The workers have their weights, at this ZeRO stage. It need not be the recipe's."""
+
+    zero: int
+
+
+@dataclass(frozen=True)
 class StepFinished:
     """One optimizer step is done, with this line for `metrics.jsonl`."""
 
@@ -33,4 +40,4 @@ class CheckpointPartSaved:
     part: Part
 
 
-Event = Note | StepFinished | CheckpointPartSaved
+Event = Note | Restored | StepFinished | CheckpointPartSaved

@@ -37,6 +37,7 @@ class RunPaths:
     teacher = _Part("teacher")
     checkpoints = _Part("checkpoints")
     metrics = _Part("metrics.jsonl")
+    metrics_parts = _Part("metrics.jsonl.parts")
     tensorboard = _Part("tensorboard")
     events = _Part("events.jsonl")
     resume_overrides = _Part("steering.json")

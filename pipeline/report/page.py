@@ -2,7 +2,6 @@
 
 import base64
 import posixpath
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,14 @@ from data_prep.io.secrets import hidden
 from data_prep.shards.manifest import Manifest
 from pipeline.report import charts, corpus_stats, examples
 from pipeline.report.charts import Chart, Line
+from pipeline.report.curves import curves_of
 from pipeline.resolve.settings import Training
 from pipeline.run import events, resume_overrides
 from pipeline.run.folder import RunFolder
-from training.trackers.metrics import Record, read_metrics
+from training.trackers.metrics import last_record, records
 
 _EXAMPLES = 3
+_CHARTED = ("loss", "valid_loss", "lr", "tokens_per_s", "utilisation", "grad_norm")
 FILE = ownership.File(
     lambda url: " · Lacuna</title>".encode() in storage.read(url, 0, 1 << 16), has_receipt=True
 )
@@ -60,10 +61,11 @@ def _runs_in(name: str) -> list[str]:
 
 
 def _gather(run: RunFolder, label: str) -> dict[str, Any]:
-    recipe, metrics = run.recipe(), read_metrics(run.metrics)
+    recipe = run.recipe()
+    curves = curves_of(records(run.metrics), _CHARTED)
     manifest = Manifest.load(run.shards) if run.has_shards else None
     happened = [
-        (e.time, e.step, e.event, e.text or f"{e.workers} worker(s), train.zero={e.zero}")
+        (e.time, e.step, e.event, e.text or f"{e.workers} worker(s), ZeRO {e.zero}")
         for e in events.read(run)
     ]
     for entry in resume_overrides.history(run):
@@ -71,20 +73,16 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
         what = ", ".join(["went back", *changes] if entry["went_back"] else changes)
         happened.append((entry["time"], entry["after"], "steered", what))
 
-    def median(key: str) -> float | None:
-        values = [value for _, value in _points(metrics, key)]
-        return statistics.median(values) if values else None
-
     return {
         **run.results(),
         "label": label,
         "recipe": {key: value for key, value in recipe.flat().items() if key != "out"},
-        "metrics": metrics,
+        "curves": curves,
         "parameters": manifest and Training.of(recipe).architecture(manifest.vocabulary).parameters,
-        "last": metrics[-1] if metrics else {},
-        "valid_loss": next((y for _, y in reversed(_points(metrics, "valid_loss"))), None),
-        "tokens_per_s": median("tokens_per_s"),
-        "utilisation": median("utilisation"),
+        "last": last_record(run.metrics),
+        "valid_loss": curves["valid_loss"].last,
+        "tokens_per_s": curves["tokens_per_s"].median,
+        "utilisation": curves["utilisation"].median,
         "events": sorted(happened, key=lambda event: event[0]),
         "restarts": [step for _, step, kind, _ in happened if kind == "start"][1:],
         "manifest": manifest,
@@ -95,16 +93,12 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
     }
 
 
-def _points(metrics: list[Record], key: str) -> list[tuple[float, float]]:
-    return [(record["step"], record[key]) for record in metrics if record.get(key) is not None]
-
-
 def _charts(runs: list[dict[str, Any]]) -> dict[str, str]:
     """Each chart's title, and its SVG in base64."""
 
     def lines(key: str, suffix: str = "", style: str = "-") -> list[Line]:
         return [
-            Line(run["label"] + suffix, _points(run["metrics"], key), colour, style)
+            Line(run["label"] + suffix, run["curves"][key].points, colour, style)
             for colour, run in enumerate(runs)
         ]
 

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
+from typing import Any
 
 from data_prep.io import ownership
 from data_prep.io.run_paths import RunPaths
@@ -21,6 +22,7 @@ class RunEvent:
     """The message that the user saw. A start has `workers` and `zero` instead."""
     workers: int | None = None
     zero: int | None = None
+    """The ZeRO stage that ran, or the recipe's until the workers have started."""
 
 
 def now() -> str:
@@ -33,5 +35,17 @@ def read(run: RunPaths) -> list[RunEvent]:
 
 def record(run: RunPaths, event: RunEvent) -> None:
     line = {name: value for name, value in asdict(event).items() if value is not None}
-    lines = [*read_metrics(run.events), line]
+    _write(run, [*read_metrics(run.events), line])
+
+
+def correct_start(run: RunPaths, zero: int) -> None:
+    """Give the last start the ZeRO stage that its workers chose."""
+    lines = read_metrics(run.events)
+    starts = [line for line in lines if line["event"] == "start"]
+    if starts and starts[-1]["zero"] != zero:
+        starts[-1]["zero"] = zero
+        _write(run, lines)
+
+
+def _write(run: RunPaths, lines: list[dict[str, Any]]) -> None:
     FILE.write(run.events, "".join(json.dumps(each) + "\n" for each in lines))

@@ -19,7 +19,7 @@ from pipeline.run.provenance import Provenance
 from training.checkpoint import checkpoints, imported
 from training.checkpoint.checkpoints import Checkpoint
 from training.export import huggingface
-from training.trackers.metrics import read_metrics
+from training.trackers.metrics import last_record
 
 SCORES = ownership.File(lambda url: ownership.is_json_with(url, "examples", "cut"))
 COMPARISON = ownership.File(lambda url: ownership.is_json_with(url, "teacher", "speedup"))
@@ -68,12 +68,12 @@ class RunFolder(RunPaths):
         """Whether `model/` holds the last of so many steps. An export may hold another."""
         if not self.has_model:
             return False
-        reached = [record["step"] for record in read_metrics(self.metrics)[-1:]]
+        reached = [last_record(self.metrics).get("step", steps)]
         card = storage.join(self.model, huggingface.CARD)
         row = storage.exists(card) and re.search(rb"\| Steps \| ([\d,]+) ", storage.read(card))
         if row:
             reached.append(int(row[1].replace(b",", b"")))
-        return min(reached, default=steps) >= steps
+        return min(reached) >= steps
 
     def checkpoint(self, step: int) -> Checkpoint:
         kept = checkpoints.steps_in(self.checkpoints)

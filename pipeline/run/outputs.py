@@ -52,7 +52,7 @@ def check_training(run: RunFolder) -> None:
     events.FILE.check(run.events)
     resume_overrides.FILE.check(run.resume_overrides)
     huggingface.FOLDER.check(run.model)
-    reached = max((record["step"] for record in metrics.read_metrics(run.metrics)), default=0)
+    reached = metrics.last_record(run.metrics).get("step", 0)
     for step in checkpoints.steps_in(run.checkpoints):
         if step > reached:  # what the run itself wrote may be too damaged to be known
             checkpoints.check(run.checkpoints, step)

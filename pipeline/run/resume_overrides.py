@@ -13,6 +13,7 @@ from training.checkpoint import checkpoints
 from training.export import huggingface
 from training.optim.schedule import Change, Schedule
 from training.settings import ResumeSettings, TrainSettings
+from training.trackers import metrics
 
 VERSION = 1
 FILE = ownership.File(lambda url: ownership.is_json_with(url, "version", "changes", "history"))
@@ -150,7 +151,7 @@ def _set_aside(run: RunFolder, back: int | None, number: int, note: Callable[[st
     if run.has_model:
         huggingface.FOLDER.move(run.model, aside.model)
     if newer and storage.exists(run.metrics):
-        storage.write(aside.metrics, storage.read(run.metrics))
+        metrics.copy(run.metrics, aside.metrics)
     for step in reversed(newer):
         checkpoints.set_aside(run.checkpoints, step, aside.checkpoints)
     if storage.exists(aside.url):

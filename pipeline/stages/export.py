@@ -19,7 +19,7 @@ from training.checkpoint.read_ahead import read_ahead
 from training.export import FORMATS, huggingface
 from training.export.model import History, TrainedModel
 from training.families import FAMILIES, trained_as
-from training.trackers.metrics import read_metrics
+from training.trackers.metrics import last_record
 
 
 def export_final(training: Training, run: RunFolder, note: Callable[[str], None]) -> None:
@@ -72,14 +72,14 @@ def _write(training: Training, run: RunFolder, saved: Checkpoint, folder: str) -
 
 
 def _history(training: Training, run: RunFolder, saved: Checkpoint) -> History:
-    losses = {record["step"]: record.get("valid_loss") for record in read_metrics(run.metrics)}
+    record = last_record(run.metrics, saved.step)
     return History(
         step=saved.step,
         steps=training.train.steps,
         batch_size=training.train.batch_size,
         seq_len=training.seq_len,
         tokens_seen=saved.tokens_seen,
-        held_out_loss=losses.get(saved.step),
+        held_out_loss=record.get("valid_loss") if record.get("step") == saved.step else None,
         started_at_random=not (training.imported and imported.names(run.init)),
         had_teacher=bool(training.teacher),
     )

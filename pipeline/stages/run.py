@@ -3,10 +3,10 @@
 import errno
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from data_prep.errors import InputError
+from data_prep.errors import InputError, RunError
 from data_prep.io import storage
 from data_prep.shards.manifest import FOLDER as SHARDS
 from data_prep.shards.manifest import Manifest
@@ -21,7 +21,7 @@ from pipeline.run.lease import Lease
 from pipeline.run.provenance import Provenance
 from pipeline.stages import evaluate, export, initialize, reuse
 from pipeline.stages.train import train_steps
-from training.trackers.metrics import read_metrics
+from training.trackers import metrics
 
 
 def prepare(resolved: ResolvedRun, beam_options: Sequence[str], display: Display) -> dict[str, Any]:
@@ -89,7 +89,7 @@ def _opened(resolved: ResolvedRun, display: Display) -> Iterator[Lease]:
         folder.record(resolved.provenance)
         preflight.announce(display)
         try:
-            with log.kept_in(folder):
+            with _joining_metrics(folder, lease), log.kept_in(folder):
                 initialize.store_models(resolved.training, folder, display)
                 if resolved.task_data and not resolved.is_finished:
                     resolved.task_data.write(folder.tokenizer, folder.shards)
@@ -98,6 +98,20 @@ def _opened(resolved: ResolvedRun, display: Display) -> Iterator[Lease]:
             if is_new:
                 folder.abandon()
             raise
+
+
+@contextmanager
+def _joining_metrics(run: RunFolder, lease: Lease) -> Iterator[None]:
+    """Leave `metrics.jsonl` as one file, also after a failure if the storage still answers."""
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError, InputError, RunError):
+            lease.check()
+            metrics.join(run.metrics)
+        raise
+    lease.check()
+    metrics.join(run.metrics)
 
 
 @contextmanager
@@ -172,9 +186,5 @@ def _model(resolved: ResolvedRun, lease: Lease, display: Display) -> dict[str, A
 
 def _losses(folder: RunFolder, step: int) -> dict[str, Any]:
     """The last training loss and the last held-out loss up to a step."""
-    records = [record for record in read_metrics(folder.metrics) if record["step"] <= step]
-    held_out = [record["valid_loss"] for record in records if "valid_loss" in record]
-    return {
-        "loss": records[-1]["loss"] if records else None,
-        "valid_loss": held_out[-1] if held_out else None,
-    }
+    keys = ("loss", "valid_loss")
+    return {key: metrics.last_record(folder.metrics, step, key).get(key) for key in keys}

@@ -23,7 +23,7 @@ from training.checkpoint import checkpoints
 from training.checkpoint.checkpoints import Checkpoint
 from training.checkpoint.coordinator import CheckpointCoordinator
 from training.checkpoint.reading import DamagedError
-from training.events import Event, Note, StepFinished
+from training.events import Event, Note, Restored, StepFinished
 from training.job import WorkerContext
 from training.worker import work
 
@@ -136,6 +136,8 @@ class SupervisedTraining:
         match event:
             case Note(text=text):
                 self._note(text)
+            case Restored(zero=zero):
+                events.correct_start(self._run, zero)
             case StepFinished(record=record):
                 self.update(record["step"], self._train.last_step, self._remark(record))
 

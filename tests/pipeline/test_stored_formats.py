@@ -99,3 +99,12 @@ def test_a_finished_run_stays_finished_and_can_be_extended(name, stored, command
     assert tree_bytes(run / "model") == model
     assert commands.run(defaults.load(run.url, ["train.steps=9"]))["step"] == 9
     assert tree_bytes(run / "superseded/1/model") == model
+
+
+def test_the_events_and_the_report_give_the_zero_stage_that_ran(stored, commands):
+    run = stored("v2/finished")
+    commands.run(defaults.load(run.url, ["train.steps=9", "train.zero=3", "cluster.workers=1"]))
+    starts = [event["zero"] for event in read_metrics(run.events) if event["event"] == "start"]
+    assert starts == [2, 0]  # the release recorded the recipe's
+    commands("report", run.url)
+    assert "1 worker(s), ZeRO 0" in Path(run.report).read_text()

@@ -14,6 +14,7 @@ from training.checkpoint import layout
 from training.checkpoint.checkpoints import Checkpoint
 from training.checkpoint.reading import Target
 from training.distributed.engine import Engine, Piece
+from training.events import Restored
 from training.job import TrainJob, WorkerContext
 from training.models.initial import initial_values
 from training.region import Region
@@ -39,6 +40,8 @@ def restore(engine: Engine, job: TrainJob, context: WorkerContext) -> Progress:
     if is_shared:
         _share(engine, pieces, job, context)
     engine.publish()
+    if not context.rank:
+        context.emit(Restored(engine.stage))
     if not saved:
         return Progress()
     engine.counters = saved.counters

@@ -6,17 +6,24 @@ from typing import Any
 
 from data_prep.io import storage
 from data_prep.io.run_paths import RunPaths
-from training.trackers.base import GrowingFile, Record
+from training.trackers.base import Record
+from training.trackers.growing import GrowingFile
 
 
 class TensorBoard:
     def __init__(self, run: RunPaths) -> None:
-        self._url = storage.join(run.tensorboard, f"events.out.tfevents.{time.time_ns()}")
+        self._folder = run.tensorboard
 
     def start(self, step: int) -> None:
         # This event makes TensorBoard forget what earlier files say from its step on.
         restart = _event(step=step + 1, session_log={"status": "START"})
-        self._file = GrowingFile(self._url, _event(file_version="brain.Event:2") + restart)
+        url, content = self._new_url(), _event(file_version="brain.Event:2") + restart
+        storage.write(url, content)
+        self._file = GrowingFile(url, content, lambda _: self._new_url())
+
+    def _new_url(self) -> str:
+        """TensorBoard reads a folder's files as one, in the order of their names."""
+        return storage.join(self._folder, f"events.out.tfevents.{time.time_ns()}")
 
     def log(self, record: Record) -> None:
         numbers = {k: v for k, v in record.items() if isinstance(v, int | float) and k != "step"}
