@@ -90,7 +90,7 @@ class RowReader:
 
 def _layout(url: str, start: int) -> dict[str, _Array]:
     """The arrays of the block that begins here, with their offsets in that block."""
-    arrays = {}
+    arrays: dict[str, _Array] = {}
     offset = tarfile.BLOCKSIZE
     while True:
         head = io.BytesIO(storage.read(url, start + offset, start + offset + _HEAD_BYTES))
