@@ -59,14 +59,14 @@ def test_each_step_is_there_once(tmp_path, seed):
 
 def test_a_long_file_is_neither_held_nor_read_for_its_last_step(tmp_path, monkeypatch):
     run = RunPaths.at(f"counted://{tmp_path}")
-    storage.write(run.metrics, "".join(json.dumps(record(n)) + "\n" for n in range(1, 5001)))
+    storage.write(run.metrics, "".join(json.dumps(record(n)) + "\n" for n in range(1, 20_001)))
     with counting() as cost:
-        assert metrics.last_record(run.metrics)["step"] == 5000
-        assert metrics.last_record(run.metrics, 4990, "valid_loss")["step"] == 4984
+        assert metrics.last_record(run.metrics)["step"] == 20_000
+        assert metrics.last_record(run.metrics, 19_990, "valid_loss")["step"] == 19_985
     assert cost.bytes < 3000
     monkeypatch.setattr(parts, "_CHUNK_BYTES", 8000)
     with counting() as cost:
-        assert sum(1 for _ in metrics.records(run.metrics)) == 5000
+        assert sum(1 for _ in metrics.records(run.metrics)) == 20_000
     assert cost.memory < storage.size(run.metrics) / 4
 
 
