@@ -16,7 +16,7 @@ import psutil
 from tests.rigs.relay import free_ports
 from tests.rigs.s3 import running_s3
 
-_HOSTS = "10.77.0.1", "10.77.0.2"
+HOSTS = "10.77.0.1", "10.77.0.2"
 _CLONE_NEWNET = 0x40000000
 
 
@@ -30,20 +30,20 @@ def has_namespaces():
 
 
 @contextmanager
-def _namespaces():
+def namespaces():
     """Yield the id of a process in each of two namespaces, which a veth pair joins."""
-    holders = [subprocess.Popen(["unshare", "--net", "sleep", "infinity"]) for _ in _HOSTS]
+    holders = [subprocess.Popen(["unshare", "--net", "sleep", "infinity"]) for _ in HOSTS]
     try:
         while any(psutil.Process(holder.pid).name() != "sleep" for holder in holders):
             time.sleep(0.01)
         first, second = (holder.pid for holder in holders)
         pair = f"link add wire0 type veth peer name wire1 netns {second}"
-        subprocess.run([*_inside(first), "ip", *pair.split()], check=True)
+        subprocess.run([*inside(first), "ip", *pair.split()], check=True)
         for number, pid in enumerate((first, second)):
             wire = f"wire{number}"
-            for words in ("link set lo up", f"addr add {_HOSTS[number]}/24 dev {wire}"):
-                subprocess.run([*_inside(pid), "ip", *words.split()], check=True)
-            subprocess.run([*_inside(pid), "ip", "link", "set", wire, "up"], check=True)
+            for words in ("link set lo up", f"addr add {HOSTS[number]}/24 dev {wire}"):
+                subprocess.run([*inside(pid), "ip", *words.split()], check=True)
+            subprocess.run([*inside(pid), "ip", "link", "set", wire, "up"], check=True)
         yield first, second
     finally:
         for holder in holders:
@@ -51,7 +51,7 @@ def _namespaces():
             holder.wait()
 
 
-def _inside(pid):
+def inside(pid):
     return ["nsenter", f"--net=/proc/{pid}/ns/net"] if pid else []
 
 
@@ -61,8 +61,8 @@ class Cluster:
     def __init__(self, shell, stack, dashboard):
         self._shell, self._dashboard = shell, dashboard
         self.apart = has_namespaces()
-        self._pids = stack.enter_context(_namespaces()) if self.apart else (None, None)
-        self.hosts = _HOSTS if self.apart else ("127.0.0.2", "127.0.0.3")
+        self._pids = stack.enter_context(namespaces()) if self.apart else (None, None)
+        self.hosts = HOSTS if self.apart else ("127.0.0.2", "127.0.0.3")
         # pytest's folder is too long for a socket's path.
         self._folder = Path(
             stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
@@ -72,7 +72,7 @@ class Cluster:
         self.unshared = self._folder / "unshared"
         """If the nodes are apart, the second has a folder of its own at this path."""
         self.unshared.mkdir()
-        shell.prefix = _inside(self._pids[0])
+        shell.prefix = inside(self._pids[0])
         s3 = running_s3(self._folder / "s3", self.hosts[0], shell.prefix, self._enter_head)
         self.s3 = stack.enter_context(s3)
         port, self._jobs_port = free_ports(2)
@@ -119,7 +119,7 @@ class Cluster:
         self._ray(node, "start", *options, TMPDIR=str(scratch), TEST_NODE=str(node))
 
     def _ray(self, node, *arguments, **environment):
-        command = [*_inside(self._pids[node]), sys.executable, "-m", "ray.scripts.scripts"]
+        command = [*inside(self._pids[node]), sys.executable, "-m", "ray.scripts.scripts"]
         if node and self.apart:
             hide = 'mount -t tmpfs own "$0" && exec "$@"'
             command = ["unshare", "--mount", "sh", "-c", hide, self.unshared, *command]
