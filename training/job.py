@@ -34,6 +34,18 @@ class TrainJob:
     teacher: Teacher | None = None
     frozen_steps: int = 0
     """For so many steps, only a new source encoder and what it feeds are trained."""
+    edition: int = 1
+    tensor_parallel: int = 1
+    hang_timeout: float = 900
+    """The seconds after which the driver replaces a worker that makes no progress."""
+    run_flops: float | None = None
+    """For a trial, the `flops` of the run that it stands for."""
+
+    @property
+    def flops(self) -> float:
+        """Roughly the whole run's arithmetic, which decides whether compiling repays its time."""
+        tokens = self.train.steps * self.train.batch_size * self.seq_len
+        return self.run_flops or 6 * self.arch.parameters * tokens
 
     @property
     def noise(self) -> Objective | None:

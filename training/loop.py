@@ -26,9 +26,10 @@ def run(trainer: Trainer) -> None:
         began = time.perf_counter()
         for step, batch in zip(steps, prefetch(trainer.local_batch, steps), strict=True):
             fetched = time.perf_counter()
-            record = trainer.step(step, batch)
+            record = trainer.step(step, batch, lambda: (context.must_leave(), saver.overdue()))
             seconds = time.perf_counter() - began
             tokens = record.pop("tokens")
+            leave, overdue = record.pop("signals")
 
             streak = streak + 1 if math.isnan(record["grad_norm"]) else 0
             progress.step = step
@@ -51,7 +52,6 @@ def run(trainer: Trainer) -> None:
                     f"the gradient was not finite in {streak} steps in a row, up to step {step}, "
                     f"in {trainer.precision}. Go on with a lower resume.lr, or with resume.skip."
                 )
-            leave, overdue = trainer.anyone(context.must_leave(), saver.overdue())
             if leave or overdue or train.saves_at(step):
                 saver.save(progress)
             if leave:
@@ -62,10 +62,12 @@ def run(trainer: Trainer) -> None:
 def _describe(trainer: Trainer) -> str:
     job, split = trainer.job, trainer.split
     device = "GPU" if trainer.device.type == "cuda" else "CPU"
-    workers = "workers" if split.workers > 1 else "worker"
+    count = trainer.context.world_size
+    workers = "workers" if count > 1 else "worker"
     compiled = ", compiled" if trainer.compiled else ""
+    each = f"for each group of {job.tensor_parallel}" if job.tensor_parallel > 1 else "each"
     return (
-        f"Training {job.arch.parameters:,} parameters on {split.workers} {device} {workers}: "
+        f"Training {job.arch.parameters:,} parameters on {count} {device} {workers}: "
         f"{trainer.precision}, ZeRO {trainer.engine.stage}, {split.accumulation} × {split.size} "
-        f"sequences each{compiled}."
+        f"sequences {each}{compiled}."
     )

@@ -88,8 +88,13 @@ class TrainSettings(Settings):
     """The greatest gradient norm; 0 does not clip."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 where the device has it, else fp16 on a GPU and fp32 on a CPU."""
+    tf32: bool = False
+    """In fp32 on a GPU, multiply matrices in TF32, which is faster and keeps three digits."""
     zero: int = Field(2, ge=0, le=3)
     """The ZeRO stage: 1 shards the optimizer, 2 also the gradients, 3 also the weights."""
+    gather_within_node: bool = False
+    """ZeRO 3: keep a second copy of the weights on each node, so that they cross the network only
+    once a step."""
     offload: bool = False
     """Keep the optimizer and its state on the CPU, to save a GPU's memory."""
     compile: Literal["auto"] | bool = "auto"

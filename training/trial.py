@@ -96,7 +96,6 @@ def _timed_steps(
         timer.seconds = 0.0
         timer.synchronizes = on_gpu and step % 2 == 0
         tokens = trainer.step(step, batch)["tokens"]
-        trainer.anyone(context.must_leave(), False)  # as the training loop does at each step
         yield StepTimed(
             trial=name,
             step=step,

@@ -8,7 +8,7 @@ def work(job: TrainJob, context: WorkerContext) -> None:
     from training.distributed.group import joined
 
     retries.expect(job.checkpoints)
-    with joined(context) as device:
+    with joined(context, job.hang_timeout) as device:
         # DeepSpeed picks its device when it is imported, so that comes after joining.
         from training import loop
         from training.trainer import Trainer

@@ -42,7 +42,10 @@ def measure_scaling(
     """Weak scaling keeps each worker's batch, and strong scaling the global one."""
     if training.teacher or training.task.name:
         raise InputError("scale times pretraining. Give it a recipe without a teacher or a task.")
-    worker_batch_size = math.ceil(training.train.batch_size / training.cluster.workers)
+    group = training.cluster.tensor_parallel
+    if any(count % group for count in workers):
+        raise InputError(f"--workers must be multiples of cluster.tensor_parallel={group}")
+    replica_batch_size = math.ceil(training.train.batch_size * group / training.cluster.workers)
     largest = training.cluster.model_copy(update={"workers": workers[-1], "min_workers": None})
     training = replace(training, cluster=capacity.placement(largest))
     capacity.check(training)
@@ -65,7 +68,7 @@ def measure_scaling(
             job = training.job(folder, synthetic.write_synthetic_shards(training, folder.shards))
             for count in workers:
                 display.note("Timing 1 worker." if count == 1 else f"Timing {count} workers.")
-                batch_sizes = worker_batch_size * count, training.train.batch_size
+                batch_sizes = replica_batch_size * count // group, training.train.batch_size
                 jobs = {str(size): trial_job(job, size, steps) for size in batch_sizes}
                 settings = cluster.model_copy(update={"workers": count})
                 events = ray_workers.errand(
@@ -99,7 +102,7 @@ def _with_fixed_cores(cluster: ClusterSettings) -> ClusterSettings:
 def trial_job(job: TrainJob, batch_size: int, steps: int) -> TrainJob:
     """The job for a few timed steps. It starts from random weights, since any take as long."""
     changes = {"batch_size": batch_size, "steps": WARM_UP + steps}
-    return replace(job, train=job.train.model_copy(update=changes), init=None)
+    return replace(job, train=job.train.model_copy(update=changes), init=None, run_flops=job.flops)
 
 
 def timed_steps(events: list[Any]) -> list[StepTimed]:

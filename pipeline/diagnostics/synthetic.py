@@ -13,7 +13,7 @@ from data_prep.shards.manifest import FOLDER, NAME, Manifest
 from data_prep.shards.tars import write_shard
 from pipeline.resolve.settings import Training
 
-_SHARD = "train-0.tar"
+_SHARD = "train-000-000000.tar"
 
 
 def check_folder(folder: str) -> None:

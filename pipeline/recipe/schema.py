@@ -45,8 +45,9 @@ class Recipe(Settings):
     """The run's folder; `runs/` and the recipe's name by default."""
     seed: int = 0
     """Decides the holdout, the noise, the order, the first weights and dropout."""
-    edition: int = Field(1, ge=1, le=2)
-    """The `-tiny` recipes set 2; 1 gives their earlier, AdamW settings. A run keeps its own."""
+    edition: int = Field(1, ge=1, le=3)
+    """1 gives the `-tiny` recipes their earlier, AdamW settings. With 3, which the large recipes
+    set, each worker draws only its own part of the first weights. A run keeps its own edition."""
     teacher: str | None = None
     """Train a student of this run, `transformers` folder or hub name."""
     data: DataSettings

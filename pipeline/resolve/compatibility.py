@@ -17,6 +17,7 @@ _FREE = (
     "data.max_record_chars",
     "train.micro_batch_size",
     "train.zero",
+    "train.gather_within_node",
     "train.offload",
     "train.compile",
     "train.activation_checkpointing",

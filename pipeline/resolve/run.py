@@ -14,6 +14,7 @@ from pipeline.resolve.settings import Preparation, Training
 from pipeline.run import outputs, resume_overrides
 from pipeline.run.folder import RunFolder
 from pipeline.run.provenance import Provenance
+from training.parallel import slices
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ def resolve(recipe: Recipe, display: Display, reads_data: bool = True) -> Resolv
     if recipe.task.name:
         recipe, task_data = task.fit(recipe, run, display)
     recipe = compatibility.reconcile(recipe, run)
+    _check_split(Training.of(recipe))
     noiser = getattr(recipe.objective, "noiser", None)
     if noiser:
         load_noiser(noiser)
@@ -96,7 +98,14 @@ def preview(recipe: Recipe) -> tuple[Preparation, Training, RunFolder]:
     if path:
         vocabulary = tokenizers.fitted(tokenizers.from_path(path), recipe.objective).vocabulary
         training = replace(training, expected_vocabulary=vocabulary)
+    _check_split(training)
     return Preparation.of(recipe), training, run
+
+
+def _check_split(training: Training) -> None:
+    problem = slices.problem(training.architecture(), training.cluster.tensor_parallel)
+    if problem:
+        raise InputError(problem)
 
 
 def _corpus(recipe: Recipe, run: RunFolder, display: Display) -> list[Source]:

@@ -48,6 +48,7 @@ class Training:
     seq_len: int
     language: str
     seed: int
+    edition: int
     expected_vocabulary: Vocabulary
     """Stands in for the tokenizer's, until there is one."""
 
@@ -70,6 +71,7 @@ class Training:
             seq_len=recipe.data.seq_len,
             language=recipe.data.language,
             seed=recipe.seed,
+            edition=recipe.edition,
             expected_vocabulary=Vocabulary(size, (), 2, 0, 1),
         )
 
@@ -104,4 +106,7 @@ class Training:
             resume=resume,
             teacher=self.teacher,
             frozen_steps=frozen_steps,
+            edition=self.edition,
+            tensor_parallel=self.cluster.tensor_parallel,
+            hang_timeout=self.cluster.hang_timeout,
         )

@@ -29,7 +29,7 @@ def test_pretrain_distil_and_fine_tune(lacuna, here, tmp_path, monkeypatch):
         said.append(done.stderr)
         return json.loads(done.stdout)
 
-    monkeypatch.setattr(chain, "_run_apart", run_stage)
+    monkeypatch.setattr(chain, "_run_in_child", run_stage)
     stopped = here.json(*command, "out=all", "stages.finetune.train.stop_at=9")
     assert "Agreement" in said[1] and stopped["model"] is None
 

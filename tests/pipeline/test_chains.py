@@ -42,7 +42,7 @@ def test_the_comparison_has_each_noiser_alone():
     [
         ("data.train=absent.csv", "stage finetune: data.train: absent.csv does not exist"),
         ("stages.finetune.task.name=summarize", "a distilbert model cannot summarize"),
-        ("stages.distill.model.layers=9", "stage distill: a student is copied"),
+        ("stages.distill.model.layers=9", "stage distill: .* a student is copied"),
         ("stages.distill.teacher=@finetune", "names no earlier stage"),
         ("stages.distil.seed=1", "Did you mean distill"),
         ("train.stepz=1", "Did you mean train.steps"),

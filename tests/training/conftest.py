@@ -36,6 +36,9 @@ class Run:
         job = replace(self.job, train=self.job.train.model_copy(update=train))
         return replace(self, job=job)
 
+    def split(self, tensor_parallel):
+        return replace(self, job=replace(self.job, tensor_parallel=tensor_parallel))
+
     def train(self, pool, function=run_loop, *arguments):
         saved = checkpoints.latest_valid(self.job.checkpoints, print)
         job = replace(self.job, resume=saved.step if saved else 0)

@@ -11,7 +11,7 @@ from pytest import approx
 from benchmarks.peer import distillation_losses, peer_batch
 from data_prep.errors import InputError
 from data_prep.shards.manifest import Manifest
-from pipeline.diagnostics import plan
+from pipeline.resolve.architecture import with_shape
 from pipeline.report import page
 from pipeline.resolve import defaults
 from pipeline.run.folder import RunFolder
@@ -166,7 +166,7 @@ def test_a_fine_tuned_teacher_on_its_task(commands, family, task):
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
-        ("bert", {"model.layers": 3}, "has 2 layers"),
+        ("bert", {"model.layers": 3}, "teacher, which has 2"),
         ("bert", {"model.family": "gpt2"}, "does not fit"),
         ("bert", {"task.name": "classify"}, "Fine-tune it first"),
         ("bert", {"data.train": "a.csv"}, "needs a task"),
@@ -183,5 +183,5 @@ def test_what_cannot_be_distilled_is_refused(commands, text, family, settings, m
 def test_the_student_of_bert_base_has_distilberts_size(tmp_path):
     transformers.BertConfig().save_pretrained(tmp_path)
     recipe = defaults.load("distill-tiny", words({"teacher": tmp_path, "out": tmp_path / "run"}))
-    shaped = plan.with_shape(recipe, RunFolder.at(recipe.out))
+    shaped = with_shape(recipe, RunFolder.at(recipe.out))
     assert shaped.imported.parameters == 66_985_530

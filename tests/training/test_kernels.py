@@ -44,9 +44,14 @@ def test_cross_entropy(monkeypatch, rows, scale, dtype, tolerance):
     logits = F.linear(hidden, weight, bias * scale).float()
     plain = F.cross_entropy(logits, targets, reduction="sum") / scale
     with torch.no_grad():
-        quiet = vocabulary.cross_entropy(hidden, weight, bias * scale, targets) / scale
+        quiet = (
+            vocabulary.cross_entropy(vocabulary.Logits(hidden, weight, bias * scale), targets)
+            / scale
+        )
     assert_close(quiet, plain, atol=tolerance, rtol=tolerance)
-    ours = vocabulary.cross_entropy(hidden, weight, bias * scale, targets) / scale
+    ours = (
+        vocabulary.cross_entropy(vocabulary.Logits(hidden, weight, bias * scale), targets) / scale
+    )
     assert_same(ours, plain, inputs, tolerance)
 
 
@@ -60,13 +65,13 @@ def test_soft_and_hard_targets(monkeypatch, rows, known, grain, dtype, tolerance
     student = Logits(*leaves((rows, 8), (50, 8), (50,), dtype=dtype))
     teacher = Logits(torch.randn(rows, 4, dtype=dtype), torch.randn(50, 4, dtype=dtype), None)
     targets, scales = torch.randint(50, (known,)), torch.tensor([0.3, 0.1])
-    ours, theirs = F.linear(*student).float(), F.linear(*teacher).float()
+    ours, theirs = F.linear(*student[:3]).float(), F.linear(*teacher[:3]).float()
     soft = 9 * F.kl_div((ours / 3).log_softmax(1), (theirs / 3).softmax(1), reduction="sum")
     plain = torch.stack([soft, F.cross_entropy(ours[:known], targets, reduction="sum")])
     fused = vocabulary.distillation(student, teacher, targets, 3, scales)
     assert_close(fused, plain, atol=tolerance, rtol=tolerance)
     assert_same(fused @ scales, plain @ scales, student, tolerance)
-    hard = vocabulary.cross_entropy(student.hidden[:known], *student[1:], targets)
+    hard = vocabulary.cross_entropy(student._replace(hidden=student.hidden[:known]), targets)
     assert_same(
         hard,
         F.cross_entropy(F.linear(*student).float()[:known], targets, reduction="sum"),
@@ -77,7 +82,9 @@ def test_soft_and_hard_targets(monkeypatch, rows, known, grain, dtype, tolerance
 
 def test_a_sure_target_keeps_its_gradient_in_bf16():
     hidden = torch.tensor([[8.0, 0]], dtype=torch.bfloat16, requires_grad=True)
-    loss = vocabulary.cross_entropy(hidden, torch.eye(2).bfloat16(), None, torch.tensor([0]))
+    loss = vocabulary.cross_entropy(
+        vocabulary.Logits(hidden, torch.eye(2).bfloat16(), None), torch.tensor([0])
+    )
     loss.backward()
     rest = 0.00033535  # 1 / (1 + e^8), where 1 - rest is 1 in bf16
     assert [loss.item(), *hidden.grad[0].tolist()] == approx([rest, -rest, rest], rel=0.01)
@@ -99,7 +106,7 @@ def test_the_loss_never_holds_all_logits(monkeypatch, taught):
         if taught:
             vocabulary.distillation(logits, logits, targets, 2, torch.ones(2)).sum().backward()
         else:
-            vocabulary.cross_entropy(*logits, targets).backward()
+            vocabulary.cross_entropy(logits, targets).backward()
     shapes = [shape for event in profile.events() for shape in event.input_shapes]
     assert max(shape[0] for shape in shapes if shape[1:] == [500] and shape[0] != 4) == 10 // (
         1 + taught
@@ -126,7 +133,7 @@ def test_attention_with_dropout(monkeypatch, causal, window):
     mask = None if causal else (torch.arange(10) < torch.tensor([[10], [6]]))[:, None, None]
     keys = torch.arange(10) % 3 != 1 if not window else torch.ones(10)
 
-    def keep_mask(scores, p):
+    def keep_mask(scores, p, *_, **__):
         return keys[: scores.shape[-1]].float().expand_as(scores), 1 / (1 - p)
 
     with mock.patch.object(attention, "keep_mask", keep_mask):

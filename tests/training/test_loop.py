@@ -132,9 +132,9 @@ def run_with_broken_gradients(context, device, job, broken):
 
     step_of, sums_of, now = Trainer.step, Trainer._loss_sums, [0]
 
-    def step(self, number, batch):
+    def step(self, number, *rest):
         now[0] = number
-        return step_of(self, number, batch)
+        return step_of(self, number, *rest)
 
     def sums(self, inputs):
         bad = (

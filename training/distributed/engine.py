@@ -1,26 +1,26 @@
-"""The DeepSpeed engine. No other module touches its internals."""
+"""The DeepSpeed engine. Only this module and `zero` touch its internals."""
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import deepspeed
 import deepspeed.comm.torch
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from training.architecture import matrices_in
-from training.distributed.precision import DTYPES
+from training.distributed import zero
+from training.distributed.config import deepspeed_config
+from training.models.transformer import Transformer
 from training.optim.factory import make_optimizer
-from training.optim.matrices import Matrix, MatrixOptimizer
-from training.perf.memory import BUCKET
-from training.region import Region, Slice
-from training.settings import TrainSettings
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
+from training.optim.matrices import Located, MatrixOptimizer
+from training.parallel import slices
+from training.parallel.mesh import Mesh
+from training.perf.memory import Worker
+from training.region import Region
 
 
 class Piece(NamedTuple):
@@ -37,157 +37,182 @@ class Engine:
 
     def __init__(
         self,
-        build: Callable[[], nn.Module],
-        train: TrainSettings,
-        precision: str,
-        accumulation: int,
+        build: Callable[[], Transformer],
+        worker: Worker,
+        mesh: Mesh,
         device: torch.device,
         starts_frozen: bool = False,
     ) -> None:
         _skip_building_shm_op()
         deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
-        config = _config(train, precision, accumulation, device)
-        with deepspeed.zero.Init(config_dict_or_path=config) if train.zero == 3 else nullcontext():
+        train = worker.train
+        self.device, self.stage = device, worker.stage
+        self._mesh, self._clip, self._frozen = mesh, train.clip, False
+        config = deepspeed_config(worker)
+        groups = _groups_for_deepspeed(mesh)
+        options = {"config_dict_or_path": config, "data_parallel_group": mesh.data, "mpu": groups}
+        with deepspeed.zero.Init(**options) if self.stage else device:
             self.model = build()
-        if train.zero < 3:
-            self.model.to(device)
-        self.device = device
-        self.stage = train.zero
-        self._clip = train.clip
+        self._names = {parameter: name for name, parameter in self.model.named_parameters()}
         self._optimizer = make_optimizer(self.model, train, starts_frozen)
-        self._group_of: dict[Tensor, int] = {}
-        self._frozen = False
-        for number, group in enumerate(self._optimizer.param_groups):
-            self._group_of |= dict.fromkeys(group["params"], number)
-            for parameter in group["params"] if group["late"] else ():
-                # Zeros and not None, since ZeRO waits for every gradient.
+        group_of = {p: group for group in self._optimizer.param_groups for p in group["params"]}
+        for parameter, group in group_of.items():
+            if group["late"]:  # zeros and not None, since ZeRO waits for every gradient
                 parameter.register_hook(lambda grad: grad * 0 if self._frozen else grad)
         self._engine, self._zero, *_ = deepspeed.initialize(
-            model=self.model, optimizer=self._optimizer, config=config, dist_init_required=False
+            model=self.model,
+            optimizer=self._optimizer,
+            config=config,
+            mpu=groups,
+            dist_init_required=False,
         )
         self._grad_scaler = self._engine.torch_autocast_z0_gradscaler  # fp16 at ZeRO 0 has one
-        if not self.stage and dist.get_world_size() == 1:
+        if self.stage:
+            self._patch_zero()
+        elif mesh.data_size == 1:
             _skip_lone_all_reduce(self._engine)
-        for flat in self._masters():  # so that there is something to load into
-            step = torch.zeros((), device=flat.device)
-            self._optimizer.state[flat] = {m: torch.zeros_like(flat) for m in MOMENTS}
-            self._optimizer.state[flat]["step"] = step
-        if isinstance(self._optimizer, MatrixOptimizer):
-            self._optimizer.matrices = self._matrices()
-            self._optimizer.device = device
+        self._located = self._locate()
+        self._prepare_optimizer(group_of)
 
-    def _matrices(self) -> dict[Tensor, list[Matrix]]:
-        """Where each matrix, or this worker's part of it, lies in the master tensors."""
-        found = []
-        for name, parameter in self.model.named_parameters():
-            master, offset, start, count = self._locate(parameter)
-            rows, *rest = getattr(parameter, "ds_shape", parameter.shape)
-            shape = (rows // matrices_in(name), *rest)
-            size = math.prod(shape)
-            for first in range(0, size * matrices_in(name), size):
-                low = max(first, start)
-                high = max(low, min(first + size, start + count))
-                span = slice(offset + low - start, offset + high - start)
-                found.append((master, Matrix(shape, span, low - first, high - low < size)))
-        lacking = torch.tensor([int(matrix.split) for _, matrix in found], device=self.device)
-        dist.all_reduce(lacking, dist.ReduceOp.MIN)
-        matrices: dict[Tensor, list[Matrix]] = {}
-        for (master, matrix), split in zip(found, lacking.bool().tolist(), strict=True):
-            matrices.setdefault(master, []).append(matrix._replace(split=split))
-        return matrices
+    def _patch_zero(self) -> None:
+        outer = set(self.model.parameters(recurse=False))  # both passes need these from end to end
+        for parameter in self.model.parameters():
+            is_small = len(parameter.ds_shape) == 1  # type: ignore[attr-defined]
+            parameter.ds_persist = self.stage < 3 or is_small or parameter in outer  # type: ignore[attr-defined]
+        self._gatherer = zero.Gatherer(self._mesh, list(self._names))
+        zero.Reducer(self._zero, self._mesh, once_a_step=self.stage == 1)
+        zero.use_norm(self._zero, lambda: self._measure(zero.gradients(self._zero)))
+        zero.wait_on_the_device(self._zero)
+
+    def _locate(self) -> dict[Tensor, tuple[Tensor, Located]]:
+        """For each parameter, the fp32 tensor that the optimizer updates, and its place there."""
+        shapes = self.model.arch.shapes()
+        found = {}
+        for parameter, name in self._names.items():
+            master, offset, count, start = parameter, 0, parameter.numel(), 0
+            if self.stage:
+                group, offset, count = self._zero.grad_position[self._zero.get_param_id(parameter)]
+                master = self._zero.fp32_partitioned_groups_flat[group]
+                start = self._mesh.data_rank * count
+            located = Located(name, shapes[name], slice(offset, offset + count), start)
+            found[parameter] = master, located
+        return found
+
+    def _prepare_optimizer(self, group_of: dict[Any, dict[str, Any]]) -> None:
+        """Make its state, so that there is something to load into, and tell it of the layout."""
+        optimizer = self._optimizer
+        by_master: dict[Tensor, list[Located]] = {}
+        for parameter, (master, located) in self._located.items():
+            if master not in by_master:
+                has_variance = not group_of[parameter]["orthogonal"]
+                moments = ("exp_avg", "exp_avg_sq") if has_variance else ("exp_avg",)
+                optimizer.state[master] = {name: torch.zeros_like(master) for name in moments}
+                optimizer.state[master]["step"] = master.new_zeros(())
+            by_master.setdefault(master, []).append(located)
+        self._masters = list(by_master)
+        if isinstance(optimizer, MatrixOptimizer):
+            optimizer.located, optimizer.mesh = by_master, self._mesh
+            optimizer.is_sharded, optimizer.device = bool(self.stage), self.device
 
     def __call__(self, *arguments: Any) -> Tensor:
         return self._engine(*arguments)
 
-    def update(self, losses: Iterable[Tensor], lr: float, frozen: bool = False) -> float:
-        """One step down the sum of all workers' `losses`, one for each micro-batch.
+    def update(
+        self,
+        losses: Sequence[Callable[[], Tensor]],
+        tally: Callable[[], Tensor],
+        lr: float,
+        frozen: bool = False,
+    ) -> tuple[float, Tensor]:
+        """One step down the sum of all replicas' `losses`, one for each micro-batch.
 
-        Returns the gradient's norm. If that is not finite, no worker took the step. In a step
-        that is `frozen`, only a new source encoder and what it feeds are updated.
+        Returns the gradient's norm. If that is not finite, no worker took the step. It also returns
+        the sum of all workers' `tally`, a vector in fp64, which comes to the host with the norm.
+        In a step that is `frozen`, only a new source encoder and what it feeds are updated.
         """
-        self._frozen = frozen
+        self._frozen, self._tally = frozen, tally
         for group in self._optimizer.param_groups:
             group["lr"] = 0.0 if frozen and group["late"] else lr
-        norm = math.nan
-        for loss in losses:
-            # DeepSpeed takes the mean over workers.
-            self._engine.backward(loss * dist.get_world_size(), scale_wrt_gas=False)
-            if not self.stage and self._engine.is_gradient_accumulation_boundary():
-                norm = self._clip_unsharded()
-            self._engine.step()
-        if self.stage and not self._zero.overflow:
+        for number, loss in enumerate(losses, 1):
+            self._engine.set_gradient_accumulation_boundary(number == len(losses))
+            # DeepSpeed takes the mean over the replicas.
+            self._engine.backward(loss() * self._mesh.data_size, scale_wrt_gas=False)
+        if not self.stage:
+            norm = self._clip_unsharded()
+        self._engine.step()
+        if self.stage:
+            self._gatherer.weights_changed()
             norm = float(self._engine.get_global_grad_norm())
-        return norm
+        return norm, self._tallied
+
+    def _measure(self, grads: dict[Any, Tensor]) -> float:
+        """The norm of the whole gradient. This is the one point where a step waits for a GPU."""
+        own = [grad for parameter, grad in grads.items() if self._is_first_holder(parameter)]
+        square = _squared_norm(own) if own else torch.zeros((), device=self.device)
+        if not self.stage and self._mesh.data_rank:
+            square = square * 0
+        values = torch.cat([square.double().view(1), self._tally()])
+        dist.all_reduce(values)
+        values = values.cpu()
+        self._tallied = values[1:]
+        return float(values[0].sqrt().float())
+
+    def _is_first_holder(self, parameter: Tensor) -> bool:
+        """False where the first worker of this tensor-parallel group holds the same values."""
+        return not self._mesh.tensor.rank or slices.split_axis(self._names[parameter]) is not None
 
     def _clip_unsharded(self) -> float:
         """At ZeRO 0, DeepSpeed neither reports the norm nor skips a broken step."""
+        grads = {p: p.grad for p in self.model.parameters() if p.grad is not None}
         if self._grad_scaler:
+            anywhere = self._mesh.tensor.sum(sum(grad.sum() for grad in grads.values()))  # type: ignore[arg-type]
+            next(iter(grads.values())).add_(0 * anywhere)  # so that all workers see an overflow
             self._grad_scaler.unscale_(self._optimizer)
-        grads = [p.grad for p in self.model.parameters() if p.grad is not None]
-        norm = float(_norm(grads))
+        norm = self._measure(grads)
         if not math.isfinite(norm):
             self.model.zero_grad()
         elif 0 < self._clip < norm:
-            torch._foreach_mul_(grads, self._clip / (norm + 1e-6))
+            torch._foreach_mul_(list(grads.values()), self._clip / (norm + 1e-6))
         return norm
 
-    def _masters(self) -> list[Tensor]:
-        """The fp32 tensors that the optimizer updates."""
-        if self.stage == 3:
-            return self._zero.fp32_partitioned_groups_flat
-        return [p for group in self._optimizer.param_groups for p in group["params"]]
-
     def pieces(self) -> Iterator[Piece]:
-        """The parts of the parameters that this worker updates: at ZeRO 0, all of them whole."""
-        for name, parameter in self.model.named_parameters():
-            master, offset, start, count = self._locate(parameter)
+        """The parts of the parameters that this worker updates: at ZeRO 0, all that it holds."""
+        tensor = self._mesh.tensor
+        for master, (name, shape, span, start) in self._located.values():
+            own = slices.slice_of(name, shape, tensor.rank, tensor.size)
+            count = min(span.stop - span.start, math.prod(shape) // own.period * own.width - start)
             if count > 0:
-                state = self._optimizer.state[master]
-                tensors = {"weight": master.detach()} | {m: state[m] for m in MOMENTS}
-                views = {k: t.view(-1)[offset : offset + count] for k, t in tensors.items()}
-                whole = Slice.whole(getattr(parameter, "ds_numel", parameter.numel()))
-                yield Piece(name, Region(whole, start, count), views)
+                moments = {k: t for k, t in self._optimizer.state[master].items() if k != "step"}
+                flats = {"weight": master.detach()} | moments
+                views = {kind: flat.view(-1)[span][:count] for kind, flat in flats.items()}
+                yield Piece(name, Region(own, start, count), views)
 
     def pieces_to_save(self) -> Iterator[Piece]:
         """This worker's part of a checkpoint. Each value is in exactly one worker's part."""
-        if self.stage:
-            yield from self.pieces()
-            return
-        rank, workers = dist.get_rank(), dist.get_world_size()
-        for name, region, tensors in self.pieces():  # all hold the same, so each writes a part
-            low, high = region.size * rank // workers, region.size * (rank + 1) // workers
+        mesh = self._mesh
+        for name, region, tensors in self.pieces():
+            if mesh.tensor.rank and slices.split_axis(name) is None:
+                continue
+            low, high = 0, region.size
+            if not self.stage:  # all replicas hold the same, so each writes a part
+                share = math.ceil(region.size / mesh.data_size)
+                low, high = mesh.data_rank * share, min((mesh.data_rank + 1) * share, high)
             if low < high:
                 part = Region(region.slice, region.start + low, high - low)
                 yield Piece(name, part, {kind: t[low:high] for kind, t in tensors.items()})
 
-    def _locate(self, p: Any) -> tuple[Tensor, int, int, int]:
-        """A piece's master tensor, its offset there, its offset in the parameter, and its size."""
-        if self.stage == 0:
-            return p, 0, 0, p.numel()
-        if self.stage == 3:
-            group, offset, count = self._zero.grad_position[self._zero.get_param_id(p)]
-            start = dist.get_rank() * count
-            return self._masters()[group], offset, start, min(count, p.ds_numel - start)
-        master = self._zero.single_partition_of_fp32_groups[self._group_of[p]]
-        mapping = p._hp_mapping
-        if mapping is None:
-            return master, 0, 0, 0
-        there, here = mapping.hp_fragment_address, mapping.lp_fragment_address
-        return master, there.start, here.start, here.numel
-
     def publish(self) -> None:
         """Give the model the weights that were written into the pieces."""
-        if self.stage == 3:
+        if self.stage:
             self._zero._partition_all_parameters()
-            for group in range(len(self._masters())):
+            for group in range(len(self._masters)):
                 self._zero._reassign_or_swap_out_partitioned_parameters(group)
-        elif self.stage:
-            self._zero.update_lp_params()
+            self._gatherer.weights_changed()
 
     @property
     def counters(self) -> dict[str, Any]:
         """The count of updates and the loss scale, for a checkpoint's index."""
-        updates = max(int(self._optimizer.state[master]["step"]) for master in self._masters())
+        updates = max(int(self._optimizer.state[master]["step"]) for master in self._masters)
         if self._grad_scaler:
             scale = self._grad_scaler.get_scale()
             good = self._grad_scaler.state_dict()["_growth_tracker"]
@@ -201,7 +226,7 @@ class Engine:
 
     @counters.setter
     def counters(self, counters: dict[str, Any]) -> None:
-        for master in self._masters():
+        for master in self._masters:
             self._optimizer.state[master]["step"].fill_(counters["updates"])
         if "loss_scale" not in counters:
             return
@@ -217,49 +242,29 @@ class Engine:
             scaler.last_overflow_iter = -1
 
 
+def _groups_for_deepspeed(mesh: Mesh) -> SimpleNamespace:
+    """Its `mpu`. It sees one part of the model as the whole, since the engine takes the norm."""
+    return SimpleNamespace(
+        get_data_parallel_group=lambda: mesh.data,
+        get_data_parallel_rank=lambda: mesh.data_rank,
+        get_data_parallel_world_size=lambda: mesh.data_size,
+        get_model_parallel_group=lambda: None,
+        get_model_parallel_rank=lambda: 0,
+        get_model_parallel_world_size=lambda: 1,
+    )
+
+
 def _skip_building_shm_op() -> None:
     """Patch DeepSpeed: on a CPU it would spend 40 s building an op that only inference uses."""
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
 
 
 def _skip_lone_all_reduce(engine: Any) -> None:
-    """Patch DeepSpeed: at ZeRO 0 it would copy every gradient twice, even with one worker."""
+    """Patch DeepSpeed: at ZeRO 0 it would copy every gradient twice, even with one replica."""
     engine.enable_backward_allreduce = False
 
 
-def _norm(grads: list[Tensor]) -> Tensor:
+def _squared_norm(grads: list[Tensor]) -> Tensor:
     if grads[0].is_cpu:  # its norm kernel adds one value after another, and loses digits
-        return torch.stack([g.view(-1).dot(g.view(-1)) for g in grads]).sum().sqrt()
-    return torch.nn.utils.get_total_norm(grads)
-
-
-def _config(
-    train: TrainSettings, precision: str, accumulation: int, device: torch.device
-) -> dict[str, Any]:
-    config: dict[str, Any] = {
-        "train_micro_batch_size_per_gpu": 1,  # only DeepSpeed's own statistics use it
-        "gradient_accumulation_steps": accumulation,
-        "gradient_clipping": train.clip if train.zero else 0,
-        "zero_allow_untested_optimizer": True,
-        "zero_optimization": {
-            "stage": train.zero,
-            "overlap_comm": device.type == "cuda",
-            "reduce_bucket_size": BUCKET[device.type],
-            "memory_efficient_linear": False,
-            "stage3_param_persistence_threshold": 0,
-        },
-    }
-    if train.offload:  # PyTorch's fused AdamW serves there too, and needs no compiler
-        config["zero_force_ds_cpu_optimizer"] = False
-        offload = {"device": "cpu", "pin_memory": device.type == "cuda"}
-        config["zero_optimization"]["offload_optimizer"] = offload
-    if precision == "fp32":
-        return config
-    if not train.zero:
-        # Its own half precision takes a stray optimizer step at ZeRO 0; autocast is wrong above it.
-        return config | {"torch_autocast": {"enabled": True, "dtype": str(DTYPES[precision])}}
-    if train.zero > 1:  # at ZeRO 1, this would select another optimizer
-        config["data_types"] = {"grad_accum_dtype": "fp32"}
-    if precision == "bf16":
-        return config | {"bf16": {"enabled": True, "check_grad_overflow": True}}
-    return config | {"fp16": {"enabled": True, "hysteresis": 1}}
+        return torch.stack([g.view(-1).dot(g.view(-1)) for g in grads]).sum()
+    return torch.nn.utils.get_total_norm(grads).square()

@@ -9,14 +9,18 @@ import torch
 import torch.distributed as dist
 
 from data_prep.io import scratch
-from training.job import WorkerContext
+from training.job import TrainJob, WorkerContext
 
-# The driver finds a worker that hangs. PyTorch would blame those that wait for it.
-_NEVER = timedelta(days=7)
+
+def timeout_after(hang_timeout: float) -> timedelta:
+    """The driver must find a worker that hangs before PyTorch blames those that wait for it."""
+    return timedelta(seconds=2 * hang_timeout + 600)
 
 
 @contextmanager
-def joined(context: WorkerContext) -> Iterator[torch.device]:
+def joined(
+    context: WorkerContext, hang_timeout: float = TrainJob.hang_timeout
+) -> Iterator[torch.device]:
     """Join the other workers, and yield this one's device."""
     device = torch.device("cpu") if context.gpu is None else torch.device("cuda", context.gpu)
     # DeepSpeed reads its rank from the environment.
@@ -28,6 +32,8 @@ def joined(context: WorkerContext) -> Iterator[torch.device]:
         LOCAL_SIZE=str(context.local_world_size),
     )
     if device.type == "cuda":
+        if "PYTORCH_ALLOC_CONF" not in os.environ:  # batches of varying widths fragment the memory
+            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
     with scratch.folder() as folder:
@@ -36,7 +42,8 @@ def joined(context: WorkerContext) -> Iterator[torch.device]:
             store=_store(context, folder),
             rank=context.rank,
             world_size=context.world_size,
-            timeout=_NEVER,
+            timeout=timeout_after(hang_timeout),
+            device_id=device if device.type == "cuda" else None,
         )
         yield device
         dist.barrier()

@@ -16,7 +16,7 @@ _WORTH_COMPILING = {"cpu": 1e15, "cuda": 1e17}
 
 def choose_precision(wanted: str, device: torch.device) -> str:
     if wanted == "auto":
-        return "bf16" if machine.has_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
+        return "bf16" if machine.has_bf16(device) else "fp32" if device.type == "cpu" else "fp16"
     if wanted == "bf16" and device.type == "cuda" and not machine.has_bf16(device):
         raise InputError("train.precision=bf16: this GPU has no bf16. Use fp16 or auto.")
     return wanted
@@ -35,6 +35,4 @@ def choose_compile(
         return True
     if device.type == "cpu" and precision == "fp32":
         return False  # nearly all of such a step is matrix multiplication
-    flops = 6 * job.arch.parameters * job.train.steps * job.train.batch_size * job.seq_len
-    # A compiled block keeps its gathered weights for the backward pass, which defeats ZeRO-3.
-    return flops > _WORTH_COMPILING[device.type] and job.train.zero < 3
+    return job.flops > _WORTH_COMPILING[machine.kind(device)]

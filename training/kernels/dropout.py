@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from training.parallel.tensor import ALONE, TensorGroup
+
 _LEVELS = 1 << 16
 
 
@@ -27,20 +29,26 @@ def _(seed: Tensor, shape: list[int], dropped: int) -> Tensor:
     return torch.empty(shape, dtype=torch.uint8)
 
 
-def keep_mask(x: Tensor, p: float) -> tuple[Tensor, float]:
+def keep_mask(
+    x: Tensor, p: float, group: TensorGroup = ALONE, axis: int = -1
+) -> tuple[Tensor, float]:
     """Which of a CPU tensor's values stay, and the scale that keeps their mean.
 
-    The seed comes from PyTorch's generator, so seeding and recomputation work as usual.
+    The seed comes from PyTorch's generator, so seeding and recomputation work as usual. A
+    tensor that is split among the `group` along an `axis` gets its part of the whole one's mask.
     """
+    shape = list(x.shape)
+    shape[axis] *= group.size
     dropped = _dropped_levels(p)
-    keep = _keep(torch.randint(1 << 62, ()), list(x.shape), dropped)
+    keep = _keep(torch.randint(1 << 62, ()), shape, dropped)
+    keep = keep.chunk(group.size, axis)[group.rank]
     return keep.to(x.dtype), _LEVELS / (_LEVELS - dropped)
 
 
-def dropout(x: Tensor, p: float) -> Tensor:
+def dropout(x: Tensor, p: float, group: TensorGroup = ALONE) -> Tensor:
     if not p or not x.is_cpu:
         return F.dropout(x, p) if p else x
-    keep, scale = keep_mask(x, p)
+    keep, scale = keep_mask(x, p, group)
     return x * keep.mul_(scale) if x.dtype == torch.float32 else x * keep * scale
 
 

@@ -20,10 +20,19 @@ def onednn_is_faster() -> bool:
     return {"AuthenticAMD", "avx512f"} <= _cpu() and torch.backends.mkldnn.is_available()
 
 
+def kind(device: torch.device) -> str:
+    """`cpu` or `cuda`. A rehearsal's `meta` device takes the GPU's path."""
+    return "cpu" if device.type == "cpu" else "cuda"
+
+
 def has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
+    if kind(device) == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return bool({"avx512_bf16", "amx_bf16"} & _cpu())
+
+
+def has_flash_attention(device: torch.device) -> bool:
+    return kind(device) == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def has_compiler() -> bool:

@@ -12,7 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from training.kernels import machine
 from training.kernels.linear import autocast, product, uses_onednn
+from training.parallel.tensor import ALONE, TensorGroup
 from training.perf.memory import CHUNK_LOGITS
 
 VOCABULARY_GRAIN = {"cpu": 1, "cuda": 128}
@@ -32,26 +34,59 @@ class Logits(NamedTuple):
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
+    group: TensorGroup = ALONE
+    """The workers among which the vocabulary is split, in equal parts."""
+
+    def part_for(self, group: TensorGroup) -> "Logits":
+        """One worker's part of logits that are whole."""
+        if group.size == 1:
+            return self
+        size = -(-len(self.weight) // group.size)
+        own = slice(group.rank * size, (group.rank + 1) * size)
+        bias = None if self.bias is None else self.bias[own]
+        return Logits(self.hidden, self.weight[own], bias, group).padded_to(size)
+
+    def padded_to(self, size: int) -> "Logits":
+        """With a vocabulary of this size, whose added pieces have no probability."""
+        more = size - len(self.weight)
+        if not more:
+            return self
+        bias = self.weight.new_zeros(len(self.weight)) if self.bias is None else self.bias
+        bias = F.pad(bias, (0, more), value=_PADDING_LOGIT)
+        return self._replace(weight=F.pad(self.weight, (0, 0, 0, more)), bias=bias)
+
+    def cut_at(self, vocab_size: int) -> "Logits":
+        """Without probability for the rows of the last worker's table that lie past the end."""
+        size = len(self.weight)
+        real = vocab_size - self.group.rank * size
+        if real >= size:
+            return self
+        bias = self.weight.new_zeros(real) if self.bias is None else self.bias[:real]
+        return self._replace(bias=F.pad(bias, (0, size - real), value=_PADDING_LOGIT))
+
+    def own(self, targets: Tensor) -> Tensor:
+        """Each target's column in this worker's part, or -1 if another worker has it."""
+        if self.group.size == 1:
+            return targets
+        columns = targets - self.group.rank * len(self.weight)
+        return columns.where((columns >= 0) & (columns < len(self.weight)), -1)
 
     def ready(self) -> "Logits":
         """The same in autocast's type, with the vocabulary padded to a multiple of its grain."""
-        hidden, weight = autocast(self.hidden), autocast(self.weight)
+        hidden = self.group.fan_out(autocast(self.hidden))
         bias = None if self.bias is None else autocast(self.bias)
-        more = -len(weight) % VOCABULARY_GRAIN[hidden.device.type]
-        if more:
-            bias = weight.new_zeros(len(weight)) if bias is None else bias
-            weight, bias = (
-                F.pad(weight, (0, 0, 0, more)),
-                F.pad(bias, (0, more), value=_PADDING_LOGIT),
-            )
-        return Logits(hidden, weight, bias)
+        size = len(self.weight)
+        size += -size % VOCABULARY_GRAIN[machine.kind(hidden.device)]
+        return Logits(hidden, autocast(self.weight), bias, self.group).padded_to(size)
 
     def of(self, rows: slice) -> Tensor:
         return product(self.hidden[rows], self.weight, self.bias)
 
     def chunks(self, models: int = 1) -> list[slice]:
         logits = models * len(self.hidden) * len(self.weight)
-        return _slices(len(self.hidden), -(-logits // CHUNK_LOGITS[self.hidden.device.type]))
+        return _slices(
+            len(self.hidden), -(-logits // CHUNK_LOGITS[machine.kind(self.hidden.device)])
+        )
 
 
 def _slices(rows: int, count: int) -> list[slice]:
@@ -59,16 +94,16 @@ def _slices(rows: int, count: int) -> list[slice]:
     return [slice(i * rows // count, (i + 1) * rows // count) for i in range(count)]
 
 
-def cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, compiled: bool = False
-) -> Tensor:
-    """The sum, in fp32, over [rows, hidden] states and their [rows] targets."""
-    logits = Logits(hidden, weight, bias).ready()
+def cross_entropy(logits: Logits, targets: Tensor, compiled: bool = False) -> Tensor:
+    """The sum, in fp32, over the logits' rows and their [rows] targets."""
+    targets = logits.own(targets)
+    logits = logits.ready()
+    group = logits.group
+    in_place = logits.hidden.is_cpu and logits.hidden.dtype != torch.float16 and group.size == 1
 
     def chunk(rows: slice) -> tuple[Tensor, Tensor]:
-        in_place = hidden.is_cpu and logits.hidden.dtype != torch.float16
         result = _softmax_in_place(logits.of(rows), targets[rows]) if in_place else None
-        return result or _fused(_softmax, compiled)(logits.of(rows), targets[rows])
+        return result or _fused(_softmax, compiled)(logits.of(rows), targets[rows], group)
 
     return _summed(logits, chunk, logits.chunks(), ())
 
@@ -85,7 +120,10 @@ def distillation(
 
     There is one gradient for both, so the caller must weigh the two in proportion to `scales`.
     """
-    student, teacher = student.ready(), teacher.ready()
+    group = student.group
+    targets = student.own(targets)
+    student, teacher = student.ready(), teacher.part_for(group).ready()
+    soft_loss = _fused(_soft if group.size == 1 else _split_soft, compiled)
     shares = scales / scales.sum().clamp(min=1e-30)
 
     def chunk(rows: slice) -> tuple[Tensor, Tensor]:
@@ -93,11 +131,11 @@ def distillation(
         losses = ours.new_zeros(2, dtype=torch.float32)
         parts = 1 + ours.numel() // _CACHED_LOGITS if ours.is_cpu else 1
         for part in _slices(len(ours), parts):
-            soft, grad = _fused(_soft, compiled)(ours[part], theirs[part], temperature, shares[0])
+            soft, grad = soft_loss(ours[part], theirs[part], temperature, shares[0], group)
             losses[0] += soft
             count = len(known[part])
             if count:
-                hard, more = _fused(_softmax, compiled)(ours[part][:count], known[part])
+                hard, more = _fused(_softmax, compiled)(ours[part][:count], known[part], group)
                 losses[1] += hard
                 grad[:count].addcmul_(more, shares[1])
             ours[part] = grad
@@ -110,8 +148,10 @@ def _summed(logits: Logits, chunk: _Chunk, chunks: list[slice], shape: tuple[int
     total = logits.hidden.new_zeros(shape, dtype=torch.float32)
     with torch.autocast(logits.hidden.device.type, enabled=False):
         if torch.is_grad_enabled():
-            return _Summed.apply(*logits, chunk, chunks, shape)
-        return sum((chunk(rows)[0] for rows in chunks), total)
+            total = _Summed.apply(logits.hidden, logits.weight, logits.bias, chunk, chunks, shape)
+        else:
+            total = sum((chunk(rows)[0] for rows in chunks), total)
+        return logits.group.sum(total)
 
 
 class _Summed(torch.autograd.Function):
@@ -163,14 +203,33 @@ def _add_product(total: Tensor | None, grad: Tensor, hidden: Tensor) -> Tensor:
     return part.float().contiguous() if total is None else total.add_(part)
 
 
-def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    log_p = logits.log_softmax(-1, dtype=torch.float32)
-    loss = -log_p.gather(1, targets[:, None]).sum()
+def _log_softmax(logits: Tensor, group: TensorGroup) -> Tensor:
+    if group.size == 1:
+        return logits.log_softmax(-1, dtype=torch.float32)
+    logits = logits.float()
+    return logits - group.stack(logits.logsumexp(-1, keepdim=True)).logsumexp(0)
+
+
+def _softmax(logits: Tensor, targets: Tensor, group: TensorGroup) -> tuple[Tensor, Tensor]:
+    log_p = _log_softmax(logits, group)
+    loss = -log_p.gather(1, targets[:, None].clamp(min=0)).where(targets[:, None] >= 0, 0).sum()
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
     return loss, log_p.exp_().sub_(is_target.to(torch.uint8)).to(logits.dtype)
 
 
-def _soft(ours: Tensor, theirs: Tensor, temperature: float, share: Tensor) -> tuple[Tensor, Tensor]:
+def _split_soft(
+    ours: Tensor, theirs: Tensor, temperature: float, share: Tensor, group: TensorGroup
+) -> tuple[Tensor, Tensor]:
+    log_p, log_q = (_log_softmax(logits.float() / temperature, group) for logits in (ours, theirs))
+    q = log_q.exp()
+    loss = (log_q - log_p).mul_(q).sum() * temperature**2
+    return loss, log_p.exp_().sub_(q).mul_(share * temperature).to(ours.dtype)
+
+
+def _soft(
+    ours: Tensor, theirs: Tensor, temperature: float, share: Tensor, group: TensorGroup
+) -> tuple[Tensor, Tensor]:
+    """`_split_soft` for a whole vocabulary."""
     # log p is its logit plus one shift for the row. Two softmaxes cost far less than logs and exps.
     a, b = (logits.to(torch.float32, copy=True).div_(temperature) for logits in (ours, theirs))
     p, q = a.softmax(-1), b.softmax(-1)

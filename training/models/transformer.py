@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from training.architecture import Architecture, Shapes, Stack
 from training.kernels import vocabulary
 from training.kernels.dropout import dropout
+from training.models.references import saved_by_reference
 from training.nn.attention import Context, KVCache
 from training.nn.block import block
 from training.nn.mlp import activate
@@ -24,6 +25,8 @@ from training.nn.packing import Packing, pack, packing_of, unpack
 from training.nn.positions import add_positions
 from training.nn.projection import Weights, project
 from training.nn.relative import relate
+from training.parallel.slices import local_shapes
+from training.parallel.tensor import ALONE, TensorGroup
 
 
 class _WeightOwner(nn.Module):
@@ -43,14 +46,22 @@ class Layer(_WeightOwner):
 
 
 class Transformer(_WeightOwner):
-    def __init__(self, arch: Architecture, compiled: bool = False, recompute: bool = False) -> None:
-        super().__init__(arch.outer_shapes())
+    def __init__(
+        self,
+        arch: Architecture,
+        compiled: bool = False,
+        recompute: bool = False,
+        group: TensorGroup = ALONE,
+    ) -> None:
+        """Within a `group` of several workers, this is one worker's part of the model."""
+        super().__init__(local_shapes(arch.outer_shapes(), group.size))
+        self._group = group
         self.arch = arch
         self._compiled = compiled
         self._recompute = recompute
         self._block = _compile(block) if compiled else block
         for stack, layers in arch.stacks.items():
-            shapes = arch.layer_shapes(stack)
+            shapes = local_shapes(arch.layer_shapes(stack), group.size)
             self.add_module(stack, nn.ModuleList(Layer(shapes) for _ in range(layers)))
 
     def forward(self, task: Callable[["Transformer", Any], Tensor], batch: Any) -> Tensor:
@@ -105,7 +116,7 @@ class Transformer(_WeightOwner):
         x = pack(self._embed("decoder", self._tokens(ids), positions), packing)
         context = Context(True, packing=packing, key_packing=key_packing)
         if encoded is not None:
-            encoded = pack(encoded, key_packing)
+            encoded = self._group.fan_out(pack(encoded, key_packing))
             context = context._replace(encoded=encoded, encoded_mask=_over_keys(encoded_mask))
         for number, layer in enumerate(self._layers("decoder")):
             window = self.arch.window if number % 2 else None
@@ -152,14 +163,17 @@ class Transformer(_WeightOwner):
     def token_loss(self, states: Tensor, positions: Tensor, targets: Tensor) -> Tensor:
         """The summed cross-entropy of `targets` at `positions` in the flattened batch."""
         chosen = states.flatten(0, 1).index_select(0, positions)  # [targets, hidden]
-        return vocabulary.cross_entropy(*self.output(chosen), targets, self.compiles)
+        return vocabulary.cross_entropy(self.output(chosen), targets, self.compiles)
 
     def output(self, states: Tensor) -> vocabulary.Logits:
         weights = self.weights
-        return vocabulary.Logits(self._head(states), weights["tokens"], weights.get("output_bias"))
+        table, bias = weights["tokens"], weights.get("output_bias")
+        logits = vocabulary.Logits(self._head(states), table, bias, self._group)
+        return logits.cut_at(self.arch.vocab_size)
 
     def token_logits(self, states: Tensor) -> Tensor:
-        return F.linear(*self.output(states))
+        hidden, weight, bias, _ = self.output(states)
+        return F.linear(hidden, weight, bias)
 
     def task_logits(self, states: Tensor) -> Tensor:
         assert self.arch.head
@@ -190,7 +204,14 @@ class Transformer(_WeightOwner):
 
     def _tokens(self, ids: Tensor) -> Tensor:
         # A sparse gradient is added into the output projection's, and needs no table of its own.
-        return F.embedding(ids, self.weights["tokens"], sparse=ids.is_cpu and not self.arch.outputs)
+        is_sparse = ids.is_cpu and not self.arch.outputs
+        table, group = self.weights["tokens"], self._group
+        if group.size == 1:
+            return F.embedding(ids, table, sparse=is_sparse)
+        rows = ids - group.rank * len(table)
+        is_own = (rows >= 0) & (rows < len(table))
+        own = F.embedding(rows.where(is_own, 0), table, sparse=is_sparse)
+        return group.sum(own.where(is_own[..., None], 0))
 
     def _embed(
         self,
@@ -218,11 +239,12 @@ class Transformer(_WeightOwner):
     def _run_block(self, x: Tensor, own: Weights, context: Context) -> Tensor:
         outer = self.weights.items()
         shared = {k.removeprefix("shared_"): w for k, w in outer if k.startswith("shared_")}
-        arguments = x, own | shared, context, self.arch, self._p
+        arguments = x, own | shared, context._replace(group=self._group), self.arch, self._p
         function = self._block if self.compiles else block
         if self._recompute and self.training:
             return checkpoint(function, *arguments, use_reentrant=False)
-        return function(*arguments)
+        with saved_by_reference(own.values()):
+            return function(*arguments)
 
 
 def with_weights(arch: Architecture, weights: dict[str, np.ndarray]) -> Transformer:

@@ -23,4 +23,4 @@ def block(x: Tensor, weights: Weights, context: Context, arch: Architecture, p: 
     x = residual(x, "self_norm", lambda x: self_attention(x, weights, context, arch, p))
     if context.encoded is not None:
         x = residual(x, "cross_norm", lambda x: cross_attention(x, weights, context, arch, p))
-    return residual(x, "ffn_norm", lambda x: mlp(x, weights, arch, p))
+    return residual(x, "ffn_norm", lambda x: mlp(x, weights, arch, p, context.group))

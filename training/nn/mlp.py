@@ -5,15 +5,16 @@ from torch import Tensor
 
 from training.architecture import Architecture
 from training.kernels.dropout import dropout
-from training.nn.projection import Weights, project
+from training.nn.projection import Weights, project, project_parts
+from training.parallel.tensor import TensorGroup
 
 
 def activate(x: Tensor, arch: Architecture) -> Tensor:
     return F.gelu(x, approximate="tanh" if arch.activation == "gelu_new" else "none")
 
 
-def mlp(x: Tensor, weights: Weights, arch: Architecture, p: float) -> Tensor:
-    inner = activate(project(x, weights, "ffn_in"), arch)  # [batch, length, ffn]
+def mlp(x: Tensor, weights: Weights, arch: Architecture, p: float, group: TensorGroup) -> Tensor:
+    inner = activate(project(group.fan_out(x), weights, "ffn_in"), arch)  # [batch, length, ffn]
     if arch.ffn_dropout:
-        inner = dropout(inner, p)
-    return project(inner, weights, "ffn_out")
+        inner = dropout(inner, p, group)
+    return project_parts(inner, weights, "ffn_out", group)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from training.optim.matrices import Matrix, MatrixOptimizer
+from training.optim.matrices import Located, MatrixOptimizer
 
 
 class Lamb(MatrixOptimizer):
@@ -23,7 +23,7 @@ class Lamb(MatrixOptimizer):
                 if weight.grad is not None:
                     update = self._adam(weight, group)
                     if not group["exempt"]:
-                        self._scale(update.view(-1), weight.view(-1), self.matrices[weight])
+                        self._scale(update.view(-1), weight.view(-1), self.located[weight])
                     weight.sub_(update, alpha=group["lr"])
 
     def _adam(self, weight: Any, group: dict[str, Any]) -> Tensor:
@@ -36,13 +36,14 @@ class Lamb(MatrixOptimizer):
         torch.div(mean, update, out=update).div_(1 - beta1**step)
         return update.add_(weight, alpha=group["weight_decay"])
 
-    def _scale(self, update: Tensor, weight: Tensor, matrices: list[Matrix]) -> None:
+    def _scale(self, update: Tensor, weight: Tensor, weights: list[Located]) -> None:
         """Make each matrix's update as long as the matrix."""
+        spans = [span for each in weights for span in each.matrices(self.mesh.tensor.size)]
         squares = torch.stack(
-            [torch.stack([x[m.span].dot(x[m.span]) for m in matrices]) for x in (weight, update)]
+            [torch.stack([x[span].dot(x[span]) for span in spans]) for x in (weight, update)]
         )
-        if any(matrix.split for matrix in matrices):  # the whole ones are zero on the others
-            dist.all_reduce(squares)
+        if self.is_sharded or self.mesh.tensor.size > 1:
+            dist.all_reduce(squares)  # what several workers hold counts as often in both norms
         trust = torch.where(squares.amin(0) > 0, (squares[0] / squares[1]).sqrt(), 1)
-        for matrix, factor in zip(matrices, trust, strict=True):
-            update[matrix.span] *= factor
+        for span, factor in zip(spans, trust, strict=True):
+            update[span] *= factor

@@ -1,23 +1,54 @@
-"""ZeRO hands an optimizer flat tensors, in which LAMB and Muon must know each matrix."""
+"""ZeRO hands an optimizer flat tensors, in which LAMB and Muon must know each weight."""
 
+import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from training.architecture import matrices_in
+from training.parallel import slices
+from training.parallel.mesh import Mesh
 
-class Matrix(NamedTuple):
+
+class Located(NamedTuple):
+    """Where a worker's part of one weight lies in a flat tensor."""
+
+    name: str
     shape: tuple[int, ...]
+    """That of the whole weight."""
     span: slice
-    """This worker's part of it in the flat tensor, which may be empty."""
+    """It is equally long on every worker, so it may end in padding."""
     start: int
-    """Where that part starts in the flattened matrix."""
-    split: bool
-    """Whether no worker has all of it."""
+    """Where that part starts in the worker's flattened, tensor-parallel slice of the weight."""
+
+    @property
+    def length(self) -> int:
+        return self.span.stop - self.span.start
+
+    def matrices(self, tensor_parallel: int) -> list[slice]:
+        """The span, divided among the projections that the weight holds. Some may get nothing."""
+        local = slices.local_shapes({self.name: self.shape}, tensor_parallel)[self.name]
+        size = math.prod(local) // matrices_in(self.name)
+        edges = [size * index - self.start for index in range(matrices_in(self.name) + 1)]
+        edges = [self.span.start + min(max(edge, 0), self.length) for edge in edges]
+        return list(map(slice, edges, edges[1:]))
 
 
 class MatrixOptimizer(torch.optim.Optimizer):
-    matrices: dict[Tensor, list[Matrix]]
-    """The matrices in each flat tensor, in the same order on every worker."""
+    """The engine sets these attributes once it has divided the weights among the workers."""
+
+    located: dict[Tensor, list[Located]]
+    """The weights in each flat tensor, in the same order on every worker."""
+    mesh: Mesh
+    is_sharded: bool
+    """Whether ZeRO divides each weight among the data-parallel workers."""
     device: torch.device
     """Where the workers exchange tensors."""
+
+
+def padded_to(values: Tensor, size: int) -> Tensor:
+    """Fill the last axis up with zeros."""
+    more = size - values.shape[-1]
+    return F.pad(values, (0, more)) if more else values

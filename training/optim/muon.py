@@ -1,27 +1,29 @@
 """Muon (Jordan et al., 2024) for the layers' matrices, and AdamW for the other weights.
 
 DeepSpeed's and PyTorch's optimizers need whole matrices, or keep state that ZeRO does not shard.
-Here the momentum is sharded like Adam's, and the workers join the parts of a split matrix.
+Here the momentum is sharded like Adam's, and each matrix is orthogonalised by one worker.
 """
 
 import inspect
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
+import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero.muon.original_muon import zeropower_via_gram_newtonschulz
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from training.optim.matrices import Matrix, MatrixOptimizer
+from training.architecture import matrices_in
+from training.optim import owners
+from training.optim.matrices import Located, MatrixOptimizer, padded_to
 from training.settings import TrainSettings
 
 # DeepSpeed wraps this in `torch.compile`, which would take longer than a small run.
-_orthogonalise = inspect.unwrap(zeropower_via_gram_newtonschulz)
-_ITERATIONS = 5
-_BATCH_VALUES = 1 << 26
+_orthogonalise = partial(inspect.unwrap(zeropower_via_gram_newtonschulz), steps=5)
 
 
 class Muon(MatrixOptimizer):
@@ -59,31 +61,37 @@ class Muon(MatrixOptimizer):
         for weight in weights:
             self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - beta)
             weight.mul_(1 - group["lr"] * group["weight_decay"])
-        for batch in self._batches(weights):
-            first = batch[0][1]
-            whole = torch.zeros(len(batch), math.prod(first.shape), device=self.device)
-            for row, (weight, matrix) in zip(whole, batch, strict=True):
-                flats = weight.grad, self.state[weight]["exp_avg"]
-                grad, mean = (flat.view(-1)[matrix.span] for flat in flats)
-                _own(row, matrix).copy_(grad.lerp(mean, beta))  # Nesterov's look ahead
-            if first.split:
-                dist.all_reduce(whole)
-            steps = _orthogonalise(whole.unflatten(1, first.shape), _ITERATIONS).flatten(1)
-            size = group["lr"] * self._train.muon_scale * math.sqrt(max(first.shape))
-            for row, (weight, matrix) in zip(steps, batch, strict=True):
-                weight.view(-1)[matrix.span].sub_(_own(row, matrix).to(weight), alpha=size)
+        pairs = [(flat, located) for flat in weights for located in self.located[flat]]
+        for exchanged in owners.rounds([located for _, located in pairs], dist.get_world_size()):
+            ranks, indexes = zip(*exchanged, strict=True)
+            flats, found = zip(*(pairs[index] for index in indexes), strict=True)
+            parts = list(map(self._look_ahead, flats, found))
+            steps = owners.on_owners(_orthogonalise, found, parts, ranks, self.mesh)
+            if self._holds_more_than_it_sends:
+                steps = self._from_all_replicas(steps)
+            for flat, located, step in zip(flats, found, steps, strict=True):
+                rows, columns = located.shape
+                longest = max(rows // matrices_in(located.name), columns)
+                size = group["lr"] * self._train.muon_scale * math.sqrt(longest)
+                flat.view(-1)[located.span].sub_(step[: located.length].to(flat), alpha=size)
 
-    def _batches(self, weights: list[Any]) -> Iterator[list[tuple[Any, Matrix]]]:
-        """Matrices of one shape: those that this worker has whole, or those that are split."""
-        kinds: dict[tuple[bool, tuple[int, ...]], list[tuple[Any, Matrix]]] = {}
-        for weight in weights:
-            for matrix in self.matrices[weight]:
-                if matrix.split or matrix.span.start < matrix.span.stop:
-                    kinds.setdefault((matrix.split, matrix.shape), []).append((weight, matrix))
-        for (_, shape), alike in sorted(kinds.items(), key=lambda kind: kind[0]):
-            count = max(1, _BATCH_VALUES // math.prod(shape))
-            yield from (alike[start : start + count] for start in range(0, len(alike), count))
+    @property
+    def _holds_more_than_it_sends(self) -> bool:
+        """Without ZeRO, each data-parallel worker sends a part of what all of them hold."""
+        return not self.is_sharded and self.mesh.data_size > 1
 
+    def _look_ahead(self, flat: Any, located: Located) -> Tensor:
+        """This worker's part of a weight's momentum, with Nesterov's look ahead."""
+        grad, mean = (x.view(-1)[located.span] for x in (flat.grad, self.state[flat]["exp_avg"]))
+        ahead = grad.lerp(mean, self._train.muon_momentum).to(self.device)
+        if not self._holds_more_than_it_sends:
+            return ahead
+        replicas = self.mesh.data_size
+        ahead = padded_to(ahead, replicas * math.ceil(len(ahead) / replicas))
+        return ahead.view(replicas, -1)[self.mesh.data_rank]
 
-def _own(flat: Tensor, matrix: Matrix) -> Tensor:
-    return flat[matrix.start : matrix.start + matrix.span.stop - matrix.span.start]
+    def _from_all_replicas(self, parts: list[Tensor]) -> list[Tensor]:
+        own = torch.cat(parts)
+        rows = own.new_empty(self.mesh.data_size, len(own))
+        deepspeed.comm.allgather_fn(rows.view(-1), own, self.mesh.data)
+        return [columns.flatten() for columns in rows.split([len(part) for part in parts], 1)]

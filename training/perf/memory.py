@@ -1,30 +1,40 @@
-"""Estimates of a worker's memory, in bytes. They need no torch."""
+"""Estimates of a worker's memory, in bytes. They need no torch.
 
-import math
+`benchmarks.rehearse` checks those for a GPU, and `benchmarks.scaling` those for a CPU.
+"""
+
+import bisect
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-from training.architecture import Architecture
+from data_prep.objectives.base import Objective
+from training.architecture import Architecture, is_layer_matrix
 from training.job import Teacher
+from training.perf.layout import Layout
 from training.settings import TrainSettings
 
 PROCESS = 600 << 20
-"""Python, torch, DeepSpeed and Ray; on a GPU, its context."""
+"""Python, torch, DeepSpeed and Ray in a CPU worker."""
+USABLE = 0.9
+"""The share of a device that a job may fill. A GPU's context and NCCL's buffers take the rest."""
 CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}
-_MOST_KEYS = 1024
 BUCKET = {"cpu": 1 << 22, "cuda": 1 << 26}
 """Gradients that are sent at once."""
 
-# Larger micro-batches are no faster, and only take memory.
+_MOST_KEYS = 1024
 _ENOUGH_TOKENS = {"cpu": 4096, "cuda": 65536}
-_GATHERED = 10**9
-"""ZeRO-3 keeps up to this many weights whole from the forward pass to the backward one."""
+"""Larger micro-batches are no faster, and only take memory."""
+_UPDATED_AT_ONCE = 10**9
+"""ZeRO copies the gradients of so many values for each call of the optimizer."""
+_UNSHARDED_BUCKET = 5 * 10**8
 
 
 class Peak(NamedTuple):
     state: int
     activations: int
     buffers: int
-    """The process, one chunk of logits, and what is in flight."""
+    """One chunk of logits, what is in flight, and a CPU worker's process."""
     offloaded: int
     """What lies in the host's memory, and so is no part of the total."""
 
@@ -33,95 +43,172 @@ class Peak(NamedTuple):
         return self.state + self.activations + self.buffers
 
 
-def state(arch: Architecture, zero: int, workers: int) -> int:
-    """Weights, gradients and the optimizer's state, as in fp32."""
-    weights, gradients, optimizer = 4, 4, 16 if zero else 8  # ZeRO adds a copy of each
-    shares = (workers if zero > 2 else 1, workers if zero > 1 else 1, workers if zero else 1)
-    return int(
-        arch.parameters * (weights / shares[0] + gradients / shares[1] + optimizer / shares[2])
-    )
-
-
-def teacher_bytes(teacher: Teacher | None, precision: str) -> int:
-    """A teacher's weights, which each worker holds whole."""
-    if not (teacher and teacher.settings.taught):
-        return 0
-    return teacher.arch.parameters * (4 if precision == "fp32" else 2)
-
-
-def activations(
-    arch: Architecture, seq_len: int, recompute: bool, device: str, bf16: bool = True
-) -> int:
-    """What one sequence keeps for the backward pass."""
-    attention = 7 * arch.hidden
-    if holds_scores(device, arch.dropout, bf16, seq_len):
-        attention += (3 if arch.dropout else 1) * arch.heads * seq_len
-    if arch.relative:
-        attention += 6 * arch.heads * seq_len
-    layer = attention + 3 * arch.hidden + (3 if arch.ffn_dropout else 2) * arch.ffn
-    layers = sum(arch.stacks.values())
-    if recompute:
-        values = layers * arch.hidden + 2 * (layer + attention)
-    else:
-        crossing = arch.decoder_layers if arch.encoder_layers else 0
-        values = (layers + 1) * layer + crossing * attention
-    return values * seq_len * (4 if device == "cpu" else 2)
-
-
 def holds_scores(device: str, dropout: float, learns_in_bf16: bool, keys: int) -> bool:
     """Whether attention is unfused: on a CPU, the fused one lacks dropout and is slow in bf16."""
     return device == "cpu" and bool(dropout or (learns_in_bf16 and keys <= _MOST_KEYS))
 
 
-def _offloaded(arch: Architecture, train: TrainSettings, workers: int, device: str) -> int:
-    return 16 * arch.parameters // workers if train.offload and device != "cpu" else 0
+@dataclass(frozen=True)
+class Worker:
+    """One worker of a job, on a `cpu` or `cuda` device."""
 
+    arch: Architecture
+    train: TrainSettings
+    layout: Layout
+    device: str
+    precision: str
+    seq_len: int
+    objective: Objective
+    teacher: Teacher | None = None
 
-def stage_of(train: TrainSettings, workers: int, precision: str, device: str) -> int:
-    """The ZeRO stage that runs. A lone worker needs one only to offload or for half weights."""
-    plain = precision == "fp32" or (precision, device) == ("bf16", "cpu")
-    return 0 if workers == 1 and plain and not train.offload else train.zero
+    @property
+    def stage(self) -> int:
+        """The ZeRO stage that runs. A lone replica needs one only to offload or for half weights."""
+        is_plain = self.precision == "fp32" or (self.precision, self.device) == ("bf16", "cpu")
+        is_alone = self.layout.replicas == 1
+        return 0 if is_alone and is_plain and not self.train.offload else self.train.zero
 
+    @property
+    def weight_width(self) -> int:
+        """The bytes of each weight that the model computes with."""
+        return 4 if self.precision == "fp32" or not self.stage else 2
 
-def peak(
-    arch: Architecture,
-    train: TrainSettings,
-    *,
-    seq_len: int,
-    rows: int,
-    predicted: float,
-    workers: int,
-    device: str,
-    precision: str,
-) -> Peak:
-    """A worker's peak with micro-batches of `rows`. The share `predicted` of tokens are targets."""
-    zero = stage_of(train, workers, precision, device)
-    count = arch.parameters
-    width = 4 if precision == "fp32" or not zero else 2
-    held = state(arch, zero, workers) - (4 - width) * count // (workers if zero > 2 else 1)
-    offloaded = _offloaded(arch, train, workers, device)
-    table = math.prod(arch.outer_shapes()["tokens"])
-    logits = min(int(rows * seq_len * predicted) * arch.vocab_size, CHUNK_LOGITS[device])
-    buffers = PROCESS + logits * (4 if device == "cpu" else 8) + 4 * table
-    if zero:  # it flattens what it sends and updates, and the heap keeps the room for that
-        buffers += 4 * min(count, 2 * BUCKET[device]) + 2 * width * count // max(workers, 2)
-    elif workers > 1:
-        buffers += 4 * min(count, _GATHERED // 2)
-    if zero == 3:
-        buffers += width * min(count, _GATHERED)
-    recompute = train.activation_checkpointing
-    kept = rows * activations(arch, seq_len, recompute, device, precision == "bf16")
-    kept *= 2 if device != "cpu" and precision == "fp32" else 1
-    return Peak(held - offloaded, kept, buffers, offloaded)
+    @cached_property
+    def parameters(self) -> int:
+        """The values in this worker's tensor-parallel part of the model."""
+        return self.layout.parameters(self.arch)
 
+    @cached_property
+    def outer(self) -> int:
+        """Those of them that no layer owns. They stay whole at every stage."""
+        return self.layout.count(self.arch.outer_shapes())
 
-def most_rows(
-    arch: Architecture, train: TrainSettings, seq_len: int, workers: int, device: str, total: int
-) -> int:
-    """The largest micro-batch for a worker that has `total` bytes to itself."""
-    if train.micro_batch_size:
-        return train.micro_batch_size
-    offloaded = _offloaded(arch, train, workers, device)
-    room = (total - PROCESS - state(arch, train.zero, workers) + offloaded) // 2
-    fitting = room // activations(arch, seq_len, train.activation_checkpointing, device)
-    return max(1, min(fitting, _ENOUGH_TOKENS[device] // seq_len))
+    @cached_property
+    def matrices(self) -> int:
+        """Those of them that are in the layers' matrices."""
+        shapes = self.arch.shapes().items()
+        return self.layout.count({name: shape for name, shape in shapes if is_layer_matrix(name)})
+
+    @cached_property
+    def prefetched(self) -> int:
+        """The values that are gathered ahead of their use: a layer's matrices, or a bucket."""
+        layers = map(self.arch.layer_shapes, self.arch.stacks)
+        matrices = ({k: shape for k, shape in layer.items() if len(shape) > 1} for layer in layers)
+        return max(BUCKET[self.device], *map(self.layout.count, matrices))
+
+    @property
+    def gathers_in_node(self) -> bool:
+        spans_nodes = self.layout.replicas_in_node < self.layout.replicas
+        return self.train.gather_within_node and self.stage == 3 and spans_nodes
+
+    def most_rows(self, total: int) -> int:
+        """The largest micro-batch for a worker that has `total` bytes to itself."""
+        if self.train.micro_batch_size:
+            return self.train.micro_batch_size
+        own = -(-self.train.batch_size // self.layout.replicas)
+        rows = range(1, min(own, _ENOUGH_TOKENS[self.device] // self.seq_len) + 1)
+        if self.device == "cpu":  # its allocator holds much more than the tensors
+            room = (total - PROCESS - self.state()) // 2
+            return max(1, min(len(rows), room // self._activations()))
+        if rows and self.peak(own, 1).total <= USABLE * total and rows[-1] == own:
+            return own
+        return max(1, bisect.bisect(rows, USABLE * total, key=lambda n: self.peak(n, 2).total))
+
+    def peak(self, rows: int, accumulation: int) -> Peak:
+        """The peak with so many micro-batches of so many rows in each step."""
+        state = self.state(accumulation)
+        kept = rows * self._activations()
+        # The peak is at the loss, in the backward pass, at its end, or in the update.
+        passing = self._gathered() + max(
+            kept + self._logits(rows), kept + self._reduced(), self._reduced_last()
+        )
+        buffers = max(0, max(passing, self._updated()) - kept)
+        if self.device == "cpu":  # the heap keeps the room for all of these
+            buffers = PROCESS + self._gathered() + self._logits(rows) + self._reduced()
+            buffers += self._updated()
+        return Peak(state, kept, buffers, self._offloaded())
+
+    def state(self, accumulation: int = 1) -> int:
+        """The weights, a teacher's too, their gradients and the optimizer's state."""
+        count, replicas, width = self.parameters, self.layout.replicas, self.weight_width
+        held = 0
+        if self.teacher and self.teacher.settings.taught:
+            held += self.teacher.arch.parameters * (4 if self.precision == "fp32" else 2)
+        if not self.stage:
+            return held + 8 * count + self._moments()
+        held += ((width + 8) * count + self._moments()) // replicas - self._offloaded(held_only=True)
+        if replicas > 1:
+            held += width * (self.outer if self.stage == 3 else count)
+        if replicas > 1 and self.stage == 1 and accumulation > 1:
+            held += 4 * count
+        if self.gathers_in_node:
+            held += width * (count - self.outer) // self.layout.replicas_in_node
+        return held
+
+    def _moments(self) -> int:
+        return 8 * self.parameters - (4 * self.matrices if self.train.optimizer == "muon" else 0)
+
+    def _offloaded(self, held_only: bool = False) -> int:
+        """The fp32 weights, moments and gradients. The host holds the gradients twice."""
+        if not self.train.offload or self.device == "cpu":
+            return 0
+        gradients = (4 if held_only else 8) * self.parameters
+        return (4 * self.parameters + self._moments() + gradients) // self.layout.replicas
+
+    def _activations(self) -> int:
+        """What one sequence keeps for the backward pass."""
+        arch, parts = self.arch, self.layout.tensor_parallel
+        width = 4 if self.device == "cpu" or self.precision == "fp32" else 2
+        mask = (width if self.device == "cpu" else 1) if arch.dropout else 0
+        # Each sublayer keeps its input, that of its norm, and its dropout's mask.
+        sublayer = (2 * width + mask) * arch.hidden
+        inner = 4 * width * arch.hidden
+        if holds_scores(self.device, arch.dropout, self.precision == "bf16", self.seq_len):
+            inner += width * (3 if arch.dropout else 1) * arch.heads * self.seq_len
+        if arch.relative:
+            inner += width * 6 * arch.heads * self.seq_len
+        attention = sublayer + inner // parts
+        ffn = (2 * width + (mask if arch.ffn_dropout else 0)) * arch.ffn
+        layer = attention + sublayer + ffn // parts
+        layers = sum(arch.stacks.values())
+        crossing = arch.decoder_layers if arch.encoder_layers else 0
+        if self.train.activation_checkpointing:
+            recomputed = layer + (attention if crossing else 0)
+            per_token = layers * width * arch.hidden + recomputed * 3 // 2
+        else:
+            per_token = layers * layer + crossing * attention + layer // 2
+        return per_token * self.seq_len
+
+    def _table(self) -> int:
+        return self.layout.count({"tokens": self.arch.outer_shapes()["tokens"]})
+
+    def _logits(self, rows: int) -> int:
+        """One chunk of logits in several types, and the sum of the token table's gradient."""
+        targets = int(rows * self.seq_len * self.objective.predicted)
+        logits = targets * self.arch.vocab_size // self.layout.tensor_parallel
+        chunk = logits // max(1, -(-logits // CHUNK_LOGITS[self.device]))
+        if self.device == "cpu":
+            return 4 * chunk + 4 * self._table()
+        return max(8 * chunk + 6 * self._table(), 2 * chunk + 8 * self._table())
+
+    def _gathered(self) -> int:
+        """ZeRO 3's current layer and the next, with the buffer that it arrives in."""
+        if self.stage < 3 or self.layout.replicas == 1:
+            return 0
+        return self.weight_width * min(3 * self.prefetched, 2 * (self.parameters - self.outer))
+
+    def _reduced(self) -> int:
+        """A layer's gradients, and a bucket of them in fp32, beside the token table's gradient."""
+        if not self.stage:
+            return 4 * min(self.parameters, _UNSHARDED_BUCKET) if self.layout.replicas > 1 else 0
+        values = min(self.prefetched, self.parameters)
+        return self.weight_width * (values + self._table()) + 2 * values
+
+    def _reduced_last(self) -> int:
+        """The token table's two gradients, their sum, and that in fp32."""
+        return (self.weight_width + 4) * self._table()
+
+    def _updated(self) -> int:
+        if not self.stage or self.train.offload:
+            return 0
+        return 4 * min(self.parameters // self.layout.replicas, _UPDATED_AT_ONCE)

@@ -14,6 +14,10 @@ from training.models.transformer import Transformer
 Arrays = dict[str, np.ndarray]
 Inputs = dict[str, Tensor]
 
+WIDTHS = 16
+"""A batch is padded to one of so many widths, since each new shape needs new kernels."""
+COMPILED_WIDTHS = 4
+
 
 class MicroBatch(NamedTuple):
     arrays: Arrays
@@ -44,9 +48,9 @@ def padded(sequences: Sequence[np.ndarray], size: int, width: int, fill: int) ->
     return array
 
 
-def width_of(sequences: Sequence[np.ndarray], seq_len: int) -> int:
-    """The longest length, rounded up to a sixteenth of `seq_len` so that few shapes compile."""
-    grain = max(8, seq_len // 16)
+def width_of(sequences: Sequence[np.ndarray], seq_len: int, widths: int = WIDTHS) -> int:
+    """The longest length, rounded up to one of so many `widths`."""
+    grain = max(8, seq_len // widths)
     longest = max([1, *map(len, sequences)])
     return min(seq_len, math.ceil(longest / grain) * grain)
 

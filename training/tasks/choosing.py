@@ -1,12 +1,15 @@
 """Finds the task that a training job asks for."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 
 from data_prep.objectives.base import Vocabulary
 from training.checkpoint import imported
 from training.job import TrainJob
 from training.models.transformer import with_weights
-from training.tasks.base import Task
+from training.tasks.base import COMPILED_WIDTHS, Task
 from training.tasks.distill import Distillation
 from training.tasks.pretrain import pretraining_task
 from training.tasks.registry import TASKS
@@ -19,13 +22,21 @@ def task_without_teacher(job: TrainJob, vocabulary: Vocabulary, all_positions: b
 
 
 def task_of(
-    job: TrainJob, vocabulary: Vocabulary, device: torch.device, dtype: torch.dtype
+    job: TrainJob,
+    vocabulary: Vocabulary,
+    device: torch.device,
+    dtype: torch.dtype,
+    compiled: bool = False,
 ) -> Task:
+    settings = job.teacher.settings if job.teacher else None
+    all_positions = bool(settings and settings.taught and settings.positions == "all")
+    task: Any = task_without_teacher(job, vocabulary, all_positions)
+    if compiled and job.edition >= 3:  # a batch's width decides what dropout draws
+        task = replace(task, widths=COMPILED_WIDTHS)
     if not job.teacher:
-        return task_without_teacher(job, vocabulary, all_positions=False)
+        return task
     folder, arch, settings = job.teacher
     teacher = None
     if settings.taught:
         teacher = with_weights(arch, imported.weights(folder)).to(device, dtype)
-    all_positions = settings.taught and settings.positions == "all"
-    return Distillation(task_without_teacher(job, vocabulary, all_positions), teacher, settings)
+    return Distillation(task, teacher, settings)

@@ -12,6 +12,7 @@ from data_prep.objectives.base import Row, Vocabulary
 from training.architecture import Architecture
 from training.models.transformer import Transformer
 from training.tasks.base import (
+    WIDTHS,
     Arrays,
     Inputs,
     MicroBatch,
@@ -35,6 +36,7 @@ class Labelling:
     arch: Architecture
     vocabulary: Vocabulary
     seq_len: int
+    widths: int = WIDTHS
     terms: ClassVar[dict[str, float]] = {"task": 1}
 
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
@@ -57,7 +59,7 @@ class Labelling:
     def _sequences(self, rows: Sequence[Row], size: int, positions: list[np.ndarray]) -> Arrays:
         """The inputs with which the head reads these `positions` of each row."""
         sequences = [row["original"] for row in rows]
-        width = width_of(sequences, self.seq_len)
+        width = width_of(sequences, self.seq_len, self.widths)
         arrays = ids_and_mask(sequences, size, width, self.vocabulary.pad)
         arrays["positions"] = joined([n * width + each for n, each in enumerate(positions)])
         if self.arch.takes_segments:

@@ -13,6 +13,7 @@ from torch import Tensor
 from data_prep.objectives.base import IGNORED, Row, Vocabulary
 from training.models.transformer import Transformer
 from training.tasks.base import (
+    WIDTHS,
     Arrays,
     Inputs,
     MicroBatch,
@@ -37,6 +38,7 @@ class _TokenLoss:
     objective: Any
     vocabulary: Vocabulary
     seq_len: int
+    widths: int = WIDTHS
 
     @property
     def terms(self) -> dict[str, float]:
@@ -58,7 +60,7 @@ class _TokenLoss:
         return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
     def _ids(self, sequences: Sequence[np.ndarray], size: int, prefix: str = "") -> Arrays:
-        width = width_of(sequences, self.seq_len)
+        width = width_of(sequences, self.seq_len, self.widths)
         return ids_and_mask(sequences, size, width, self.vocabulary.pad, prefix)
 
     def _batch(self, arrays: Arrays, rows: Sequence[Row]) -> MicroBatch:
@@ -109,7 +111,7 @@ class MaskedLM(_TokenLoss):
         # The first position is always wanted, since a pair's label is read there.
         wanted = [np.append(0, np.flatnonzero(target[1:] != IGNORED) + 1) for target in targets]
         labels = [target[positions] for target, positions in zip(targets, wanted, strict=True)]
-        slots = width_of(wanted, self.seq_len)
+        slots = width_of(wanted, self.seq_len, self.widths)
         arrays = self._ids(inputs, size) | _targets(padded(labels, size, slots, IGNORED))
         arrays["wanted"] = padded(wanted, size, slots, 0)
         if self.objective.pairs:

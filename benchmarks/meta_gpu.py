@@ -1,0 +1,124 @@
+"""Makes PyTorch's `meta` device stand in for one GPU among many, whose peers do not exist.
+
+A tensor there has a shape and no values, so a step of any size costs only the host's time. The
+patches last as long as the process.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+DEVICE = torch.device("meta")
+
+
+def install(rank: int, workers: int, memory: int, on_wait: Callable[[str], None]) -> None:
+    """Join a fake group with a GPU of `memory` bytes. `on_wait` hears of each wait for it."""
+    os.environ.update(DS_ACCELERATOR="cpu", RANK=str(rank), WORLD_SIZE=str(workers), LOCAL_RANK="0")
+    import torch.distributed._tools.fake_collectives  # it registers the collectives for `meta`
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=workers)
+    _patch_torch(memory)
+    _patch_deepspeed(on_wait)
+
+
+def _patch_torch(memory: int) -> None:
+    import torch.optim.adam
+    import torch.utils.checkpoint
+
+    cuda: Any = torch.cuda
+    cuda.get_device_properties = lambda _: SimpleNamespace(total_memory=memory)
+    cuda.get_device_capability = lambda _: (9, 0)
+    cuda.is_bf16_supported = lambda **_: True
+    tensor: Any = Tensor
+    tensor.record_stream = lambda *_: None
+    tensor.pin_memory = lambda self, *_, **__: self
+    adam: Any = sys.modules["torch.optim.adam"]
+    adam._device_dtype_check_for_fused = lambda *_, **__: None
+
+    # Autocast and the random generator know no `meta`.
+    module: Any = torch
+    is_autocast_enabled, start_autocast = torch.is_autocast_enabled, torch.autocast.__init__
+    get_autocast_dtype = torch.get_autocast_dtype
+    module.is_autocast_enabled = lambda *kind: is_autocast_enabled(*map(_as_cpu, kind))
+    module.get_autocast_dtype = lambda kind: get_autocast_dtype(_as_cpu(kind))
+    module.autocast.__init__ = lambda self, device_type, *rest, **options: start_autocast(
+        self, _as_cpu(device_type), *rest, **options
+    )
+    recomputing: Any = torch.utils.checkpoint
+    recomputing.checkpoint = partial(recomputing.checkpoint, preserve_rng_state=False)
+
+    functions: Any = F
+    functions.scaled_dot_product_attention = _attention
+    functions.dropout = lambda x, p: torch.native_dropout(x, p, True)[0]
+
+
+def _as_cpu(kind: str) -> str:
+    return "cpu" if kind == "meta" else kind
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causal: bool) -> Any:
+    """The kernels that PyTorch chooses on a GPU: its flash kernel takes no mask."""
+    aten = torch.ops.aten
+    if mask is None:
+        return aten._scaled_dot_product_flash_attention(q, k, v, p, causal)[0]
+    bias = mask.to(q.dtype).expand(*q.shape[:3], k.shape[2])
+    return aten._scaled_dot_product_efficient_attention(q, k, v, bias, True, p, causal)[0]
+
+
+def _patch_deepspeed(on_wait: Callable[[str], None]) -> None:
+    from deepspeed.accelerator import get_accelerator
+    from deepspeed.runtime.zero import partitioned_param_coordinator, stage3
+
+    class Event:
+        """The host may wait for an old event, which bounds its lead but leaves the device work."""
+
+        def __init__(self, *_: object, **__: object) -> None:
+            pass
+
+        def query(self) -> bool:
+            return True
+
+        record = wait = synchronize = __init__
+
+    class Stream:
+        def synchronize(self) -> None:
+            on_wait("a stream")
+
+        def record_event(self) -> Event:
+            return Event()
+
+        wait_stream = wait_event = Event.record
+
+    current = Stream()
+    accelerator: Any = type(get_accelerator())
+    accelerator.Event, accelerator.Stream = Event, Stream
+    accelerator.current_stream = accelerator.default_stream = lambda *_: current
+    accelerator.synchronize = lambda *_: on_wait("the device")
+    accelerator.device_name = lambda *_: "meta"
+    accelerator.current_device = accelerator.current_device_name = accelerator.device_name
+    accelerator.on_accelerator = lambda _, tensor: tensor.is_meta
+    accelerator.pin_memory = lambda _, tensor, *__, **___: tensor
+    accelerator.available_memory = lambda *_: 1 << 50
+    accelerator.is_fp16_supported = accelerator.is_bf16_supported = lambda _: True
+    for name in ("is_synchronized_device", "resolves_data_dependency"):
+        setattr(accelerator, name, lambda _: False)
+    partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda *_: None
+    stage3.defragment = _defragment
+
+
+def _defragment(tensors: list[Tensor]) -> Tensor:
+    """DeepSpeed's own moves the values through the host."""
+    sizes = [tensor.numel() for tensor in tensors]
+    flat = tensors[0].new_empty(sum(sizes))
+    for tensor, part in zip(tensors, flat.split(sizes), strict=True):
+        tensor.data = part
+    return flat

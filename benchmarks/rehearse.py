@@ -1,0 +1,168 @@
+"""Runs one worker's real training step without a GPU, at any worker count, and counts its costs.
+
+It sees no values, no kernel's speed and no race between streams. Blocks run unfused, so compiled
+ones need somewhat less memory.
+"""
+
+import argparse
+import contextlib
+import json
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from benchmarks import meta_gpu
+from benchmarks.local_context import LocalContext
+from benchmarks.meta_counts import Counts
+from data_prep.errors import InputError
+from pipeline.diagnostics.devices import GPUS
+from pipeline.diagnostics.synthetic import write_synthetic_shards
+from pipeline.resolve.defaults import load
+from pipeline.resolve.run import preview
+from pipeline.run.folder import RunFolder
+from training.job import TrainJob
+
+_MICRO_BATCHES = 3
+"""A step with more is rehearsed with so many, and the middle one counts for those left out."""
+
+
+def rehearse(recipe: str, keys: list[str], device: str = "h100", node_size: int = 8) -> dict:
+    """The counts of the first worker's third step. It can be called only once in a process."""
+    with tempfile.TemporaryDirectory() as out:
+        _, training, _ = preview(load(recipe, [*keys, f"out={out}"]))
+        if training.teacher or training.task.name:
+            raise InputError("only pretraining can be rehearsed, without a teacher or a task")
+        few_rows = replace(training, train=training.train.model_copy(update={"batch_size": 2}))
+        run = RunFolder.at(out)
+        job = training.job(run, write_synthetic_shards(few_rows, run.shards))
+        workers = training.cluster.workers
+        context = LocalContext(world_size=workers, local_world_size=min(workers, node_size))
+        counts = Counts()
+        meta_gpu.install(0, workers, GPUS[device].memory, counts.waited)
+        with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"), counts:
+            warnings.simplefilter("ignore")
+            return _third_step(job, context, counts)
+
+
+def _third_step(job: TrainJob, context: LocalContext, counts: Counts) -> dict[str, Any]:
+    """ZeRO needs two steps to learn the order in which it must prefetch."""
+    import training.trainer
+
+    _watch_engine(counts, job.train.offload)
+    module: Any = training.trainer
+    module.common_node_size = lambda own, _: own  # no peer answers
+    trainer = module.Trainer(job, context, meta_gpu.DEVICE)
+    trainer.engine.publish()
+    trainer.mesh.data_rank = trainer.mesh.data_size - 1  # the last replica always has full rows
+    batch = trainer.local_batch(1)
+    trainer.mesh.data_rank = 0
+    for step in (1, 2):
+        trainer.step(step, batch._replace(micro_batches=batch.micro_batches[:1]))
+
+    before_each: list[Counter] = []
+    trainer.engine.model.register_forward_pre_hook(
+        lambda *_: before_each.append(counts.totals.copy()), prepend=True
+    )
+    counts.totals.clear()
+    counts.peak = counts.held
+    trainer.step(3, batch._replace(micro_batches=batch.micro_batches[:_MICRO_BATCHES]))
+    totals = counts.totals
+    for _ in batch.micro_batches[_MICRO_BATCHES:]:
+        totals = totals + (before_each[2] - before_each[1])
+
+    def of(kind: str) -> dict[str, int]:
+        return {name: count for (each, name), count in totals.items() if each == kind and count}
+
+    gathered = of("gathered")
+    is_gathering = trainer.engine.stage == 3 and trainer.mesh.data_size > 1
+    return {
+        "workers": context.world_size,
+        "tensor_parallel": job.tensor_parallel,
+        "zero": trainer.engine.stage,
+        "precision": trainer.precision,
+        "compiled": trainer.compiled,
+        "micro_batch_size": trainer.split.size,
+        "accumulation": trainer.split.accumulation,
+        "peak_bytes": counts.peak,
+        "sent_bytes": sum(of("sent").values()),
+        "sent_bytes_by_kind": of("sent"),
+        "collectives": sum(of("collective").values()),
+        "gradients_summed_in": sorted(of("summed in")),
+        "device_syncs": sum(of("wait").values()),
+        "device_syncs_by_cause": of("wait"),
+        "prefetched": 1 - gathered.get("late", 0) / gathered["all"] if is_gathering else None,
+        "tensor_ops": totals["operation", ""] // trainer.split.accumulation,
+        "dense_masks": totals["dense mask", ""],
+        "model_flops": totals["flops", "model"],
+        "optimizer_flops": totals["flops", "optimizer"],
+    }
+
+
+def _watch_engine(counts: Counts, offload: bool) -> None:
+    """Count the weights that are gathered only once they are needed, and mark the update."""
+    import deepspeed
+    from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator
+
+    from training.distributed.zero import Gatherer
+
+    def around(owner: Any, name: str, watch: Any) -> None:
+        function = getattr(owner, name)
+
+        def watched(*arguments: Any, **options: Any) -> Any:
+            with contextlib.contextmanager(watch)(*arguments):
+                return function(*arguments, **options)
+
+        setattr(owner, name, watched)
+
+    def fetch(_: Any, module: Any, *__: Any) -> Any:
+        lacking = (p for p in module.parameters(False) if p.ds_status.name == "NOT_AVAILABLE")
+        counts.totals["gathered", "late"] += sum(parameter.ds_numel for parameter in lacking)
+        yield
+
+    def gather(_: Any, parameters: Any) -> Any:
+        counts.totals["gathered", "all"] += sum(parameter.ds_numel for parameter in parameters)
+        yield
+
+    def update(*_: Any) -> Any:
+        counts.phase = "optimizer"
+        yield
+        counts.phase = "model"
+
+    def initialize() -> Any:
+        counts.fakes_host_memory = offload
+        yield
+        counts.fakes_host_memory = False
+
+    around(PartitionedParameterCoordinator, "fetch_sub_module", fetch)
+    around(Gatherer, "start", gather)
+    around(deepspeed.DeepSpeedEngine, "step", update)
+    around(deepspeed, "initialize", initialize)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.rehearse", description=__doc__)
+    parser.add_argument("recipe", metavar="RECIPE")
+    parser.add_argument("keys", metavar="KEY=VALUE", nargs="*")
+    parser.add_argument("--device", default="h100", choices=GPUS)
+    parser.add_argument("--gpus-per-node", type=int, default=8)
+    parser.add_argument("--json", action="store_true")
+    given = parser.parse_intermixed_args()
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # DeepSpeed prints
+            found = rehearse(given.recipe, given.keys, given.device, given.gpus_per_node)
+    except InputError as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
+    lines = (
+        f"{name}: {value:,}" if type(value) is int else f"{name}: {value}"
+        for name, value in found.items()
+    )
+    print(json.dumps(found) if given.json else "\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""One model split over several real workers learns what a lone worker learns."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from pytest import approx
+
+from tests.training.commands import column, examples
+from tests.training.pool import run_loop
+from tests.training.reference import plain_loop
+from tests.training.test_loop import (
+    STRICT,
+    assert_follows,
+    run_traced,
+    run_with_broken_gradients,
+    run_with_fp16,
+)
+from training.families import FAMILIES
+
+EVEN = {"model.hidden": 24, "model.heads": 6}
+SPLIT = [family for family in FAMILIES if family != "xlnet"]
+
+
+@pytest.mark.parametrize(("family", "zero"), list(zip(SPLIT, itertools.cycle([3, 0, 1, 2]))))
+def test_it_equals_a_plain_loop_through_changes_of_layout(new_run, pool, family, zero):
+    run = new_run(family, EVEN, **STRICT | {"micro_batch_size": 2})
+    run.changed(stop_at=2, zero=zero).split(2).train(pool(4))
+    run.changed(stop_at=3).train(pool(1))
+    run.changed(stop_at=5, zero=3 - zero).split(3).train(pool(3))
+    run.changed(zero=zero).split(2).train(pool(2))
+    assert_follows(run, plain_loop(run))
+
+
+@pytest.mark.parametrize(("optimizer", "family"), [("muon", "bart"), ("lamb", "albert")])
+def test_matrix_optimizers_see_whole_matrices(new_run, pool, optimizer, family):
+    run = new_run(family, EVEN, **STRICT | {"optimizer": optimizer, "muon_scale": 0.5})
+    run.changed(stop_at=2, zero=3).split(2).train(pool(4))
+    run.changed(stop_at=4, zero=0).split(2).train(pool(4))
+    run.changed(zero=1).split(3).train(pool(3))
+    assert_follows(run, plain_loop(run))
+
+
+def test_it_draws_and_drops_what_a_lone_worker_does(new_run, pool):
+    settings = EVEN | {"model.dropout": 0.2, "edition": 3, "train.optimizer": "adamw"}
+    alone, split = (new_run("bart", settings, steps=3) for _ in range(2))
+    alone.train(pool(1))
+    split.changed(activation_checkpointing=True).split(2).train(pool(2))
+    assert split.column("batch") == alone.column("batch")
+    assert split.column("loss") == approx(alone.column("loss"), abs=1e-5)
+    for name, weight in alone.weights().items():
+        assert split.weights()[name] == approx(weight, abs=1e-4)
+
+
+@pytest.mark.parametrize(("zero", "precision"), [(0, "fp16"), (0, "bf16"), (3, "bf16")])
+def test_in_half_precision_a_broken_gradient_is_skipped_by_all(new_run, pool, zero, precision):
+    run = new_run("gpt2", EVEN, zero=zero, precision=precision, steps=3, checkpoint_every=1)
+    run.split(2).train(pool(4), run_with_fp16, run_with_broken_gradients, {2})
+    assert run.column("skipped") == [0, 1, 1]
+    assert run.column("loss")[0] == approx(plain_loop(run)[0][0], abs=0.02)
+    assert np.array_equal(run.weights(1)["tokens"], run.weights(2)["tokens"])
+
+
+def test_split_blocks_compile(new_run, pool):
+    run = new_run("gpt2", EVEN, compile=True, zero=3, batch_size=8, **STRICT | {"steps": 3})
+    assert "compiled" in run.split(2).train(pool(2), run_traced).notes[0]
+    assert_follows(run, plain_loop(run))
+
+
+@pytest.mark.parametrize("tensor_parallel", [1, 2])
+def test_gathering_within_a_node_changes_nothing(new_run, pool, tensor_parallel):
+    run = new_run("bart", EVEN, zero=3, gather_within_node=True, micro_batch_size=1, **STRICT)
+    run.split(tensor_parallel).train(pool(4), run_on_nodes_of_two)
+    assert_follows(run, plain_loop(run))
+
+
+def run_on_nodes_of_two(context, device, job):
+    return run_loop(replace(context, local_world_size=2), device, job)
+
+
+def test_a_teacher_and_tasks_with_an_uneven_vocabulary(commands, corpus):
+    """MASS's tag makes the vocabulary odd, so the second worker's table has a row of padding."""
+    bert = commands.model("bert", rough=False, **EVEN)
+    mass = commands.model("mass", rough=False, **EVEN, **{"objective.languages": ["en"]})
+    text = {"data.input": corpus, "data.max_documents": 30, "data.seq_len": 32}
+    questions, texts = (commands.file(examples(task, 12)) for task in ("qa", "summarize"))
+    for command in (
+        lambda keys: commands.distill(bert, text | keys),
+        lambda keys: commands.distill(mass, text | keys),
+        lambda keys: commands.finetune("qa", bert, questions, keys),
+        lambda keys: commands.finetune("summarize", mass, texts, keys | {"task.target_len": 4}),
+    ):
+        steps = {"train.steps": 3, "train.batch_size": 6}
+        alone = command(steps)
+        split = command(steps | {"cluster.workers": 2, "cluster.tensor_parallel": 2})
+        for name in ("loss", "grad_norm", "valid_loss"):
+            assert column(split, name) == approx(column(alone, name), abs=1e-4, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [("xlnet-tiny", "does not work for XLNet"), ("gpt2-xl", "must divide model.heads=25")],
+)
+def test_what_cannot_be_split_is_refused(commands, corpus, recipe, message):
+    out = commands.path()
+    keys = ["cluster.workers=2", "cluster.tensor_parallel=2", f"data.input={corpus}", f"out={out}"]
+    assert message in commands("run", recipe, *keys, status=2).stderr
+    assert not out.exists()

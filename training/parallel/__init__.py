@@ -1,0 +1,1 @@
+"""How workers are grouped, and how tensor parallelism splits a model among a group."""
