@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,7 +23,7 @@ DEVICE = torch.device("meta")
 def install(rank: int, workers: int, memory: int, on_wait: Callable[[str], None]) -> None:
     """Join a fake group with a GPU of `memory` bytes. `on_wait` hears of each wait for it."""
     os.environ.update(DS_ACCELERATOR="cpu", RANK=str(rank), WORLD_SIZE=str(workers), LOCAL_RANK="0")
-    import torch.distributed._tools.fake_collectives  # it registers the collectives for `meta`
+    import_module("torch.distributed._tools.fake_collectives")  # the collectives for `meta`
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=workers)
@@ -32,11 +33,13 @@ def install(rank: int, workers: int, memory: int, on_wait: Callable[[str], None]
 
 def _patch_torch(memory: int) -> None:
     import torch.optim.adam
-    import torch.utils.checkpoint
 
+    from training.kernels import flash
+    from training.nn import recompute
+
+    flash.IS_AVAILABLE = True
     cuda: Any = torch.cuda
     cuda.get_device_properties = lambda _: SimpleNamespace(total_memory=memory)
-    cuda.get_device_capability = lambda _: (9, 0)
     cuda.is_bf16_supported = lambda **_: True
     tensor: Any = Tensor
     tensor.record_stream = lambda *_: None
@@ -53,7 +56,7 @@ def _patch_torch(memory: int) -> None:
     module.autocast.__init__ = lambda self, device_type, *rest, **options: start_autocast(
         self, _as_cpu(device_type), *rest, **options
     )
-    recomputing: Any = torch.utils.checkpoint
+    recomputing: Any = recompute
     recomputing.checkpoint = partial(recomputing.checkpoint, preserve_rng_state=False)
 
     functions: Any = F

@@ -162,7 +162,9 @@ def memory(out: str, ray: Any) -> Iterator[Figures]:
     for size, words in _SIZES.items():
         for zero in (1, 3):
             recipe = _recipe(f"{out}/{size}", *words, "cluster.workers=2", f"train.zero={zero}")
-            planned = plan.plan(*preview(recipe), "cpu")["chosen"]["memory_bytes"] >> 20
+            planned = (
+                plan.plan(*preview(recipe), plan.Hardware("cpu"))["chosen"]["memory_bytes"] >> 20
+            )
             measured = _trial(recipe, 1, ray)["peak_bytes"] >> 20
             ratio = round(planned / measured, 2)
             yield {"size": size, "zero": zero, "plan_mb": planned, "mb": measured, "ratio": ratio}

@@ -101,6 +101,8 @@ class TrainSettings(Settings):
     """Compile the blocks; `auto` does where that repays its time."""
     activation_checkpointing: bool = False
     """Compute each block again in the backward pass, to save memory."""
+    recomputed_layers: int | None = Field(None, ge=1)
+    """Do that for only so many of the first layers, which is faster; for all when null."""
     deterministic: bool = False
     """Use only repeatable kernels on a GPU. A CPU's always are."""
     checkpoint_every: int | None = Field(100, ge=1)

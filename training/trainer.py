@@ -13,16 +13,16 @@ from data_prep import host, seeds
 from data_prep.shards.manifest import Manifest
 from training.data.batches import LocalBatch, batch_hash, make_local_batch
 from training.data.order import Rows
-from training.data.split import Split
 from training.distributed.engine import Engine
-from training.distributed.precision import DTYPES, choose_compile, choose_precision
 from training.distributed.group import timeout_after
+from training.distributed.precision import DTYPES, choose_compile, choose_precision
 from training.events import Note
 from training.job import TrainJob, WorkerContext
 from training.kernels import machine
 from training.kernels.linear import peak_flops
 from training.models.transformer import Transformer
 from training.parallel.mesh import Mesh, common_node_size
+from training.parallel.split import Split
 from training.perf import costs
 from training.perf.layout import Layout
 from training.perf.memory import Worker
@@ -71,9 +71,10 @@ class Trainer:
         self._valid_rows = Rows(job.shards, self.manifest, job.noise, job.seed)
         cached = _CACHED_TOKENS // (self.split.size * self.manifest.seq_len)
         self._held_out = lru_cache(cached)(self._read_held_out)
-        recompute = train.activation_checkpointing
         self.engine = Engine(
-            partial(Transformer, job.arch, self.compiled, recompute, self.mesh.tensor),
+            partial(
+                Transformer, job.arch, self.compiled, worker.recomputed_layers, self.mesh.tensor
+            ),
             worker,
             self.mesh,
             device,

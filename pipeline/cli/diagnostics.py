@@ -15,17 +15,27 @@ def plan(
     device: Annotated[
         str | None, typer.Option(help="As h100 or a100-40; this machine's by default.")
     ] = None,
-    network: Annotated[float, typer.Option(min=0.001, help="Gbit/s for each worker.")] = 100,
+    network: Annotated[
+        float, typer.Option(min=0.001, help="Gbit/s between nodes, for each worker.")
+    ] = 100,
+    gpus_per_node: Annotated[int, typer.Option(min=1, max=1024, help="GPUs in a node.")] = 8,
+    link: Annotated[
+        float | None, typer.Option(min=0.001, help="Gbit/s within a node; the GPU's by default.")
+    ] = None,
+    memory: Annotated[float | None, typer.Option(min=1, help="GiB of a GPU not listed.")] = None,
+    tflops: Annotated[float | None, typer.Option(min=1, help="Its peak in bf16.")] = None,
+    price: Annotated[float | None, typer.Option(min=0, help="Of one GPU for an hour.")] = None,
     as_json: Json = False,
 ) -> None:
     """Give a recipe's memory, arithmetic and time, without training."""
-    from pipeline.diagnostics.plan import plan
+    from pipeline.diagnostics.plan import Hardware, plan
     from pipeline.diagnostics.plan_output import describe
     from pipeline.resolve import defaults
     from pipeline.resolve.run import preview
 
     preparation, training, run = preview(defaults.load(recipe, overrides or ()))
-    figures = plan(preparation, training, run, device, network)
+    hardware = Hardware(device, network, gpus_per_node, link, memory, tflops, price)
+    figures = plan(preparation, training, run, hardware)
     process.answer(json.dumps(figures) if as_json else describe(figures))
 
 

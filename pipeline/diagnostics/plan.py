@@ -1,126 +1,110 @@
 """`lacuna plan`: estimates a recipe's memory, arithmetic and time, without allocating it."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from data_prep.errors import InputError
 from data_prep.readers.sources import find_files
 from data_prep.shards import estimate
 from data_prep.shards.manifest import Manifest
 from pipeline.diagnostics import devices
-from pipeline.diagnostics.devices import Device
+from pipeline.diagnostics.plan_options import Option, Planner, keys_of
 from pipeline.diagnostics.plan_output import format_bytes
 from pipeline.resolve.settings import Preparation, Training
 from pipeline.run.folder import RunFolder
-from training.architecture import Architecture
-from training.data.split import Split
-from training.perf import costs, memory
+from training.perf import costs
+from training.perf.memory import USABLE, Worker
+from training.perf.timing import Device
+from training.settings import TrainSettings
 
-_HEADROOM = 0.9
-Option = dict[str, Any]
-"""One way to run the job, with its memory and time."""
+_NOTABLY_IDLE = 0.1
+
+
+class Hardware(NamedTuple):
+    """The options of `lacuna plan`."""
+
+    device: str | None = None
+    network: float = 100
+    gpus_per_node: int = 8
+    link: float | None = None
+    memory: float | None = None
+    tflops: float | None = None
+    price: float | None = None
 
 
 def plan(
-    preparation: Preparation,
-    training: Training,
-    run: RunFolder,
-    device_name: str | None = None,
-    network: float = 100,
+    preparation: Preparation, training: Training, run: RunFolder, hardware: Hardware
 ) -> dict[str, Any]:
-    """The figures that `lacuna plan --json` prints. `network` is in Gbit/s for each worker."""
-    arch = training.architecture()
+    """The figures that `lacuna plan --json` prints."""
     train, cluster = training.train, training.cluster
-    device = devices.find(device_name, cluster.workers, cluster.cores, cluster.device)
+    device = devices.find(hardware.device, cluster, hardware.memory, hardware.tflops)
+    device = device._replace(link=hardware.link or device.link)
+    node_size = hardware.gpus_per_node
+    if device.kind == "cpu":
+        node_size = cluster.tensor_parallel if cluster.address else cluster.workers
+    if cluster.tensor_parallel > node_size:
+        raise InputError(
+            f"cluster.tensor_parallel={cluster.tensor_parallel} must fit in a node, and "
+            f"--gpus-per-node is {node_size}"
+        )
+    precision = device.precision if train.precision == "auto" else train.precision
+    worker = training.worker(device.kind, precision, node_size)
+    planner = Planner(worker, device, hardware.network, hardware.price)
+    chosen, best = planner.option(), planner.recommend()
+
+    arch = worker.arch
     tokens = train.steps * train.batch_size * training.seq_len
     per_token = costs.flops_per_token(arch, training.objective, training.seq_len, training.teacher)
-    flops = tokens * per_token
-
-    def option(**changes: Any) -> Option:
-        changed = replace(training, train=train.model_copy(update=changes))
-        return _estimate(changed, arch, device, flops / train.steps, network)
-
-    can_offload = device.kind != "cpu" and train.optimizer == "adamw"
-    chosen = option()
-    best = _recommend(option, can_offload)
-    stages = [option(zero=zero, offload=False) for zero in range(4)]
-    if can_offload:
-        stages += [option(zero=zero, offload=True) for zero in (2, 3)]
     corpus = _corpus(preparation, run, arch.vocab_size)
     if corpus:
         corpus["passes"] = train.steps * train.batch_size / corpus["rows"]
+    whole = replace(worker, layout=worker.layout._replace(tensor_parallel=1))
+    checkpoint_bytes = 4 * arch.parameters + whole.moment_bytes
+    warnings = _warnings(chosen, best, device)
+    if device.flops == devices.UNKNOWN_FLOPS and not hardware.tflops:
+        warnings.append(f"The speed of {device.name} is not known. Give it with --tflops.")
     return {
         "family": training.model.family,
         "parameters": replace(arch, projection=None).parameters,
         "vocabulary": arch.vocab_size,
         "tokens": tokens,
-        "flops": flops,
-        "state_bytes_per_worker": memory.state(arch, train.zero, cluster.workers),
-        "checkpoint_bytes": 12 * arch.parameters,
+        "flops": tokens * per_token,
+        "state_bytes_per_worker": _state_in_fp32(worker),
+        "checkpoint_bytes": checkpoint_bytes,
+        "checkpoint_storage_bytes": checkpoint_bytes * _most_checkpoints(train),
         "workers": cluster.workers,
+        "nodes": -(-cluster.workers // node_size),
         "device": device._asdict(),
-        "network_gbit_per_s": network,
+        "network_gbit_per_s": hardware.network,
         "chosen": chosen,
-        "stages": stages,
+        "stages": planner.stages(),
         "recommended": best,
+        "recommended_keys": keys_of(best) if best else [],
+        "fewest_gpus": planner.fewest(offload=False),
+        "fewest_gpus_with_offload": planner.fewest(offload=True),
         "corpus": corpus,
-        "warnings": _warnings(chosen, best, device),
+        "warnings": warnings,
     }
 
 
-def _recommend(option: Callable[..., Option], can_offload: bool) -> Option | None:
-    """Each saving of memory costs time, so it is tried only where the ones before it fail."""
-    for offload in (False, True) if can_offload else (False,):
-        stages = (2, 3) if offload else (1, 2, 3, 0)
-        for recompute in (False, True):
-            keys = {"offload": offload, "activation_checkpointing": recompute}
-            options = [option(zero=zero, micro_batch_size=None, **keys) for zero in stages]
-            fitting = [each for each in options if each["fits"]]
-            if fitting:
-                fastest = min(each["seconds"] for each in fitting)
-                return next(each for each in fitting if each["seconds"] <= 1.05 * fastest)
-    return None
+def _state_in_fp32(worker: Worker) -> int:
+    """Weights, gradients and the optimizer's state, as ZeRO's paper divides them."""
+    stage, replicas = worker.stage, worker.layout.replicas
+    parts = {3: 4, 2: 4, 1: 16 if stage else 8}  # the bytes that are sharded from each stage on
+    sharded = (size / (replicas if stage >= first else 1) for first, size in parts.items())
+    return int(worker.parameters * sum(sharded))
 
 
-def _estimate(
-    training: Training, arch: Architecture, device: Device, step_flops: float, network: float
-) -> Option:
-    train, seq_len = training.train, training.seq_len
-    workers = training.cluster.workers
-    precision = device.precision if train.precision == "auto" else train.precision
-    teacher = memory.teacher_bytes(training.teacher, precision)
-    most = memory.most_rows(arch, train, seq_len, workers, device.kind, device.memory - teacher)
-    split = Split.of(train.batch_size, workers, most)
-    peak = memory.peak(
-        arch,
-        train,
-        seq_len=seq_len,
-        rows=split.size,
-        predicted=training.objective.predicted,
-        workers=workers,
-        device=device.kind,
-        precision=precision,
-    )
-    peak = peak._replace(state=peak.state + teacher)
-    sent = costs.bytes_sent(arch.parameters, train.zero, workers, split.accumulation, precision)
-    slowdown = 15 if precision == "fp32" and device.kind != "cpu" else 1  # without tensor cores
-    compute_s = slowdown * step_flops / (workers * device.flops * device.utilisation)
-    if train.activation_checkpointing:
-        compute_s *= 4 / 3
-    return {
-        "zero": train.zero,
-        "offload": train.offload,
-        "activation_checkpointing": train.activation_checkpointing,
-        "micro_batch_size": split.size,
-        "accumulation": split.accumulation,
-        "memory_bytes": peak.total,
-        **{f"{name}_bytes": size for name, size in peak._asdict().items()},
-        "fits": peak.total <= _HEADROOM * device.memory,
-        "bytes_sent_per_step": sent,
-        "seconds": train.steps * (compute_s + 8 * sent / (network * 1e9)),
-    }
+def _most_checkpoints(train: TrainSettings) -> int:
+    """The most that exist at once, as far as steps and not minutes decide."""
+    every = train.checkpoint_every or train.steps
+    milestones = {step for step in train.milestones if step < train.steps}
+    written = -(-train.steps // every) + sum(step % every > 0 for step in milestones)
+    if not train.keep_checkpoints:
+        return written
+    kept = train.keep_checkpoints + len(milestones) + 1  # the oldest goes once the next is whole
+    return kept if train.checkpoint_minutes else min(kept, written)
 
 
 def _corpus(preparation: Preparation, run: RunFolder, vocab_size: int) -> dict[str, Any] | None:
@@ -148,10 +132,22 @@ def _corpus(preparation: Preparation, run: RunFolder, vocab_size: int) -> dict[s
 
 
 def _warnings(chosen: Option, best: Option | None, device: Device) -> list[str]:
-    if chosen["fits"]:
-        return []
-    needed = format_bytes(chosen["memory_bytes"])
-    needs = f"a worker needs {needed}, and has {format_bytes(device.memory)}"
-    if best:
-        return [f"As it is set, this job does not fit: {needs}."]
-    return [f"This job cannot fit: {needs}. It needs more or larger devices, or a smaller model."]
+    warnings = []
+    needs = (
+        f"a worker needs {format_bytes(chosen['memory_bytes'])}, and may fill {USABLE:.0%} of its "
+        f"{format_bytes(device.memory)}"
+    )
+    if best and not chosen["fits"]:
+        warnings.append(f"As it is set, this job does not fit: {needs}.")
+    elif not chosen["fits"]:
+        warnings.append(
+            f"This job cannot fit: {needs}. It needs more or larger devices, or a smaller model."
+        )
+    if chosen["idle_share"] >= _NOTABLY_IDLE:
+        without = chosen["idle_workers"]
+        cause = f"{without:,} of them get no rows" if without else "the batch divides unevenly"
+        warnings.append(
+            f"As it is set, the workers are idle for {chosen['idle_share']:.0%} of a step, since "
+            f"{cause}. Change train.batch_size, cluster.workers or cluster.tensor_parallel."
+        )
+    return warnings

@@ -5,8 +5,6 @@ from typing import Any
 from pipeline.display import columns
 
 _SIZE_COLUMNS = {
-    "State": "state_bytes",
-    "Activations": "activations_bytes",
     "Memory": "memory_bytes",
     "On the host": "offloaded_bytes",
     "Sent a step": "bytes_sent_per_step",
@@ -25,22 +23,39 @@ def _format_duration(seconds: float) -> str:
     return f"{seconds:,.1f} seconds"
 
 
-def _row(option: dict[str, Any], is_chosen: bool) -> list[str]:
-    remark = "" if option["fits"] else "too large"
+def _row(option: dict[str, Any], remark: str) -> list[str]:
+    savings = {"offload": "offload", "activation_checkpointing": "recompute"}
+    words = [str(option["zero"]), *(word for key, word in savings.items() if option[key])]
+    if option["activation_checkpointing"] and option["recomputed_layers"]:
+        words[-1] += f" {option['recomputed_layers']}"
+    if option["gather_within_node"]:
+        words.append("in node")
     return [
-        f"{option['zero']}, offload" if option["offload"] else str(option["zero"]),
+        ", ".join(words),
+        str(option["tensor_parallel"]),
         f"{option['accumulation']} × {option['micro_batch_size']}",
         *(format_bytes(option[key]) if option[key] else "-" for key in _SIZE_COLUMNS.values()),
+        f"{option['step_seconds']:,.3f} s",
+        f"{option['utilisation']:.0%}",
         _format_duration(option["seconds"]),
-        f"{remark} (as set)" if is_chosen else remark,
+        f"{'' if option['fits'] else 'too large'} {remark}".strip(),
     ]
+
+
+def _bill(option: dict[str, Any], unit: str) -> str:
+    price = "" if option["price"] is None else f", at a price of {option['price']:,.2f}"
+    return (
+        f"{option['tokens_per_s']:,.0f} tokens a second, {_format_duration(option['seconds'])}, "
+        f"{option['gpu_hours']:,.1f} {unit}-hours{price}"
+    )
 
 
 def describe(figures: dict[str, Any]) -> str:
     device, corpus, best = figures["device"], figures["corpus"], figures["recommended"]
     lines = [
         f"{figures['parameters']:,} parameters ({figures['family']}, {figures['vocabulary']:,} "
-        f"pieces); a checkpoint takes {format_bytes(figures['checkpoint_bytes'])}",
+        f"pieces); a checkpoint takes {format_bytes(figures['checkpoint_bytes'])}, and those that "
+        f"are kept {format_bytes(figures['checkpoint_storage_bytes'])}",
         f"Up to {figures['tokens']:,} tokens of training, and {figures['flops']:.3g} FLOPs",
     ]
     if corpus:
@@ -50,15 +65,23 @@ def describe(figures: dict[str, Any]) -> str:
             f"and {format_bytes(corpus['shard_bytes'])} of shards"
         )
     lines.append(
-        f"\nFor each of {figures['workers']} × {device['name']} with "
-        f"{format_bytes(device['memory'])}, assuming {device['utilisation']:.0%} of its peak and "
-        f"{figures['network_gbit_per_s']:g} Gbit/s:"
+        f"\nEstimates for {figures['workers']:,} × {device['name']} with "
+        f"{format_bytes(device['memory'])} in {figures['nodes']:,} node(s), with "
+        f"{device['link']:g} Gbit/s within a node and {figures['network_gbit_per_s']:g} between:"
     )
-    rows = [_row(option, option == figures["chosen"]) for option in figures["stages"]]
-    lines.append(columns([["ZeRO", "Batch", *_SIZE_COLUMNS, "Time", ""], *rows]))
+    chosen = figures["chosen"]
+    rows = [_row(option, "(as set)" if option == chosen else "") for option in figures["stages"]]
     if best:
-        keys = ("zero", "micro_batch_size", "offload", "activation_checkpointing")
-        words = (f"train.{key}={str(best[key]).lower()}" for key in keys if best[key] is not False)
-        lines.append(f"\nRecommended: {' '.join(words)}")
+        rows.append(_row(best, "(recommended)"))
+    head = ["ZeRO", "Split", "Batch", *_SIZE_COLUMNS, "Step", "Utilisation", "Time", ""]
+    unit = "worker" if device["name"] == "cpu" else "GPU"
+    lines += [columns([head, *rows]), f"\nAs set: {_bill(chosen, unit)}"]
+    if best:
+        lines.append(f"As recommended: {_bill(best, unit)}")
+        lines.append(f"Recommended: {' '.join(figures['recommended_keys'])}")
+    if figures["fewest_gpus"]:
+        offloading = figures["fewest_gpus_with_offload"] or figures["fewest_gpus"]
+        fewer = f", or {offloading:,} with offload" if offloading < figures["fewest_gpus"] else ""
+        lines.append(f"The fewest GPUs that fit: {figures['fewest_gpus']:,}{fewer}")
     lines += [f"Warning: {text}" for text in figures["warnings"]]
     return "\n".join(lines)

@@ -14,13 +14,14 @@ from data_prep.shards.tars import write_shard
 from pipeline.resolve.settings import Training
 
 _SHARD = "train-000-000000.tar"
+_TABLE = "train-000-000000.rows"
 
 
 def check_folder(folder: str) -> None:
     """Raise if the folder holds the user's files or real shards, even half-made ones."""
     FOLDER.check(folder)
     for path in storage.walk(folder):
-        if re.fullmatch(FOLDER.paths, path) and path not in (NAME, _SHARD):
+        if re.fullmatch(FOLDER.paths, path) and path not in (NAME, _SHARD, _TABLE):
             raise ownership.ForeignError(storage.join(folder, path))
     if storage.exists(storage.join(folder, NAME)) and Manifest.load(folder).documents:
         raise ownership.ForeignError(folder)

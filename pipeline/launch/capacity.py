@@ -98,13 +98,13 @@ def _check_gpus(training: Training) -> None:
 
 def _check_memory(training: Training, vocabulary: Vocabulary | None) -> None:
     workers = training.cluster.workers
-    arch = training.architecture(vocabulary)
-    teacher = memory.teacher_bytes(training.teacher, training.train.precision)
-    needed = workers * (memory.PROCESS + teacher + memory.state(arch, training.train.zero, workers))
+    precision = "fp32" if training.train.precision == "auto" else training.train.precision
+    worker = training.worker("cpu", precision, workers, vocabulary)
+    needed = workers * (memory.PROCESS + worker.state())
     if needed > host.memory():
         raise InputError(
-            f"cluster.workers={workers} with {arch.parameters:,} parameters at ZeRO "
-            f"{training.train.zero} needs {needed / 2**30:,.1f} GiB, and this machine has "
+            f"cluster.workers={workers} with {worker.arch.parameters:,} parameters at ZeRO "
+            f"{worker.stage} needs {needed / 2**30:,.1f} GiB, and this machine has "
             f"{host.memory() / 2**30:,.1f}. Choose fewer workers, a smaller model, or a cluster."
         )
 

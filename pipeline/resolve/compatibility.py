@@ -21,6 +21,7 @@ _FREE = (
     "train.offload",
     "train.compile",
     "train.activation_checkpointing",
+    "train.recomputed_layers",
     "train.deterministic",
     "train.checkpoint_every",
     "train.checkpoint_minutes",

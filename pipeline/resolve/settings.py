@@ -16,6 +16,8 @@ from training.checkpoint import imported
 from training.families import FAMILIES
 from training.families.base import Family
 from training.job import Teacher, TrainJob
+from training.perf.layout import Layout
+from training.perf.memory import Worker
 from training.settings import ModelSettings, TrainSettings
 
 
@@ -85,6 +87,16 @@ class Training:
             return self.family.architecture(self.model, vocabulary)
         size = max(self.imported.vocab_size, vocabulary.size)
         return replace(self.imported, vocab_size=size, dropout=self.model.dropout)
+
+    def worker(
+        self, device: str, precision: str, node_size: int, vocabulary: Vocabulary | None = None
+    ) -> Worker:
+        """One of its workers, for estimates."""
+        layout = Layout(self.cluster.workers, self.cluster.tensor_parallel, node_size)
+        arch = self.architecture(vocabulary)
+        return Worker(
+            arch, self.train, layout, device, precision, self.seq_len, self.objective, self.teacher
+        )
 
     def job(self, run: RunPaths, manifest: Manifest, resume: int = 0) -> TrainJob:
         """What each worker is told, to train in this folder from this step on."""

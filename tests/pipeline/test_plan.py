@@ -9,13 +9,15 @@ import yaml
 from pytest import approx
 from torch.utils.flop_counter import FlopCounterMode
 
+from data_prep import host
 from data_prep.errors import InputError
-from pipeline.diagnostics.plan import plan
+from pipeline.diagnostics.plan import Hardware, plan
 from pipeline.diagnostics.plan_output import describe
+from pipeline.launch import capacity
 from pipeline.resolve.defaults import load
 from pipeline.resolve.run import preview
 from pipeline.resolve.settings import Training
-from tests.support import ROOT, prepare, small_recipe
+from tests.support import ROOT, prepare, small_recipe, words
 from training.export.huggingface import config_of
 from training.perf import costs
 
@@ -33,35 +35,118 @@ def test_flops_are_what_pytorch_counts_in_transformers(family):
     assert ours == approx(counter.get_total_flops(), rel=0.01)
 
 
+def planned(name, keys=(), device="h100", **hardware):
+    return plan(*preview(load(name, keys)), Hardware(device, **hardware))
+
+
 def test_gpt3_s_arithmetic_is_the_paper_s():
-    figures = plan(*preview(load("gpt3-175b")), "h100")
+    figures = planned("gpt3-175b")
     assert figures["flops"] / figures["tokens"] * 300e9 == approx(3.14e23, rel=0.04)
     assert figures["recommended"] is None and "cannot fit" in describe(figures)
+    assert "may fill 90% of its 79.0 GiB" in figures["warnings"][0]
 
 
 def test_zero_3_sends_half_as_much_again_as_plain_data_parallelism():
-    assert [costs.bytes_sent(1000, zero, 4, 1, "fp32") for zero in (0, 3)] == [6000, 9000]
+    """ZeRO's paper gives 2, 2, 2 and 3 times the weights. Here, the token table stays whole."""
+    figures = planned("gpt3-6.7b", ["cluster.workers=1024", "train.precision=fp32"])
+    sent = [row["bytes_sent_per_step"] / 4 / figures["parameters"] for row in figures["stages"]]
+    assert sent[:4] == approx([2, 2, 2, 3], rel=0.02)
 
 
-def test_the_recommendation_is_the_least_that_fits_and_holds_as_a_recipe():
-    def recommended(name, workers, device):
-        words = [f"cluster.workers={workers}", "train.zero=0"]
-        figures = plan(*preview(load(name, words)), device)
-        advice = re.search("Recommended: (.*)", describe(figures))[1].split()
-        assert plan(*preview(load(name, words + advice)), device)["warnings"] == []
-        best = figures["recommended"]
-        return best["zero"] > 1, best["offload"], bool(figures["warnings"])
+@pytest.mark.parametrize(
+    ("name", "workers", "device", "wanted"),
+    [
+        ("gpt2-small", 8, "h100", {"zero": 1, "tensor_parallel": 1, "offload": False}),
+        ("gpt2-xl", 1, "rtx4090", {"offload": True}),
+        ("gpt3-6.7b", 64, "h100", {"activation_checkpointing": False}),
+        ("gpt3-175b", 1024, "h100", {"zero": 3, "tensor_parallel": 2, "idle_share": 0}),
+    ],
+)
+def test_pasting_the_recommendation_gives_its_row(name, workers, device, wanted):
+    keys = [f"cluster.workers={workers}", "train.gather_within_node=true"]
+    figures = planned(name, keys, device, network=400)
+    assert wanted.items() <= figures["recommended"].items()
+    advice = re.search("Recommended: (.*)", describe(figures))[1].split()
+    assert advice == figures["recommended_keys"]
+    again = planned(name, keys + advice, device, network=400)
+    assert again["chosen"] == figures["recommended"] and again["chosen"]["fits"]
 
-    assert recommended("gpt2-small", 8, "h100") == (False, False, False)
-    assert recommended("gpt2-xl", 1, "rtx4090") == (True, True, True)
-    with pytest.raises(InputError, match="h100"):
-        plan(*preview(load("gpt2-small")), "h1000")
+
+# From llm-foundry's table of MPT runs in bf16 under FSDP, at 2,048 tokens a sequence: the GPU, their
+# count, Gbit/s for each, layers, width, micro-batch, batch, recomputing, and tokens a second.
+PUBLISHED = [
+    ("h100", 64, 400, 80, 8192, 8, 2048, True, 66_523),
+    ("h100", 32, 400, 48, 7168, 14, 1344, True, 73_860),
+    ("h100", 64, 400, 40, 5120, 2, 128, False, 307_209),
+    ("h100", 64, 400, 24, 2048, 20, 1280, False, 2_841_754),
+    ("a100", 64, 200, 80, 8192, 8, 2048, True, 26_274),
+    ("a100-40", 128, 200, 40, 5120, 16, 2048, True, 252_444),
+    ("a100-40", 128, 200, 32, 2560, 6, 768, False, 1_220_885),
+]
+
+
+@pytest.mark.parametrize("run", PUBLISHED)
+def test_the_time_is_within_a_quarter_of_a_published_run_s(run):
+    device, workers, network, layers, width, rows, batch, recomputes, tokens_per_s = run
+    model = {"layers": layers, "hidden": width, "heads": width // 128, "window": None}
+    train = {"micro_batch_size": rows, "batch_size": batch, "activation_checkpointing": recomputes}
+    keys = words({"model": model, "train": train, "cluster.workers": workers})
+    estimate = planned("gpt3-6.7b", keys, device, network=network)["chosen"]["tokens_per_s"]
+    print(run, round(tokens_per_s / estimate, 2))
+    assert tokens_per_s / estimate == approx(1, abs=0.25)
+
+
+def test_the_network_is_charged_only_between_nodes():
+    def seconds(workers, network):
+        keys = [f"cluster.workers={workers}"]
+        return planned("gpt3-6.7b", keys, network=network)["chosen"]["seconds"]
+
+    assert seconds(8, 1) == seconds(8, 400)
+    assert seconds(16, 1) > 10 * seconds(16, 400)
+
+
+def test_the_bill_and_idle_workers():
+    figures = planned("bert-large", ["cluster.workers=1024", "train.milestones=500"], price=2.5)
+    chosen = figures["chosen"]
+    assert chosen["price"] == approx(2.5 * 1024 * 1_000_000 * chosen["step_seconds"] / 3600)
+    assert figures["checkpoint_storage_bytes"] == 7 * 12 * figures["parameters"]
+    assert "768 of them get no rows" in figures["warnings"][0]
+
+
+def test_the_fewest_gpus_fit_and_a_node_less_does_not():
+    fewest = planned("gpt3-175b")["fewest_gpus"]
+    fitting, smaller = (
+        planned("gpt3-175b", [f"cluster.workers={n}"]) for n in (fewest, fewest - 8)
+    )
+    assert not fitting["recommended"]["offload"] and smaller["recommended"]["offload"]
+
+
+def test_a_gpu_that_is_not_listed(tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="--memory and --tflops.* h100"):
+        planned("gpt2-small", device="h1000")
+    assert planned("gpt2-small", device="h1000", memory=8, tflops=50)["device"]["flops"] == 50e12
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA A10G, 23028'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    figures = planned("gpt2-small", device=None)
+    assert figures["device"]["memory"] == 23028 << 20 and "--tflops" in figures["warnings"][-1]
+
+
+def test_what_fits_by_the_plan_is_not_refused_by_the_run(monkeypatch):
+    keys = ["train.precision=fp32", "train.micro_batch_size=1", "data.seq_len=8"]
+    needed = planned("gpt2-xl", keys, "cpu")["chosen"]["memory_bytes"]
+    training = preview(load("gpt2-xl", keys))[1]
+    monkeypatch.setattr(host, "memory", lambda: needed)
+    capacity.check(training)
+    monkeypatch.setattr(host, "memory", lambda: needed // 2)
+    with pytest.raises(InputError, match="at ZeRO 0 needs"):
+        capacity.check(training)
 
 
 def test_the_shards_and_the_passes_once_they_are_made(tmp_path, corpus, pieces):
     recipe = small_recipe("gpt2", {"data.input": corpus, "out": tmp_path})
-    before, manifest = plan(*preview(recipe))["corpus"], prepare(recipe, pieces)
-    after = plan(*preview(recipe))["corpus"]
+    before, manifest = plan(*preview(recipe), Hardware())["corpus"], prepare(recipe, pieces)
+    after = plan(*preview(recipe), Hardware())["corpus"]
     assert before["estimated"] and before["tokens"] == approx(corpus.stat().st_size / 4.2, abs=1)
     assert after["shard_bytes"] == sum(
         file.stat().st_size for file in tmp_path.glob("shards/*.tar")

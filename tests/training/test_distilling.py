@@ -11,9 +11,9 @@ from pytest import approx
 from benchmarks.peer import distillation_losses, peer_batch
 from data_prep.errors import InputError
 from data_prep.shards.manifest import Manifest
-from pipeline.resolve.architecture import with_shape
 from pipeline.report import page
 from pipeline.resolve import defaults
+from pipeline.resolve.architecture import with_shape
 from pipeline.run.folder import RunFolder
 from tests.support import words
 from tests.training.commands import column, examples

@@ -14,6 +14,7 @@ from tests.support import ROOT
 from tests.training.commands import column, examples
 from tests.training.reference import plain_loop
 from training.families import FAMILIES
+from training.kernels.attention import attention
 
 HAS_GPU = torch.cuda.is_available()
 pytestmark = pytest.mark.skipif(
@@ -54,6 +55,19 @@ def test_bf16(new_run, gpu, family, train):
     assert run.column("loss") == approx(plain_loop(run)[0], abs=0.05)
 
 
+@pytest.mark.skipif(not HAS_GPU, reason="the flash kernel needs a GPU")
+@pytest.mark.parametrize("window", [None, 50])
+def test_flash_attention_with_padding_or_a_window_is_that_of_a_cpu(window):
+    mask = None if window else (torch.arange(200) < torch.tensor([[200], [1], [77]]))[:, None, None]
+    inputs, found = torch.randn(3, 3, 2, 200, 64).bfloat16(), []
+    for x in (inputs.float(), inputs.cuda()):
+        own = None if window else mask.to(x.device)
+        heads = attention(*x.requires_grad_(), own, bool(window), 0, window)
+        found.append([heads, *torch.autograd.grad(heads.float().square().sum(), x)])
+    for expected, ours in zip(*found, strict=True):
+        assert (ours.cpu() - expected).norm() < 0.02 * expected.norm()
+
+
 def test_distilling_and_fine_tuning_are_as_on_a_cpu(commands, corpus):
     model, file = commands.model("bert", rough=False), commands.file(examples("qa", 20))
     text = {"data.input": corpus, "data.max_documents": 30, "data.seq_len": 32, "train.steps": 3}
@@ -66,18 +80,19 @@ def test_distilling_and_fine_tuning_are_as_on_a_cpu(commands, corpus):
 
 
 def watched(context, device, job):
-    """The operators of a second step, and the lines at which it waits for the GPU."""
+    """The operators of a fourth step, and the lines at which it waits for the GPU."""
     from training.checkpoint import state
     from training.trainer import Trainer
 
     trainer = Trainer(job, context, device)
     state.restore(trainer.engine, job, context)
-    trainer.step(1, trainer.local_batch(1))
+    for step in (1, 2, 3):  # DeepSpeed's timers and its prefetching start late
+        trainer.step(step, trainer.local_batch(step))
     with torch.profiler.profile() as profile, warnings.catch_warnings(record=True) as waits:
         warnings.simplefilter("always")
         if HAS_GPU:
             torch.cuda.set_sync_debug_mode("warn")
-        trainer.step(2, trainer.local_batch(2))
+        trainer.step(4, trainer.local_batch(4))
         if HAS_GPU:
             torch.cuda.set_sync_debug_mode("default")
     lines = [f"{w.filename}:{w.lineno}" for w in waits if "synchroniz" in str(w.message)]
@@ -91,5 +106,5 @@ def test_a_step_uses_fused_kernels_and_waits_only_for_the_norm(new_run, gpu):
     if not HAS_GPU:
         pytest.skip("a CPU has another attention kernel, and is never waited for")
     assert any("flash_attention" in name or "cudnn_attention" in name for name in operators)
-    ours = [line for line in waits if line.startswith(str(ROOT / "training"))]
-    assert waits and len(ours) <= 1 and all("engine.py" in line for line in ours)
+    [wait] = waits
+    assert wait.startswith(str(ROOT / "training/distributed/engine.py"))

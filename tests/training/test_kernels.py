@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from pytest import approx
 from torch.testing import assert_close
 
-from training.kernels import attention, dropout, linear, vocabulary
+from training.kernels import attention, dropout, flash, linear, vocabulary
 from training.kernels.vocabulary import Logits
 
 
@@ -156,3 +156,29 @@ def test_attention_in_bf16(monkeypatch, causal, window):
         mask = (behind >= 0) & (behind < (window or 10))
     plain = F.scaled_dot_product_attention(*(part.float() for part in inputs), mask)
     assert_same(ours.float(), plain, inputs, 0.04)
+
+
+def flash_as_documented(q, k, v, query_starts, key_starts, *_, window_size_left=None, **__):
+    """What the GPU's kernel computes, for [tokens, heads, width] or [batch, length, heads, width]."""
+
+    def plain(q, k, v, mask=None):
+        by_head = (x.transpose(-2, -3) for x in (q, k, v))
+        return F.scaled_dot_product_attention(*by_head, mask).transpose(-2, -3)
+
+    if query_starts is None:
+        distance = torch.arange(q.shape[1])[:, None] - torch.arange(k.shape[1])
+        return [plain(q, k, v, (distance >= 0) & (distance <= window_size_left))]
+    assert query_starts[-1] == len(q) and key_starts[-1] == len(k)
+    queries = q.tensor_split(query_starts[1:-1].tolist())
+    keys, values = (x.tensor_split(key_starts[1:-1].tolist()) for x in (k, v))
+    return [torch.cat([plain(*each) for each in zip(queries, keys, values, strict=True)])]
+
+
+def test_the_flash_kernel_is_asked_for_what_a_mask_would_give(monkeypatch):
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_as_documented)
+    q, k, v = torch.randn(3, 3, 2, 9, 8)
+    mask = (torch.arange(9) < torch.tensor([9, 1, 5])[:, None])[:, None, None]
+    expected = F.scaled_dot_product_attention(q[:, :, :6], k, v, mask)
+    torch.testing.assert_close(flash.padded(q[:, :, :6], k, v, 0, mask), expected)
+    expected = attention.attention(q, k, v, None, True, 0, window=4)
+    torch.testing.assert_close(flash.windowed(q, k, v, 0, 4), expected)

@@ -5,6 +5,7 @@ import math
 import os
 from dataclasses import replace
 from unittest import mock
+from weakref import WeakSet
 
 import numpy as np
 import pytest
@@ -61,12 +62,13 @@ def test_a_worker_with_no_rows_adds_nothing(new_run, pool, zero):
     assert run.column("loss") == approx(plain_loop(run)[0], abs=1e-4)
 
 
-@pytest.mark.parametrize("zero", [0, 2, 3])
-def test_recomputing_changes_nothing_even_with_dropout(new_run, pool, zero):
+@pytest.mark.parametrize(("family", "zero"), [("bart", 0), ("gpt2", 2), ("gpt2", 3), ("bart", 3)])
+def test_recomputing_changes_nothing_even_with_dropout(new_run, pool, family, zero):
     kept, recomputed = (
-        new_run("bart", {"model.dropout": 0.1}, zero=zero, steps=2, activation_checkpointing=on)
+        new_run(family, {"model.dropout": 0.1}, zero=zero, steps=2, activation_checkpointing=on)
         for on in (False, True)
     )
+    recomputed = recomputed.changed(recomputed_layers=1 if zero == 3 else None)
     for run in (kept, recomputed):
         run.train(pool(2))
     for name in ("loss", "grad_norm"):
@@ -203,6 +205,30 @@ def run_traced(context, device, job):
     """Compiled as far as the graphs, which is what ZeRO's hooks meet, but to no C++."""
     with torch.compiler.set_stance(force_backend="aot_eager"):
         return run_loop(context, device, job)
+
+
+def weights_held_after_a_forward_pass(context, device, job):
+    """How many of the layers' gathered matrices are still in memory at each step's loss."""
+    from training.models.transformer import Transformer
+
+    run_block, loss, seen, held = Transformer._run_block, Transformer.token_loss, WeakSet(), []
+
+    def watched_block(self, x, layer, context):
+        seen.update(w.untyped_storage() for w in layer.weights.values() if w.ndim == 2)
+        return run_block(self, x, layer, context)
+
+    def watched_loss(*arguments):
+        held.append(len(seen))
+        return loss(*arguments)
+
+    with mock.patch.multiple(Transformer, _run_block=watched_block, token_loss=watched_loss):
+        run_loop(context, device, job)
+    return held
+
+
+def test_compiled_blocks_let_zero_3_free_their_weights(new_run, pool):
+    run = new_run("gpt2", compile=True, zero=3, batch_size=8, steps=1)
+    assert pool(2).call(weights_held_after_a_forward_pass, run.job)[0][0] == 0
 
 
 def test_compiled_blocks_that_share_weights_equal_a_plain_loop(new_run, pool):

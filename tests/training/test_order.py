@@ -16,7 +16,7 @@ from data_prep.shards.row_reader import RowReader
 from pipeline.run.folder import RunFolder
 from tests.support import ROOT, prepare, small_recipe
 from training.data.order import Rows
-from training.data.split import Split
+from training.parallel.split import Split
 
 
 @given(st.integers(1, 200), st.integers(1, 9), st.integers(1, 40))

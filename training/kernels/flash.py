@@ -9,6 +9,7 @@ from torch import Tensor
 
 from training.kernels import machine
 
+IS_AVAILABLE = machine.has_flash_attention()
 _WIDEST_HEAD = 128
 """With dropout, some GPUs lack the backward pass of wider ones."""
 
@@ -17,7 +18,7 @@ def takes(q: Tensor) -> bool:
     """Whether the kernel can serve for these [batch, heads, length, width] queries."""
     is_half = q.dtype in (torch.bfloat16, torch.float16)
     fits = q.shape[3] <= _WIDEST_HEAD and q.shape[3] % 8 == 0
-    return not q.is_cpu and is_half and fits and machine.has_flash_attention(q.device)
+    return IS_AVAILABLE and not q.is_cpu and is_half and fits
 
 
 def windowed(q: Tensor, k: Tensor, v: Tensor, p: float, window: int) -> Tensor:

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from training.architecture import Architecture, Shapes, Stack
 from training.kernels import vocabulary
@@ -24,6 +23,7 @@ from training.nn.norm import normalize
 from training.nn.packing import Packing, pack, packing_of, unpack
 from training.nn.positions import add_positions
 from training.nn.projection import Weights, project
+from training.nn.recompute import recomputed, repeated_part
 from training.nn.relative import relate
 from training.parallel.slices import local_shapes
 from training.parallel.tensor import ALONE, TensorGroup
@@ -41,8 +41,10 @@ class _WeightOwner(nn.Module):
 
 
 class Layer(_WeightOwner):
+    is_recomputed = False
+
     def forward(self, function: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
-        return function(x, self.weights, *rest)
+        return function(x, self, *rest)
 
 
 class Transformer(_WeightOwner):
@@ -50,7 +52,7 @@ class Transformer(_WeightOwner):
         self,
         arch: Architecture,
         compiled: bool = False,
-        recompute: bool = False,
+        recomputed_layers: int = 0,
         group: TensorGroup = ALONE,
     ) -> None:
         """Within a `group` of several workers, this is one worker's part of the model."""
@@ -58,11 +60,14 @@ class Transformer(_WeightOwner):
         self._group = group
         self.arch = arch
         self._compiled = compiled
-        self._recompute = recompute
         self._block = _compile(block) if compiled else block
+        self._repeated = _compile(repeated_part(arch)) if compiled else repeated_part(arch)
         for stack, layers in arch.stacks.items():
             shapes = local_shapes(arch.layer_shapes(stack), group.size)
             self.add_module(stack, nn.ModuleList(Layer(shapes) for _ in range(layers)))
+        all_layers = [module for module in self.modules() if isinstance(module, Layer)]
+        for layer in all_layers[:recomputed_layers]:
+            layer.is_recomputed = True
 
     def forward(self, task: Callable[["Transformer", Any], Tensor], batch: Any) -> Tensor:
         """Run a task, which calls the methods below, while this module's weights are whole."""
@@ -236,15 +241,17 @@ class Transformer(_WeightOwner):
         inner = activate(project(states, self.weights, "head"), self.arch)
         return normalize(inner, self.weights, "head_norm", self.arch)
 
-    def _run_block(self, x: Tensor, own: Weights, context: Context) -> Tensor:
+    def _run_block(self, x: Tensor, layer: Layer, context: Context) -> Tensor:
+        own = layer.weights
         outer = self.weights.items()
         shared = {k.removeprefix("shared_"): w for k, w in outer if k.startswith("shared_")}
         arguments = x, own | shared, context._replace(group=self._group), self.arch, self._p
-        function = self._block if self.compiles else block
-        if self._recompute and self.training:
-            return checkpoint(function, *arguments, use_reentrant=False)
+        if not self.training:
+            return block(*arguments)
+        if layer.is_recomputed:
+            return recomputed(self._repeated, *arguments)
         with saved_by_reference(own.values()):
-            return function(*arguments)
+            return self._block(*arguments)
 
 
 def with_weights(arch: Architecture, weights: dict[str, np.ndarray]) -> Transformer:
@@ -259,7 +266,7 @@ def _at(x: Tensor, wanted: Tensor | None) -> Tensor:
     return x if wanted is None else x.gather(1, wanted[..., None].expand(-1, -1, x.shape[2]))
 
 
-def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile for each shape anew. Dynamic shapes would make rounding depend on earlier steps."""
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
     return torch.compile(function, dynamic=False)

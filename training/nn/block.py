@@ -7,20 +7,42 @@ from torch import Tensor
 from training.architecture import Architecture
 from training.kernels.dropout import dropout_add
 from training.nn.attention import Context, cross_attention, self_attention
-from training.nn.mlp import mlp
+from training.nn.mlp import mlp, widen
 from training.nn.norm import normalize
 from training.nn.projection import Weights
 
 
 def block(x: Tensor, weights: Weights, context: Context, arch: Architecture, p: float) -> Tensor:
     """[batch, length, hidden] to the same, with dropout `p`."""
+    x = _attend(x, weights, context, arch, p)
+    rest = weights, arch, p, context.group
+    return _residual(x, lambda x: mlp(x, *rest), weights, "ffn_norm", arch, p)
 
-    def residual(x: Tensor, norm: str, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
-        if arch.pre_norm:
-            return dropout_add(sublayer(normalize(x, weights, norm, arch)), x, p)
-        return normalize(dropout_add(sublayer(x), x, p), weights, norm, arch)
 
-    x = residual(x, "self_norm", lambda x: self_attention(x, weights, context, arch, p))
-    if context.encoded is not None:
-        x = residual(x, "cross_norm", lambda x: cross_attention(x, weights, context, arch, p))
-    return residual(x, "ffn_norm", lambda x: mlp(x, weights, arch, p, context.group))
+def until_last_projection(
+    x: Tensor, weights: Weights, context: Context, arch: Architecture, p: float
+) -> tuple[Tensor, Tensor]:
+    """Most of a pre-norm block: its residual stream, and the input of `ffn_out`."""
+    x = _attend(x, weights, context, arch, p)
+    return x, widen(normalize(x, weights, "ffn_norm", arch), weights, arch, p, context.group)
+
+
+def _attend(x: Tensor, weights: Weights, context: Context, arch: Architecture, p: float) -> Tensor:
+    rest = weights, context, arch, p
+    x = _residual(x, lambda x: self_attention(x, *rest), weights, "self_norm", arch, p)
+    if context.encoded is None:
+        return x
+    return _residual(x, lambda x: cross_attention(x, *rest), weights, "cross_norm", arch, p)
+
+
+def _residual(
+    x: Tensor,
+    sublayer: Callable[[Tensor], Tensor],
+    weights: Weights,
+    norm: str,
+    arch: Architecture,
+    p: float,
+) -> Tensor:
+    if arch.pre_norm:
+        return dropout_add(sublayer(normalize(x, weights, norm, arch)), x, p)
+    return normalize(dropout_add(sublayer(x), x, p), weights, norm, arch)

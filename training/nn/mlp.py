@@ -13,8 +13,11 @@ def activate(x: Tensor, arch: Architecture) -> Tensor:
     return F.gelu(x, approximate="tanh" if arch.activation == "gelu_new" else "none")
 
 
+def widen(x: Tensor, weights: Weights, arch: Architecture, p: float, group: TensorGroup) -> Tensor:
+    """[batch, length, hidden] to this worker's part of [batch, length, ffn]."""
+    inner = activate(project(group.fan_out(x), weights, "ffn_in"), arch)
+    return dropout(inner, p, group) if arch.ffn_dropout else inner
+
+
 def mlp(x: Tensor, weights: Weights, arch: Architecture, p: float, group: TensorGroup) -> Tensor:
-    inner = activate(project(group.fan_out(x), weights, "ffn_in"), arch)  # [batch, length, ffn]
-    if arch.ffn_dropout:
-        inner = dropout(inner, p, group)
-    return project_parts(inner, weights, "ffn_out", group)
+    return project_parts(widen(x, weights, arch, p, group), weights, "ffn_out", group)

@@ -1,4 +1,4 @@
-"""The arithmetic and the traffic of a training step. It needs no torch."""
+"""The arithmetic of a training step. It needs no torch."""
 
 import math
 
@@ -35,10 +35,7 @@ def _flops(arch: Architecture, predicted: float, seq_len: int) -> float:
     return total + 6 * (predicted * head + (arch.embedding or 0) * arch.hidden)
 
 
-def bytes_sent(parameters: int, zero: int, workers: int, accumulation: int, precision: str) -> int:
-    """The bytes that each worker sends in a step, with ring collectives."""
-    width = 4 if precision == "fp32" or not zero else 2
-    # A pass scatters the gradients or gathers the weights; an all-reduce is two, and is
-    # what DeepSpeed uses for the gradients below ZeRO 3.
-    passes = [2, 3, 2 * accumulation + 1, 3 * accumulation][zero]
-    return passes * width * parameters * (workers - 1) // workers
+def recomputed_share(arch: Architecture) -> float:
+    """What activation checkpointing adds to both passes: a forward pass, less a last projection."""
+    layer = 4 * arch.hidden + 2 * arch.ffn
+    return (1 - arch.ffn / layer if arch.pre_norm else 1) / 3

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from data_prep.objectives.base import Objective
-from training.architecture import Architecture, is_layer_matrix
+from training.architecture import Architecture, Stack, is_layer_matrix
 from training.job import Teacher
 from training.perf.layout import Layout
 from training.settings import TrainSettings
@@ -63,7 +63,7 @@ class Worker:
 
     @property
     def stage(self) -> int:
-        """The ZeRO stage that runs. A lone replica needs one only to offload or for half weights."""
+        """The ZeRO stage that runs. A lone replica needs one only to offload, or in 16 bits."""
         is_plain = self.precision == "fp32" or (self.precision, self.device) == ("bf16", "cpu")
         is_alone = self.layout.replicas == 1
         return 0 if is_alone and is_plain and not self.train.offload else self.train.zero
@@ -86,15 +86,32 @@ class Worker:
     @cached_property
     def matrices(self) -> int:
         """Those of them that are in the layers' matrices."""
-        shapes = self.arch.shapes().items()
-        return self.layout.count({name: shape for name, shape in shapes if is_layer_matrix(name)})
+        outer = self.arch.outer_shapes()
+        return self.freed + self.layout.count({k: outer[k] for k in filter(is_layer_matrix, outer)})
+
+    @cached_property
+    def freed(self) -> int:
+        """Those of them that ZeRO 3 frees after each use: the matrices that the layers own."""
+        return sum(n * self._layer_matrices(stack) for stack, n in self.arch.stacks.items())
 
     @cached_property
     def prefetched(self) -> int:
         """The values that are gathered ahead of their use: a layer's matrices, or a bucket."""
-        layers = map(self.arch.layer_shapes, self.arch.stacks)
-        matrices = ({k: shape for k, shape in layer.items() if len(shape) > 1} for layer in layers)
-        return max(BUCKET[self.device], *map(self.layout.count, matrices))
+        return max(BUCKET[self.device], *map(self._layer_matrices, self.arch.stacks))
+
+    def _layer_matrices(self, stack: Stack) -> int:
+        shapes = self.arch.layer_shapes(stack).items()
+        return self.layout.count({name: shape for name, shape in shapes if len(shape) > 1})
+
+    @property
+    def layers(self) -> int:
+        return sum(self.arch.stacks.values())
+
+    @property
+    def recomputed_layers(self) -> int:
+        if not self.train.activation_checkpointing:
+            return 0
+        return min(self.train.recomputed_layers or self.layers, self.layers)
 
     @property
     def gathers_in_node(self) -> bool:
@@ -135,17 +152,20 @@ class Worker:
         if self.teacher and self.teacher.settings.taught:
             held += self.teacher.arch.parameters * (4 if self.precision == "fp32" else 2)
         if not self.stage:
-            return held + 8 * count + self._moments()
-        held += ((width + 8) * count + self._moments()) // replicas - self._offloaded(held_only=True)
+            return held + 8 * count + self.moment_bytes
+        held += ((width + 8) * count + self.moment_bytes) // replicas - self._offloaded(
+            held_only=True
+        )
         if replicas > 1:
             held += width * (self.outer if self.stage == 3 else count)
         if replicas > 1 and self.stage == 1 and accumulation > 1:
             held += 4 * count
         if self.gathers_in_node:
-            held += width * (count - self.outer) // self.layout.replicas_in_node
+            held += width * self.freed // self.layout.replicas_in_node
         return held
 
-    def _moments(self) -> int:
+    @property
+    def moment_bytes(self) -> int:
         return 8 * self.parameters - (4 * self.matrices if self.train.optimizer == "muon" else 0)
 
     def _offloaded(self, held_only: bool = False) -> int:
@@ -153,7 +173,7 @@ class Worker:
         if not self.train.offload or self.device == "cpu":
             return 0
         gradients = (4 if held_only else 8) * self.parameters
-        return (4 * self.parameters + self._moments() + gradients) // self.layout.replicas
+        return (4 * self.parameters + self.moment_bytes + gradients) // self.layout.replicas
 
     def _activations(self) -> int:
         """What one sequence keeps for the backward pass."""
@@ -170,13 +190,12 @@ class Worker:
         attention = sublayer + inner // parts
         ffn = (2 * width + (mask if arch.ffn_dropout else 0)) * arch.ffn
         layer = attention + sublayer + ffn // parts
-        layers = sum(arch.stacks.values())
+        whole = self.layers - self.recomputed_layers
         crossing = arch.decoder_layers if arch.encoder_layers else 0
-        if self.train.activation_checkpointing:
-            recomputed = layer + (attention if crossing else 0)
-            per_token = layers * width * arch.hidden + recomputed * 3 // 2
-        else:
-            per_token = layers * layer + crossing * attention + layer // 2
+        kept = whole * layer + min(whole, crossing) * attention
+        again = layer + (attention if crossing else 0) if self.recomputed_layers else 0
+        inputs = self.recomputed_layers * (width + (mask if arch.pre_norm else 0)) * arch.hidden
+        per_token = inputs + max(kept, again) + layer // 2  # and one layer's gradients
         return per_token * self.seq_len
 
     def _table(self) -> int:
@@ -192,10 +211,10 @@ class Worker:
         return max(8 * chunk + 6 * self._table(), 2 * chunk + 8 * self._table())
 
     def _gathered(self) -> int:
-        """ZeRO 3's current layer and the next, with the buffer that it arrives in."""
+        """ZeRO 3's current layer, and the next."""
         if self.stage < 3 or self.layout.replicas == 1:
             return 0
-        return self.weight_width * min(3 * self.prefetched, 2 * (self.parameters - self.outer))
+        return self.weight_width * 2 * min(self.prefetched, self.freed)
 
     def _reduced(self) -> int:
         """A layer's gradients, and a bucket of them in fp32, beside the token table's gradient."""

@@ -1,0 +1,149 @@
+"""The ways to run one job, each with its estimated memory and time, and the choice among them."""
+
+import bisect
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from training.parallel import slices
+from training.parallel.split import Split
+from training.perf import costs, timing, traffic
+from training.perf.memory import USABLE, Worker
+from training.perf.timing import Device
+
+Option = dict[str, Any]
+
+_TRAIN_KEYS = (
+    "zero",
+    "micro_batch_size",
+    "offload",
+    "activation_checkpointing",
+    "recomputed_layers",
+    "gather_within_node",
+)
+_AS_GOOD = 1.02
+"""Of the options within this factor of the fastest, the simplest is recommended."""
+_MOST_NODES = 4096
+
+
+def keys_of(option: Option) -> list[str]:
+    """The overrides that give exactly this option, whatever the recipe says."""
+    keys = [f"train.{key}={json.dumps(option[key])}" for key in _TRAIN_KEYS]
+    return [*keys, f"cluster.tensor_parallel={option['tensor_parallel']}"]
+
+
+@dataclass(frozen=True)
+class Planner:
+    worker: Worker
+    device: Device
+    network: float
+    price: float | None
+
+    def option(self, tensor_parallel: int | None = None, **changes: Any) -> Option:
+        """The job with these keys of `train` changed."""
+        worker = self._changed(tensor_parallel, **changes)
+        train, layout = worker.train, worker.layout
+        split = Split.of(train.batch_size, layout.replicas, worker.most_rows(self.device.memory))
+        peak = worker.peak(split.size, split.accumulation)
+        seconds = timing.step_seconds(worker, split, self.device, self.network)
+        tokens_per_s = train.batch_size * worker.seq_len / seconds
+        flops = costs.flops_per_token(worker.arch, worker.objective, worker.seq_len, worker.teacher)
+        hours = train.steps * seconds * layout.workers / 3600
+        padded_rows = layout.replicas * split.accumulation * split.size
+        return {
+            **{key: getattr(train, key) for key in _TRAIN_KEYS},
+            "tensor_parallel": layout.tensor_parallel,
+            "micro_batch_size": split.size,
+            "accumulation": split.accumulation,
+            "memory_bytes": peak.total,
+            **{f"{name}_bytes": size for name, size in peak._asdict().items()},
+            "fits": peak.total <= USABLE * self.device.memory,
+            "bytes_sent_per_step": traffic.bytes_sent(worker, split),
+            "step_seconds": seconds,
+            "seconds": train.steps * seconds,
+            "tokens_per_s": tokens_per_s,
+            "utilisation": tokens_per_s * flops / (layout.workers * self.device.flops),
+            "gpu_hours": hours,
+            "price": None if self.price is None else hours * self.price,
+            "idle_share": 1 - train.batch_size / padded_rows,
+            "idle_workers": max(0, layout.replicas - train.batch_size) * layout.tensor_parallel,
+        }
+
+    def stages(self) -> list[Option]:
+        """The job at each ZeRO stage, and with offload."""
+        pairs = [(zero, False) for zero in range(4)]
+        if self._can_offload:
+            pairs += [(2, True), (3, True)]
+        return [self.option(zero=zero, offload=offload) for zero, offload in pairs]
+
+    def recommend(self) -> Option | None:
+        """Offload is tried only if nothing else fits, since the host's memory is not known."""
+        for offload in (False, True) if self._can_offload else (False,):
+            fitting = [option for option in self._simplest_first(offload) if option["fits"]]
+            if fitting:
+                fastest = min(option["seconds"] for option in fitting)
+                return next(each for each in fitting if each["seconds"] <= _AS_GOOD * fastest)
+        return None
+
+    def fewest(self, offload: bool) -> int | None:
+        """The fewest GPUs that can hold the job: within one node, or else whole nodes."""
+        if self.device.kind == "cpu" or (offload and not self._can_offload):
+            return None
+        layout = self.worker.layout
+        node = layout.node_size
+        frugal = {"offload": offload, "activation_checkpointing": True, "gather_within_node": False}
+        splits = [
+            self._changed(parts, zero=3, recomputed_layers=None, **frugal)
+            for parts in self._splits(node)
+        ]
+
+        def fits(count: int) -> bool:
+            workers = (replace(w, layout=w.layout._replace(workers=count)) for w in splits)
+            peaks = (w.peak(1, 2) for w in workers if not count % w.layout.tensor_parallel)
+            return any(peak.total <= USABLE * self.device.memory for peak in peaks)
+
+        within_a_node = next(filter(fits, range(1, node + 1)), None)
+        nodes = range(2 * node, _MOST_NODES * node, node)
+        if within_a_node or not fits(nodes[-1]):
+            return within_a_node
+        return nodes[bisect.bisect_left(nodes, True, key=fits)]
+
+    @property
+    def _can_offload(self) -> bool:
+        return self.device.kind != "cpu" and self.worker.train.optimizer != "lamb"
+
+    def _splits(self, workers: int) -> list[int]:
+        """The values of `cluster.tensor_parallel` that this model and its nodes allow."""
+        node = min(self.worker.layout.node_size, workers)
+        counts = (n for n in range(1, node + 1) if not node % n and not workers % n)
+        return [count for count in counts if not slices.problem(self.worker.arch, count)]
+
+    def _simplest_first(self, offload: bool) -> Iterator[Option]:
+        stages = [(1, False), (2, False), (3, False), (3, True), (0, False)]
+        splits = self._splits(self.worker.layout.workers)
+        for parts, recompute, (zero, in_node) in product(splits, (False, True), stages):
+            if zero > 1 or not offload:
+                keys = {"zero": zero, "gather_within_node": in_node, "offload": offload}
+                keys |= {"activation_checkpointing": recompute, "tensor_parallel": parts}
+                option = self.option(micro_batch_size=None, recomputed_layers=None, **keys)
+                yield option
+                if recompute and option["fits"]:
+                    yield self._recomputing_least(option["micro_batch_size"], keys)
+
+    def _recomputing_least(self, rows: int, keys: dict[str, Any]) -> Option:
+        """Spend the memory that micro-batches of this size leave on layers that run only once."""
+
+        def option(layers: int) -> Option:
+            return self.option(micro_batch_size=rows, recomputed_layers=layers, **keys)
+
+        counts = range(1, self.worker.layers + 1)
+        return option(counts[bisect.bisect_left(counts, True, key=lambda n: option(n)["fits"])])
+
+    def _changed(self, tensor_parallel: int | None, **changes: Any) -> Worker:
+        layout = self.worker.layout
+        layout = layout._replace(tensor_parallel=tensor_parallel or layout.tensor_parallel)
+        return replace(
+            self.worker, layout=layout, train=self.worker.train.model_copy(update=changes)
+        )

@@ -1,0 +1,136 @@
+"""The GPU path at many workers, counted on the `meta` device. Each count has a planted fault."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+from pytest import approx
+
+from pipeline.diagnostics.plan import Hardware, plan
+from pipeline.resolve.defaults import load
+from pipeline.resolve.run import preview
+
+GPT3 = ["gpt3-6.7b", "model.layers=4", "model.hidden=3072", "train.batch_size=2048"]
+GPT3 += ["train.micro_batch_size=1", "train.optimizer=muon", "tokenizer.vocab_size=1000"]
+
+
+def apart(function, *arguments):
+    """Call it in a new process, since a rehearsal's patches stay."""
+    starter = multiprocessing.get_context("forkserver")
+    starter.set_forkserver_preload(["tests.training.preload"])
+    with ProcessPoolExecutor(1, starter) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def rehearsed(words, faults=None):
+    from benchmarks.rehearse import rehearse
+
+    if faults:
+        faults()
+    return rehearse(words[0], words[1:])
+
+
+def planned(words):
+    return plan(*preview(load(words[0], words[1:])), Hardware("h100"))["chosen"]
+
+
+def plant_faults():
+    """DeepSpeed's own ways, which the engine replaces, and a few slips."""
+    from training.distributed import engine, zero
+    from training.kernels import flash
+    from training.models import transformer
+    from training.optim import owners
+
+    config, rounds = engine.deepspeed_config, owners.rounds
+
+    def usual_config(worker):
+        usual = config(worker) | {"communication_data_type": "bf16"}
+        usual["zero_optimization"] |= {
+            "stage3_prefetch_bucket_size": 1,
+            "stage3_max_reuse_distance": 10**9,
+        }
+        return usual
+
+    engine.deepspeed_config = usual_config
+    zero.Reducer = zero.wait_on_the_device = lambda *_, **__: None
+    flash.takes = lambda _: False
+    transformer.recomputed = lambda _, *arguments: transformer.block(*arguments)
+    owners.rounds = lambda weights, _: rounds(weights, 1)
+
+
+def what_holds(faults):
+    words = [*GPT3, "cluster.workers=1024"]
+    many = apart(rehearsed, words, faults)
+    few = apart(rehearsed, [*GPT3, "cluster.workers=64", "train.batch_size=128"], faults)
+    option = planned(words)
+    return {
+        "memory": option["memory_bytes"] == approx(many["peak_bytes"], rel=0.15),
+        "traffic": option["bytes_sent_per_step"] == approx(many["sent_bytes"], rel=0.15),
+        "fp32": many["gradients_summed_in"] == ["float32"],
+        "waits": many["device_syncs"] == 1,
+        "prefetched": many["prefetched"] >= 0.95,
+        "operations": many["tensor_ops"] <= 2 * few["tensor_ops"],
+        "muon": many["optimizer_flops"] <= few["optimizer_flops"] < 0.2 * few["model_flops"],
+        "masks": many["dense_masks"] == 0,
+    }
+
+
+def test_a_thousand_workers_cost_each_no_more_than_a_few():
+    holds = what_holds(None)
+    assert all(holds.values()), holds
+
+
+def test_each_count_sees_its_fault():
+    holds = what_holds(plant_faults)
+    assert not any(holds.values()), holds
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "bart-large train.zero=1 cluster.workers=64 cluster.tensor_parallel=2",
+        "bert-large train.zero=2 cluster.workers=8 train.offload=true",
+        "gpt2-large train.zero=3 cluster.workers=16 train.gather_within_node=true",
+    ],
+)
+def test_the_plan_is_near_the_rehearsal(words):
+    words = [*words.split(), "model.layers=4", "train.batch_size=512", "train.micro_batch_size=8"]
+    found, option = apart(rehearsed, words), planned(words)
+    assert option["memory_bytes"] == approx(found["peak_bytes"], rel=0.15)
+    assert option["bytes_sent_per_step"] == approx(found["sent_bytes"], rel=0.15)
+    assert (found["device_syncs"], found["dense_masks"], found["compiled"]) == (1, 0, True)
+
+
+def graphs_of_a_split_block():
+    from benchmarks import meta_gpu
+    from training.nn.attention import Context
+    from training.nn.block import block
+    from training.parallel.slices import local_shapes
+    from training.parallel.tensor import TensorGroup
+
+    meta_gpu.install(0, 2, 1 << 30, print)
+    arch = preview(load("bart-base"))[1].architecture()
+
+    def tensor(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True)
+
+    shapes = local_shapes(arch.layer_shapes("decoder"), 2)
+    weights = {name: tensor(*shape) for name, shape in shapes.items()}
+    mask = torch.ones(2, 1, 1, 48, dtype=torch.bool, device="meta")
+    group = TensorGroup(0, 2, torch.distributed.group.WORLD.group_name)
+    context = Context(True, None, tensor(2, 48, 768), mask, window=8, group=group)
+    graphs = []
+
+    def keep(graph, _):
+        graphs.append(str(graph.graph))
+        return graph
+
+    compiled = torch.compile(block, fullgraph=True, backend=keep)
+    compiled(tensor(2, 32, 768), weights, context, arch, 0.1).sum().backward()
+    return graphs
+
+
+def test_a_block_s_gpu_branch_is_one_graph():
+    [graph] = apart(graphs_of_a_split_block)
+    assert graph.count("target=torch.ops.aten._flash_attention_forward") == 2

@@ -1,0 +1,59 @@
+"""The bytes that a worker sends in a training step, with ring collectives. It needs no torch."""
+
+from typing import NamedTuple
+
+from training.parallel.split import Split
+from training.perf.memory import Worker
+
+
+class Passes(NamedTuple):
+    """What one micro-batch sends to the other replicas."""
+
+    forward: float
+    backward: float
+    within_node: float = 0
+    """Weights that are gathered from the node's own copy, in either pass."""
+
+
+def replica_traffic(worker: Worker, is_first: bool, is_last: bool) -> Passes:
+    replicas = worker.layout.replicas
+    share = (replicas - 1) / replicas
+    gradients = 4 * worker.parameters * share
+    if not worker.stage:
+        return Passes(0, 2 * gradients if is_last else 0)
+    reduced = gradients if is_last or worker.stage > 1 else 0
+    weights = worker.weight_width * worker.parameters * share if is_first else 0
+    if worker.stage < 3:
+        return Passes(weights, reduced)
+    freed = worker.weight_width * worker.freed
+    if not worker.gathers_in_node:
+        return Passes(weights or freed * share, freed * share + reduced)
+    in_node = worker.layout.replicas_in_node
+    return Passes(weights, reduced, (1 if is_first else 2) * freed * (in_node - 1) / in_node)
+
+
+def micro_batches(split: Split) -> list[tuple[int, bool, bool]]:
+    """How many of a step's micro-batches there are of each kind, and whether first and last."""
+    if split.accumulation == 1:
+        return [(1, True, True)]
+    return [(1, True, False), (split.accumulation - 2, False, False), (1, False, True)]
+
+
+def tensor_traffic(worker: Worker, rows: int) -> float:
+    """What one micro-batch sends to the workers that share its model."""
+    arch, parts = worker.arch, worker.layout.tensor_parallel
+    layers = worker.layers
+    sublayers = 2 * layers + (arch.decoder_layers if arch.encoder_layers else 0)
+    again = (sublayers / layers - (1 if arch.pre_norm else 0)) * worker.recomputed_layers
+    sums = 2 * sublayers + again + len(arch.stacks) + 1
+    states = rows * worker.seq_len * arch.hidden * (4 if worker.precision == "fp32" else 2)
+    return sums * states * 2 * (parts - 1) / parts
+
+
+def bytes_sent(worker: Worker, split: Split) -> int:
+    total = split.accumulation * tensor_traffic(worker, split.size)
+    for count, is_first, is_last in micro_batches(split):
+        total += count * sum(replica_traffic(worker, is_first, is_last))
+    if worker.train.optimizer == "muon" and worker.layout.workers > 1:
+        total += 8 * worker.matrices / worker.layout.replicas  # to each owner, and back
+    return int(total)
