@@ -123,7 +123,8 @@ def _checked(stored: dict[str, np.ndarray], fields: list[str]) -> Row:
     padded = [stored[name] for name in fields]
     if "table" in stored:
         *lengths, checksum = stored["table"].tolist()
-        is_sound = checksum == tars.row_checksum(padded, stored["table"][:-1])
+        [found] = tars.row_checksums(stored["table"][None, :-1], [row[None] for row in padded])
+        is_sound = found == checksum
     else:
         lengths = [int(stored[f"{name}_length"][0]) for name in fields]
         pairs = zip(padded, lengths, strict=True)

@@ -87,18 +87,15 @@ def _pack(rows: list[Row], widths: dict[str, int], dtype: np.dtype) -> tuple[byt
         arrays |= {field: padded, f"{field}_length": lengths}
     content = io.BytesIO()
     np.savez(content, allow_pickle=False, **arrays)
-    values_by_row = zip(*(arrays[field] for field in widths), strict=True)
-    lengths_by_row = np.stack([arrays[f"{field}_length"] for field in widths], 1)
-    checksums = list(map(row_checksum, values_by_row, lengths_by_row))
-    return content.getvalue(), np.column_stack([lengths_by_row, checksums]).astype(TABLE).tobytes()
+    lengths = np.stack([arrays[f"{field}_length"] for field in widths], 1)
+    checksums = row_checksums(lengths, [arrays[field] for field in widths])
+    return content.getvalue(), np.column_stack([lengths, checksums]).tobytes()
 
 
-def row_checksum(padded: Iterable[np.ndarray], lengths: np.ndarray) -> int:
-    """The CRC-32 of a row's lengths, and then of its padded fields."""
-    checksum = zlib.crc32(lengths.data)
-    for values in padded:
-        checksum = zlib.crc32(values.data, checksum)
-    return checksum
+def row_checksums(lengths: np.ndarray, padded: list[np.ndarray]) -> np.ndarray:
+    """For each row, the CRC-32 of its fields' lengths and then of its padded fields."""
+    rows = np.hstack([array.view(np.uint8) for array in (lengths, *padded)])
+    return np.fromiter(map(zlib.crc32, rows), TABLE)
 
 
 def read_block(folder: str, shard: Shard, block: int) -> list[Row]:

@@ -73,7 +73,7 @@ class SupervisedTraining:
         self._run, self._manifest = run, manifest
         self._lease, self._note = lease, display.note
         self._coordinator: CheckpointCoordinator | None = None
-        self._has_met_damage = False
+        self._suspect_steps: set[int] = set()
         self._held_out = ""
         self._resume = self._latest_step()
         self.stop = threading.Event()
@@ -88,7 +88,7 @@ class SupervisedTraining:
 
     def _latest_step(self) -> int:
         def is_left_to_workers(saved: Checkpoint) -> bool:
-            will_load = saved.step < self._train.last_step and not self._has_met_damage
+            will_load = saved.step < self._train.last_step and saved.step not in self._suspect_steps
             return will_load and sum(saved.files.values()) > _READ_BYTES
 
         saved = checkpoints.latest_valid(self._run.checkpoints, self._note, is_left_to_workers)
@@ -159,8 +159,8 @@ class SupervisedTraining:
         return self.stop.is_set()
 
     def examine(self, error: BaseException) -> None:
-        if isinstance(error, DamagedError) and not self._has_met_damage:
-            self._has_met_damage = True
+        if isinstance(error, DamagedError) and self._resume not in self._suspect_steps:
+            self._suspect_steps.add(self._resume)  # the driver checks this one, and no other
         elif isinstance(error, InputError | RunError) or process.is_disk_error(error):
             raise error
         traceback.print_exception(error)  # into the log

@@ -7,7 +7,7 @@ and get their noise here, from the pass and the position in it.
 """
 
 import bisect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -44,17 +44,20 @@ class Rows:
         self._manifest = manifest
         self._seed = seed
         self.per_pass = manifest.splits["train"]["rows"]
-        self._block = lru_cache(4)(lambda shard, block: read_block(folder, shard, block))
+        self._block = lru_cache(4)(self._read)
         self._reader = RowReader(folder, shards_are_alike=objective is not None)
         self._shards_of = lru_cache(2)(self._order_shards)
         self._rows_of = lru_cache(4)(self._order_rows)
         self._valid_starts = [0, *accumulate(shard.rows for shard in manifest.valid)]
 
     def train(self, position: int) -> Row:
-        return self._from_block(self._train_place(position))
+        epoch, index = divmod(position, self.per_pass)
+        shard, block, row = _find(*self._shards_of(epoch), index)
+        return self._noised(self._block(shard, block, epoch)[row], epoch, index)
 
     def valid(self, index: int) -> Row:
-        return self._from_block(self._valid_place(index))
+        shard, block, row = _find(self._manifest.valid, self._valid_starts, index)
+        return self._noised(self._block(shard, block, 0)[row], "valid", index)
 
     def train_only(self, positions: Iterable[int]) -> Callable[[int], Row]:
         """Read these positions and little else. Returns `train` for them."""
@@ -63,8 +66,10 @@ class Rows:
     def valid_only(self, indexes: Iterable[int]) -> Callable[[int], Row]:
         return self._only({index: self._valid_place(index) for index in indexes})
 
-    def _from_block(self, place: _Place) -> Row:
-        return self._noised(self._block(place.shard, place.block)[place.row], *place.key)
+    def _read(self, shard: Shard, block: int, epoch: int) -> list[Row]:
+        stored, order = self._order_rows(shard, block, epoch)
+        rows = read_block(self._folder, shard, stored)
+        return [rows[row] for row in order]
 
     def _only(self, places: dict[int, _Place]) -> Callable[[int], Row]:
         blocks: dict[tuple[Shard, int], list[int]] = {}
@@ -95,8 +100,10 @@ class Rows:
             shards = [shards[index] for index in order]
         return shards, [0, *accumulate(shard.rows for shard in shards)]
 
-    def _order_rows(self, shard: Shard, block: int, epoch: int) -> tuple[int, list[int]]:
-        """The stored block that takes this one's place in a later pass, and its rows' order."""
+    def _order_rows(self, shard: Shard, block: int, epoch: int) -> tuple[int, Sequence[int]]:
+        """The stored block that takes this one's place in a pass, and its rows' order."""
+        if epoch < len(self._manifest.train):
+            return block, range(shard.rows_in(block))
         key = (self._seed, "blocks", epoch, shard.name)
         full = shard.rows // shard.block_rows
         if block < full:  # a short last block stays last
@@ -106,10 +113,8 @@ class Rows:
     def _train_place(self, position: int) -> _Place:
         epoch, index = divmod(position, self.per_pass)
         shard, block, row = _find(*self._shards_of(epoch), index)
-        if epoch >= len(self._manifest.train):
-            block, order = self._rows_of(shard, block, epoch)
-            row = order[row]
-        return _Place(shard, block, row, (epoch, index))
+        stored, order = self._rows_of(shard, block, epoch)
+        return _Place(shard, stored, order[row], (epoch, index))
 
     def _valid_place(self, index: int) -> _Place:
         return _Place(*_find(self._manifest.valid, self._valid_starts, index), ("valid", index))
