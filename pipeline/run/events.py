@@ -16,7 +16,7 @@ FILE = ownership.File(lambda url: ownership.is_json_lines_with(url, "time", "eve
 class RunEvent:
     time: str
     event: str
-    """One of `start`, `failure`, `preemption`, `resize`, `wait` and `stop`."""
+    """One of `start`, `failure`, `preemption`, `resize`, `autoscale`, `wait` and `stop`."""
     step: int
     text: str | None = None
     """The message that the user saw. A start has `workers` and `zero` instead."""

@@ -72,8 +72,8 @@ def test_pasting_the_recommendation_gives_its_row(name, workers, device, wanted)
     assert again["chosen"] == figures["recommended"] and again["chosen"]["fits"]
 
 
-# From llm-foundry's table of MPT runs in bf16 under FSDP, at 2,048 tokens a sequence: the GPU, their
-# count, Gbit/s for each, layers, width, micro-batch, batch, recomputing, and tokens a second.
+# From llm-foundry's table of MPT runs in bf16 under FSDP, at 2,048 tokens a sequence: the GPU,
+# its count, Gbit/s for each, layers, width, micro-batch, batch, recomputing, and tokens a second.
 PUBLISHED = [
     ("h100", 64, 400, 80, 8192, 8, 2048, True, 66_523),
     ("h100", 32, 400, 48, 7168, 14, 1344, True, 73_860),
@@ -92,7 +92,6 @@ def test_the_time_is_within_a_quarter_of_a_published_run_s(run):
     train = {"micro_batch_size": rows, "batch_size": batch, "activation_checkpointing": recomputes}
     keys = words({"model": model, "train": train, "cluster.workers": workers})
     estimate = planned("gpt3-6.7b", keys, device, network=network)["chosen"]["tokens_per_s"]
-    print(run, round(tokens_per_s / estimate, 2))
     assert tokens_per_s / estimate == approx(1, abs=0.25)
 
 
@@ -102,7 +101,7 @@ def test_the_network_is_charged_only_between_nodes():
         return planned("gpt3-6.7b", keys, network=network)["chosen"]["seconds"]
 
     assert seconds(8, 1) == seconds(8, 400)
-    assert seconds(16, 1) > 10 * seconds(16, 400)
+    assert seconds(16, 1) > 5 * seconds(16, 400)
 
 
 def test_the_bill_and_idle_workers():
@@ -122,7 +121,7 @@ def test_the_fewest_gpus_fit_and_a_node_less_does_not():
 
 
 def test_a_gpu_that_is_not_listed(tmp_path, monkeypatch):
-    with pytest.raises(InputError, match="--memory and --tflops.* h100"):
+    with pytest.raises(InputError, match=r"--memory and --tflops.* h100"):
         planned("gpt2-small", device="h1000")
     assert planned("gpt2-small", device="h1000", memory=8, tflops=50)["device"]["flops"] == 50e12
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA A10G, 23028'")

@@ -159,7 +159,7 @@ def test_attention_in_bf16(monkeypatch, causal, window):
 
 
 def flash_as_documented(q, k, v, query_starts, key_starts, *_, window_size_left=None, **__):
-    """What the GPU's kernel computes, for [tokens, heads, width] or [batch, length, heads, width]."""
+    """What the GPU kernel computes, for [tokens, heads, width] or [rows, length, heads, width]."""
 
     def plain(q, k, v, mask=None):
         by_head = (x.transpose(-2, -3) for x in (q, k, v))

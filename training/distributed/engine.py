@@ -53,7 +53,7 @@ class Engine:
         options = {"config_dict_or_path": config, "data_parallel_group": mesh.data, "mpu": groups}
         with deepspeed.zero.Init(**options) if self.stage else device:
             self.model = build()
-        self._names = {parameter: name for name, parameter in self.model.named_parameters()}
+        self._names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
         self._optimizer = make_optimizer(self.model, train, starts_frozen)
         group_of = {p: group for group in self._optimizer.param_groups for p in group["params"]}
         for parameter, group in group_of.items():
@@ -87,7 +87,7 @@ class Engine:
     def _locate(self) -> dict[Tensor, tuple[Tensor, Located]]:
         """For each parameter, the fp32 tensor that the optimizer updates, and its place there."""
         shapes = self.model.arch.shapes()
-        found = {}
+        found: dict[Tensor, tuple[Tensor, Located]] = {}
         for parameter, name in self._names.items():
             master, offset, count, start = parameter, 0, parameter.numel(), 0
             if self.stage:
