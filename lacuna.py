@@ -37,6 +37,12 @@ class Result:
     """A student beside its teacher."""
     stages: dict[str, "Result"] | None = None
     """Each stage's result, if the recipe has several. The other fields are then the last one's."""
+    bits_per_byte: float | None = None
+    """A causal model's held-out loss, in a unit that does not depend on its tokenizer."""
+    benchmarks: dict[str, Any] | None = None
+    """The last scores of `train.benchmarks`."""
+    before: dict[str, Any] | None = None
+    """The held-out loss and the scores of `model.init`, before the first step."""
 
 
 def run(recipe: str | os.PathLike[str], overrides: Mapping[str, object] | None = None) -> Result:

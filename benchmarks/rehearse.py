@@ -37,6 +37,7 @@ def rehearse(recipe: str, keys: list[str], device: str = "h100", node_size: int 
         _, training, _ = preview(load(recipe, [*keys, f"out={out}"]))
         if training.teacher or training.task.name:
             raise InputError("only pretraining can be rehearsed, without a teacher or a task")
+        training = training.in_phase(training.largest_phase)
         few_rows = replace(training, train=training.train.model_copy(update={"batch_size": 2}))
         run = RunFolder.at(out)
         job = training.job(run, write_synthetic_shards(few_rows, run.shards))
@@ -78,7 +79,7 @@ def _third_step(job: TrainJob, context: LocalContext, counts: Counts) -> dict[st
     def of(kind: str) -> dict[str, int]:
         return {name: count for (each, name), count in totals.items() if each == kind and count}
 
-    gathered = of("gathered")
+    gathered, split = of("gathered"), trainer.loader(3).split
     is_gathering = trainer.engine.stage == 3 and trainer.mesh.data_size > 1
     return {
         "workers": context.world_size,
@@ -86,8 +87,8 @@ def _third_step(job: TrainJob, context: LocalContext, counts: Counts) -> dict[st
         "zero": trainer.engine.stage,
         "precision": trainer.precision,
         "compiled": trainer.compiled,
-        "micro_batch_size": trainer.split.size,
-        "accumulation": trainer.split.accumulation,
+        "micro_batch_size": split.size,
+        "accumulation": split.accumulation,
         "peak_bytes": counts.peak,
         "sent_bytes": sum(of("sent").values()),
         "sent_bytes_by_kind": of("sent"),
@@ -96,7 +97,7 @@ def _third_step(job: TrainJob, context: LocalContext, counts: Counts) -> dict[st
         "device_syncs": sum(of("wait").values()),
         "device_syncs_by_cause": of("wait"),
         "prefetched": 1 - gathered.get("late", 0) / gathered["all"] if is_gathering else None,
-        "tensor_ops": totals["operation", ""] // trainer.split.accumulation,
+        "tensor_ops": totals["operation", ""] // split.accumulation,
         "dense_masks": totals["dense mask", ""],
         "model_flops": totals["flops", "model"],
         "optimizer_flops": totals["flops", "optimizer"],

@@ -20,6 +20,7 @@ from data_prep.readers.sources import find_sources
 from data_prep.settings import DataSettings
 from pipeline.display import Display
 from pipeline.launch.capacity import ALLOCATOR
+from pipeline.recipe.schema import scoring_settings
 from training.eval.lm import score
 
 _RATES = (0.001, 0.003, 0.006)
@@ -37,8 +38,9 @@ def _split(corpus: str, work: Path) -> None:
 
 
 def _loss(model: str, work: Path) -> float:
-    keys = {"input": str(work / "held-out.jsonl"), "seq_len": trainer_script.SEQ_LEN}
-    return round(score(model, DataSettings.model_validate(keys), Display())["loss"], 3)
+    keys = [f"data.seq_len={trainer_script.SEQ_LEN}"]
+    data, task = scoring_settings("lm", str(work / "held-out.jsonl"), keys)
+    return round(score("lm", model, data, task, Display())["loss"], 3)
 
 
 def _trainer(work: Path, like: str, lr: float, seconds: float) -> dict[str, float]:

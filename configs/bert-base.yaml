@@ -1,11 +1,12 @@
 # BERT at 110M parameters (Devlin et al., 2019).
 edition: 3
-data: {seq_len: 512, noised_copies: 10}
+data: {seq_len: 128, noised_copies: 10}
 tokenizer: {vocab_size: 30522}
 model: {family: bert, layers: 12, hidden: 768, heads: 12}
 train:
   steps: 1000000
   batch_size: 256
+  phases: [{from_step: 900001, seq_len: 512}]
   lr: 1.0e-4
   warmup_steps: 10000
   beta2: 0.999

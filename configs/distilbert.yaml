@@ -1,4 +1,5 @@
 # DistilBERT at 67M parameters, a student of a BERT of base size (Sanh et al., 2019).
+edition: 3
 data: {seq_len: 512}
 tokenizer: {vocab_size: 30522}
 model: {family: distilbert, layers: 6, hidden: 768, heads: 12}
@@ -9,6 +10,7 @@ train:
   warmup_steps: 500
   decay: linear
   final_lr_share: 0
+  weight_decay: 0
   clip: 5
   checkpoint_every: 500
   keep_checkpoints: 5

@@ -3,4 +3,12 @@
 extends: gpt2-small
 data: {seq_len: 2048}
 model: {family: gpt3, layers: 32, hidden: 4096, heads: 32, max_positions: 2048, window: 256}
-train: {steps: 143000, batch_size: 1024, lr: 1.2e-4, warmup_steps: 180, zero: 3, activation_checkpointing: true}
+train:
+  steps: 144951
+  batch_size: 1024
+  ramp_steps: 3800
+  lr: 1.2e-4
+  warmup_steps: 1145
+  decay_until: 0.867
+  zero: 3
+  activation_checkpointing: true

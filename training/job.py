@@ -1,11 +1,13 @@
 """All that a worker is told. It needs no torch, so the driver can make it."""
 
-from dataclasses import dataclass
+import bisect
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from data_prep.objectives.base import Objective
 from training.architecture import Architecture
 from training.optim.schedule import Schedule
+from training.question import Question
 from training.settings import DistillSettings, TrainSettings
 
 
@@ -13,6 +15,16 @@ class Teacher(NamedTuple):
     folder: str
     arch: Architecture
     settings: DistillSettings
+
+
+class Phase(NamedTuple):
+    """What holds from one step on, until the next phase."""
+
+    from_step: int
+    seq_len: int
+    batch_size: int
+    dropout: float
+    shards: str
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,35 @@ class TrainJob:
     """The seconds after which the driver replaces a worker that makes no progress."""
     run_flops: float | None = None
     """For a trial, the `flops` of the run that it stands for."""
+    phases: tuple[Phase, ...] = ()
+    """The changes to the settings above, in order."""
+    tokenizer: str | None = None
+    """Its folder, without which the held-out loss is not given in bits per byte."""
+    benchmarks: dict[str, list[Question]] = field(default_factory=dict)
+    is_scored_first: bool = False
+    """Whether it continues a model, which is then evaluated before the first step too."""
+
+    @property
+    def _first_phase(self) -> Phase:
+        return Phase(1, self.seq_len, self.train.batch_size, self.arch.dropout, self.shards)
+
+    def _phases_until(self, step: int) -> tuple[Phase, ...]:
+        count = bisect.bisect_right(self.phases, step, key=lambda phase: phase.from_step)
+        return self._first_phase, *self.phases[:count]
+
+    def phase(self, step: int) -> Phase:
+        return self._phases_until(step)[-1]
+
+    def first_row(self, step: int) -> int:
+        """The position of a step's batch in its phase's shards. It counts the rows taken before."""
+        phases = self._phases_until(step)
+        batch = self.schedule.batch
+        ends = [batch(phase.from_step - 1) for phase in phases[1:]] + [batch(step) - 1]
+        return sum(
+            (end - batch(phase.from_step - 1)) * phase.batch_size
+            for phase, end in zip(phases, ends, strict=True)
+            if phase.shards == phases[-1].shards
+        )
 
     @property
     def flops(self) -> float:

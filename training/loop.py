@@ -7,6 +7,7 @@ from data_prep.errors import RunError
 from training.checkpoint import state
 from training.checkpoint.saver import Saver
 from training.data.batches import prefetch
+from training.eval.during_training import Evaluator
 from training.events import StepFinished
 from training.trainer import Trainer
 
@@ -18,8 +19,10 @@ def run(trainer: Trainer) -> None:
     job, context = trainer.job, trainer.context
     train = job.train
     progress = state.restore(trainer.engine, job, context)
-    trainer.note(_describe(trainer))
     steps = range(progress.step + 1, train.last_step + 1)
+    trainer.note(_describe(trainer, steps.start))
+    evaluator = Evaluator(trainer)
+    before = evaluator.evaluate(1) if job.is_scored_first and 1 in steps else None
     streak = 0
 
     with Saver(trainer.engine, job, context) as saver:
@@ -38,13 +41,15 @@ def run(trainer: Trainer) -> None:
             record |= {
                 "tokens_seen": progress.tokens_seen,
                 "tokens_per_s": round(tokens / seconds, 1),
-                "utilisation": round(trainer.utilisation(tokens / seconds), 4),
+                "utilisation": round(trainer.utilisation(step, tokens / seconds), 4),
                 "step_s": round(seconds, 6),
                 "data_wait_s": round(fetched - began, 6),
                 "skipped": progress.skipped,
             }
             if step % train.eval_every == 0 or step == train.steps:
-                record |= trainer.evaluate()
+                record |= evaluator.evaluate(step)
+            if step == 1 and before:
+                record["before"] = before
             if not context.rank:
                 context.emit(StepFinished(record), is_step=True)
             if streak >= _MAX_SKIPS[trainer.precision]:
@@ -59,8 +64,8 @@ def run(trainer: Trainer) -> None:
             began = time.perf_counter()
 
 
-def _describe(trainer: Trainer) -> str:
-    job, split = trainer.job, trainer.split
+def _describe(trainer: Trainer, step: int) -> str:
+    job, split = trainer.job, trainer.loader(step).split
     device = "GPU" if trainer.device.type == "cuda" else "CPU"
     count = trainer.context.world_size
     workers = "workers" if count > 1 else "worker"

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from data_prep.settings import Settings, auto_or_bool, listed
+from training.phase_settings import MAX_BATCH, PhaseSettings, parse_phases
 
 # Each limit is far above any published model or run, and catches a slip of the keyboard.
 MAX_LAYERS = 1024
 MAX_WIDTH = 1 << 16
 MAX_POSITIONS = 1 << 20
-MAX_BATCH = 1_000_000
 MAX_COUNT = 1_000_000_000
 
 
@@ -56,8 +56,18 @@ class ModelSettings(Settings):
 class TrainSettings(Settings):
     steps: int = Field(300, ge=1, le=MAX_COUNT)
     """Optimizer steps."""
+    tokens: int | None = Field(None, ge=1, le=10**18)
+    """In place of `steps`: train until the batches have had room for so many tokens."""
+    epochs: float | None = Field(None, gt=0, le=MAX_COUNT)
+    """In place of `steps`: train for so many passes over the corpus."""
+    phases: list[PhaseSettings] = Field([])
+    """Changes on the way: a list of `{from_step, seq_len, batch_size, dropout, input, weights}`."""
     batch_size: int = Field(32, ge=1, le=MAX_BATCH)
     """Sequences in an optimizer step, over all workers."""
+    ramp_steps: int = Field(0, ge=0, le=MAX_COUNT)
+    """Steps over which the batch grows to `batch_size`, by equal amounts."""
+    ramp_batch_size: int = Field(16, ge=1, le=MAX_BATCH)
+    """The first batch of that ramp, and the least by which it grows."""
     micro_batch_size: int | None = Field(None, ge=1)
     """The most sequences in one worker's forward pass; chosen to fit its memory when null."""
     lr: float = Field(1e-3, ge=0)
@@ -68,6 +78,8 @@ class TrainSettings(Settings):
     """How the learning rate falls after the warm-up; `wsd` is steady at first, and then linear."""
     decay_share: float = Field(0.2, gt=0, le=1)
     """`wsd`: the share of the steps after the warm-up over which the rate falls."""
+    decay_until: float = Field(1, gt=0, le=1)
+    """The share of the steps after the warm-up at which the rate has fallen. It then stays."""
     final_lr_share: float = Field(0.1, ge=0, le=1)
     """The share of its peak to which the learning rate falls."""
     optimizer: Literal["adamw", "lamb", "muon"] = "adamw"
@@ -117,6 +129,8 @@ class TrainSettings(Settings):
     """Steps between measurements of the held-out loss. The last step always has one."""
     eval_examples: int = Field(512, ge=1, le=MAX_COUNT)
     """The size of the held-out sample, whose noise is fixed."""
+    benchmarks: dict[str, str] = Field({})
+    """Zero-shot benchmarks to score with the held-out loss, as `{blimp: FILE, piqa: FILE}`."""
     stop_at: int | None = Field(None, ge=1)
     """Save a checkpoint and leave at this step. The schedule still spans `steps`."""
 
@@ -126,6 +140,21 @@ class TrainSettings(Settings):
     @classmethod
     def _as_list(cls, value: Any) -> Any:
         return listed(value)
+
+    _phases = field_validator("phases", mode="before")(parse_phases)
+
+    @field_validator("benchmarks", mode="before")
+    @classmethod
+    def _names_with_files(cls, value: Any) -> Any:
+        if not isinstance(value, dict | None):
+            raise ValueError("should give each name its file, as in train.benchmarks.piqa=FILE")
+        return {name: file for name, file in (value or {}).items() if file is not None}
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.tokens and self.epochs:
+            raise ValueError("train.tokens and train.epochs both stand for train.steps. Drop one.")
+        return self
 
     @model_validator(mode="after")
     def _can_offload(self) -> Self:

@@ -1,8 +1,9 @@
-"""One worker's training step and evaluation."""
+"""One worker's training step."""
 
 import math
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import torch
@@ -11,13 +12,13 @@ from torch import Tensor
 
 from data_prep import host, seeds
 from data_prep.shards.manifest import Manifest
-from training.data.batches import LocalBatch, batch_hash, make_local_batch
-from training.data.order import Rows
+from training.data.batches import LocalBatch, batch_hash
+from training.data.loader import Loader
 from training.distributed.engine import Engine
 from training.distributed.group import timeout_after
 from training.distributed.precision import DTYPES, choose_compile, choose_precision
 from training.events import Note
-from training.job import TrainJob, WorkerContext
+from training.job import Phase, TrainJob, WorkerContext
 from training.kernels import machine
 from training.kernels.linear import peak_flops
 from training.models.transformer import Transformer
@@ -27,11 +28,11 @@ from training.perf import costs
 from training.perf.layout import Layout
 from training.perf.memory import Worker
 from training.tasks.base import Inputs
-from training.tasks.choosing import task_of
+from training.tasks.choosing import at_length, task_of
 from training.trackers.base import Record
 
-_CACHED_TOKENS = 1 << 22
-"""A held-out sample of more tokens for each worker is read again for each evaluation."""
+_OPEN_PHASES = 4
+"""Prefetching may reach so many phases at once."""
 
 
 class Trainer:
@@ -44,7 +45,7 @@ class Trainer:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
         torch.backends.cuda.matmul.allow_tf32 = train.tf32
-        self.manifest = Manifest.load(job.shards)
+        manifest = Manifest.load(job.shards)
         self.precision = choose_precision(train.precision, device)
         self.mesh = Mesh(
             job.tensor_parallel,
@@ -53,24 +54,21 @@ class Trainer:
             timeout_after(job.hang_timeout),
         )
         layout = Layout(context.world_size, job.tensor_parallel, self.mesh.node_size)
-        row_tokens = self.manifest.seq_len  # a row may hold several options
+        row_tokens = manifest.seq_len  # a row may hold several options
         kind = machine.kind(device)
         worker = Worker(
             job.arch, train, layout, kind, self.precision, row_tokens, job.objective, job.teacher
         )
         self.compiled = choose_compile(job, self.precision, device, self.note)
         dtype = DTYPES[self.precision]
-        self.task = task_of(job, self.manifest.vocabulary, device, dtype, self.compiled)
+        self.task = task_of(job, manifest.vocabulary, device, dtype, self.compiled)
         weights = torch.tensor(list(self.task.terms.values()), dtype=torch.float32)
-        self._term_weights = self._to_device(weights)
-        self.split = Split.of(train.batch_size, self.mesh.data_size, self._most_rows(worker))
-        self._flops = costs.flops_per_token(job.arch, job.objective, job.seq_len, job.teacher)
+        self.weights = self.to_device(weights)
+        """The weight of each term of the loss."""
+        self._worker, self._memory = worker, self._least_memory(kind)
+        self._loader_of = lru_cache(_OPEN_PHASES)(self._open)
         speed = torch.tensor(peak_flops(device, self.precision))
-        self._peak_flops = float(self._all_reduce(self._to_device(speed)))
-        self._rows = Rows(job.shards, self.manifest, job.noise, job.seed)
-        self._valid_rows = Rows(job.shards, self.manifest, job.noise, job.seed)
-        cached = _CACHED_TOKENS // (self.split.size * self.manifest.seq_len)
-        self._held_out = lru_cache(cached)(self._read_held_out)
+        self._peak_flops = float(self.all_reduce(self.to_device(speed)))
         self.engine = Engine(
             partial(
                 Transformer, job.arch, self.compiled, worker.recomputed_layers, self.mesh.tensor
@@ -81,35 +79,44 @@ class Trainer:
             starts_frozen=job.frozen_steps > 0,
         )
 
-    def utilisation(self, tokens_per_s: float) -> float:
+    def utilisation(self, step: int, tokens_per_s: float) -> float:
         """The model's arithmetic, as a share of what the workers reach in bare multiplication."""
-        return tokens_per_s * self._flops / self._peak_flops
+        job = self.job
+        flops = costs.flops_per_token(job.arch, job.objective, job.phase(step).seq_len, job.teacher)
+        return tokens_per_s * flops / self._peak_flops
 
     def note(self, text: str) -> None:
         if not self.context.rank:
             self.context.emit(Note(text))
 
-    def _most_rows(self, worker: Worker) -> int:
-        """The largest micro-batch that fits on every worker."""
-        if worker.device == "cuda":
+    def _least_memory(self, kind: str) -> int:
+        """That of the worker which has the least."""
+        if kind == "cuda":
             total = torch.cuda.get_device_properties(self.device).total_memory
         else:
             total = host.memory() // self.context.local_world_size
-        least = self._to_device(torch.tensor(worker.most_rows(total)))
+        least = self.to_device(torch.tensor(total))
         dist.all_reduce(least, dist.ReduceOp.MIN)
         return int(least)
 
+    def loader(self, step: int) -> Loader:
+        return self._loader_of(self.job.phase(step))
+
+    def _open(self, phase: Phase) -> Loader:
+        job, manifest = self.job, Manifest.load(phase.shards)
+        worker = replace(
+            self._worker,
+            arch=replace(job.arch, dropout=phase.dropout),
+            train=job.train.model_copy(update={"batch_size": phase.batch_size}),
+            seq_len=manifest.seq_len,
+        )
+        split = Split.of(phase.batch_size, self.mesh.data_size, worker.most_rows(self._memory))
+        task = self.task if phase.seq_len == job.seq_len else at_length(self.task, phase.seq_len)
+        return Loader(job, phase, manifest, task, split)
+
     def local_batch(self, step: int) -> LocalBatch:
         """This worker's rows of a step's global batch."""
-        size = self.job.train.batch_size
-        first = (self.job.schedule.batch(step) - 1) * size
-        positions = self.split.positions(size, self.mesh.data_rank)
-        pin = self.device.type == "cuda"
-        own = [first + row for part in positions for row in part]
-        row_at = self._rows.train if len(own) == size else self._rows.train_only(own)
-        return make_local_batch(
-            lambda row: row_at(first + row), positions, self.split.size, self.task, pin
-        )
+        return self.loader(step).batch(step, self.mesh.data_rank, self.device.type == "cuda")
 
     def step(
         self, step: int, batch: LocalBatch, signals: Callable[[], Sequence[bool]] = tuple
@@ -120,13 +127,14 @@ class Trainer:
         whether any worker has set it.
         """
         torch.manual_seed(seeds.derive(self.job.seed, "dropout", step, self.mesh.data_rank))
-        own_totals = self._to_device(batch.totals)
-        totals = self._all_reduce(own_totals, self.mesh.data)
-        scales = self._term_weights / totals[:-3].clamp(min=1)  # [terms]
+        self.engine.model.dropout = self.job.phase(step).dropout
+        own_totals = self.to_device(batch.totals)
+        totals = self.all_reduce(own_totals, self.mesh.data)
+        scales = self.weights / totals[:-3].clamp(min=1)  # [terms]
         sums = torch.zeros_like(scales)
 
         def loss(inputs: Inputs) -> Tensor:
-            part = self._loss_sums(inputs | {"scales": scales})
+            part = self.forward(self.task.losses, inputs | {"scales": scales})
             sums.add_(part.detach())
             return part.mul(scales).sum()
 
@@ -134,7 +142,7 @@ class Trainer:
             counted = torch.cat([sums.double(), own_totals.double()])
             if self.mesh.tensor.rank:  # the first worker of its group has the same
                 counted.zero_()
-            return torch.cat([counted, self._to_device(torch.tensor(signals()).double())])
+            return torch.cat([counted, self.to_device(torch.tensor(signals()).double())])
 
         lr = self.job.schedule.learning_rate(step, self.job.train)
         losses = [partial(loss, inputs) for inputs in batch.micro_batches]
@@ -144,7 +152,7 @@ class Trainer:
         tokens, high, low, *raised = map(int, rest.tolist())
         return {
             "step": step,
-            **self._means(sums, counts),
+            **self.means(sums, counts),
             "lr": lr,
             "grad_norm": norm if math.isfinite(norm) else math.nan,
             "tokens": tokens,
@@ -152,7 +160,7 @@ class Trainer:
             "signals": list(map(bool, raised)),
         }
 
-    def _means(self, sums: Tensor, counts: Tensor) -> Record:
+    def means(self, sums: Tensor, counts: Tensor) -> Record:
         """The loss, and each of its terms unless it is the only one."""
         means = (sums.float() / counts.float().clamp(min=1)).tolist()
         terms = dict(zip(self.task.terms, means, strict=True))
@@ -160,42 +168,18 @@ class Trainer:
         named = terms.items() if list(self.task.terms.values()) != [1] else ()
         return {"loss": loss} | {f"{name}_loss": mean for name, mean in named}
 
-    @torch.no_grad()
-    def evaluate(self) -> Record:
-        """The losses on the held-out sample, if there is one."""
-        count = min(self.job.train.eval_examples, self.manifest.splits["valid"]["rows"])
-        if not count:
-            return {}
-        split = Split.of(count, self.mesh.data_size, self.split.size)
-        sums, all_totals = [], []
-        self.engine.model.eval()
-        for positions in split.positions(count, self.mesh.data_rank):
-            (inputs,), totals = self._held_out(positions, split.size)
-            sums.append(self._loss_sums(inputs | {"scales": self._term_weights}))
-            all_totals.append(totals)
-        self.engine.model.train()
-        counts = self._to_device(torch.stack(all_totals).sum(0)[:-3])
-        own = torch.stack([torch.stack(sums).sum(0).double(), counts.double()])
-        means = self._means(*self._all_reduce(own, self.mesh.data).cpu())
-        return {f"valid_{name}": mean for name, mean in means.items()}
-
-    def _read_held_out(self, positions: range, size: int) -> LocalBatch:
-        rows = self._valid_rows
-        row_at = rows.valid if self.split.workers == 1 else rows.valid_only(positions)
-        return make_local_batch(row_at, [positions], size, self.task, False)
-
-    def _loss_sums(self, inputs: Inputs) -> Tensor:
-        """Each term of the loss, summed over one micro-batch."""
+    def forward(self, function: Callable[[Transformer, Inputs], Tensor], inputs: Inputs) -> Tensor:
+        """Call a function of the model and one micro-batch, while the weights are at hand."""
         self.context.report_progress()
-        inputs = {name: self._to_device(tensor) for name, tensor in inputs.items()}
-        return self.engine(self.task.losses, inputs)
+        inputs = {name: self.to_device(tensor) for name, tensor in inputs.items()}
+        return self.engine(function, inputs)
 
-    def _to_device(self, tensor: Tensor) -> Tensor:
+    def to_device(self, tensor: Tensor) -> Tensor:
         if tensor.device == self.device:
             return tensor
         return tensor.pin_memory().to(self.device, non_blocking=True)  # else the host would wait
 
-    def _all_reduce(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+    def all_reduce(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
         """The sum over a group, or else over all workers."""
         total = tensor.clone()
         dist.all_reduce(total, group=group)

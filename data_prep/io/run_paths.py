@@ -33,6 +33,7 @@ class RunPaths:
     tokens = _Part("tokens")
     dropped = _Part("dropped")
     shards = _Part("shards")
+    phase_data = _Part("phase-data")
     init = _Part("init")
     teacher = _Part("teacher")
     checkpoints = _Part("checkpoints")

@@ -174,6 +174,20 @@ def sentences(documents: Outlines, max_length: int) -> Iterator[tuple[int, int, 
         start += 1  # the end token
 
 
+def packed_sentences(documents: Outlines, max_length: int) -> Iterator[Cut]:
+    """As many whole sentences as fit in each window, across the ends of documents."""
+    first = held = document = 0
+    for start, length, number in sentences(documents, max_length):
+        if held and start + length - first <= max_length:
+            held = start + length - first
+            continue
+        if held:
+            yield Cut(first, held, document)
+        first, held, document = start, length, number
+    if held:
+        yield Cut(first, held, document)
+
+
 def wrapped(vocabulary: Vocabulary, *parts: np.ndarray) -> np.ndarray:
     """A start token, and each part with an end token after it."""
     result = np.empty(1 + len(parts) + sum(map(len, parts)), np.int64)

@@ -15,8 +15,8 @@ from data_prep.objectives.base import (
     Vocabulary,
     Window,
     in_place_target,
+    packed_sentences,
     round_at_random,
-    sentences,
     wrapped,
 )
 from data_prep.objectives.custom import Customizable
@@ -56,11 +56,7 @@ class Masking(CutAtSentences, Customizable):
         if self.unit == "word":
             starts = np.concatenate([[True], *(x for p in parts for x in (p.starts_word, [True]))])
         chosen = choose(plain, starts, self.mask, self.ngram, rng)
-        draws = rng.random(len(chosen))
-        noised = original.copy()
-        noised[chosen[draws < 0.8]] = vocabulary.mask
-        swapped = chosen[draws >= 0.9]
-        noised[swapped] = vocabulary.plain[rng.integers(len(vocabulary.plain), size=len(swapped))]
+        noised = with_masks(original, chosen, vocabulary, rng)
         return {"original": original, "input": noised, "chosen": chosen}
 
     def input_and_target(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
@@ -78,19 +74,22 @@ class FullSentences(Masking):
         return seq_len - 2, seq_len - 2
 
     def cuts(self, documents: Outlines, max_length: int, rng: Generator) -> Iterator[Cut]:
-        first = held = document = 0
-        for start, length, number in sentences(documents, max_length):
-            if held and start + length - first <= max_length:
-                held = start + length - first
-                continue
-            if held:
-                yield Cut(first, held, document)
-            first, held, document = start, length, number
-        if held:
-            yield Cut(first, held, document)
+        return packed_sentences(documents, max_length)
 
     def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
         return self.masked([window], vocabulary, rng)
+
+
+def with_masks(
+    original: np.ndarray, chosen: np.ndarray, vocabulary: Vocabulary, rng: Generator
+) -> np.ndarray:
+    """A copy in which 80% of the chosen tokens are the mask, 10% are random, and 10% stay."""
+    draws = rng.random(len(chosen))
+    noised = original.copy()
+    noised[chosen[draws < 0.8]] = vocabulary.mask
+    swapped = chosen[draws >= 0.9]
+    noised[swapped] = vocabulary.plain[rng.integers(len(vocabulary.plain), size=len(swapped))]
+    return noised
 
 
 def choose(

@@ -24,7 +24,7 @@ _MOST_CHARS = 400
 _MANY_UNKNOWN = 0.01
 
 
-def describe_files(dataset: Dataset) -> str:
+def describe_files(dataset: Dataset, wants_labels: bool = True) -> str:
     """The examples' count, their fields, and the records that were left out."""
     files = dataset.files
     fields = (f"data.{key}={','.join(names)!r}" for key, names in dataset.fields.items())
@@ -42,9 +42,9 @@ def describe_files(dataset: Dataset) -> str:
     if halves:
         lines.append(f"Kept {halves:,} whose data.pair_field is empty.")
     without = [example for example in dataset.examples if example.label is None]
-    if "label_field" not in dataset.fields:
+    if wants_labels and "label_field" not in dataset.fields:
         lines.append("No labels were found. If it has any, set data.label_field.")
-    elif without:
+    elif wants_labels and without:
         lines.append(
             f"Left out of learning and scores: {len(without):,} without a gold label (-1 or -). "
             f"If that is a class, name it in task.labels. The first: {without[0].place}"

@@ -12,7 +12,7 @@ from training.eval.benchmarks import BENCHMARKS
 if TYPE_CHECKING:
     from training.inference.load import Pretraining
 
-_BENCHMARKS = "; or ".join(f"{name}, {each.summary}" for name, each in BENCHMARKS.items())
+_BENCHMARKS = ", ".join(f"{name} ({each.summary})" for name, each in BENCHMARKS.items())
 
 
 def generate(
@@ -60,12 +60,13 @@ def evaluate(
     elif predictions:
         raise InputError(f"eval {task} makes no predictions. `lacuna generate` does.")
     else:
-        scores = BENCHMARKS[task].score(model, data, Display(), _pretraining(model))
+        scores = BENCHMARKS[task].score(task, model, data, settings, Display(), _pretraining(model))
     process.answer(json.dumps(scores) if as_json else tasks.describe(scores, "\n"))
 
 
 def _pretraining(model: str) -> "Pretraining | None":
     """The objective and length with which a model was trained, if `model` names its run."""
+    from pipeline.resolve import phases
     from pipeline.run.folder import RunFolder
     from training.inference.load import Pretraining
 
@@ -73,4 +74,4 @@ def _pretraining(model: str) -> "Pretraining | None":
     if not (run.is_run and run.has_model):
         return None
     recipe = run.recipe()
-    return Pretraining(recipe.objective, recipe.data.seq_len)
+    return Pretraining(recipe.objective, max(p.data.seq_len for p in phases.reached(recipe)))

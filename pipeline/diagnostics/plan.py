@@ -50,15 +50,22 @@ def plan(
         )
     precision = device.precision if train.precision == "auto" else train.precision
     worker = training.worker(device.kind, precision, node_size)
-    planner = Planner(worker, device, hardware.network, hardware.price)
+    phases = [
+        (training.in_phase(phase).worker(device.kind, precision, node_size), steps)
+        for phase, steps in zip(training.phases, training.phase_steps, strict=True)
+    ]
+    planner = Planner(worker, phases, device, hardware.network, hardware.price)
     chosen, best = planner.option(), planner.recommend()
 
     arch = worker.arch
-    tokens = train.steps * train.batch_size * training.seq_len
-    per_token = costs.flops_per_token(arch, training.objective, training.seq_len, training.teacher)
+    tokens = [steps * each.train.batch_size * each.seq_len for each, steps in phases]
+    flops = sum(
+        count * costs.flops_per_token(arch, training.objective, each.seq_len, training.teacher)
+        for count, (each, _) in zip(tokens, phases, strict=True)
+    )
     corpus = _corpus(preparation, run, arch.vocab_size)
     if corpus:
-        corpus["passes"] = train.steps * train.batch_size / corpus["rows"]
+        corpus["passes"] = sum(tokens) / training.seq_len / corpus["rows"]
     whole = replace(worker, layout=worker.layout._replace(tensor_parallel=1))
     checkpoint_bytes = 4 * arch.parameters + whole.moment_bytes
     warnings = _warnings(chosen, best, device)
@@ -68,8 +75,8 @@ def plan(
         "family": training.model.family,
         "parameters": replace(arch, projection=None).parameters,
         "vocabulary": arch.vocab_size,
-        "tokens": tokens,
-        "flops": tokens * per_token,
+        "tokens": sum(tokens),
+        "flops": flops,
         "state_bytes_per_worker": _state_in_fp32(worker),
         "checkpoint_bytes": checkpoint_bytes,
         "checkpoint_storage_bytes": checkpoint_bytes * _most_checkpoints(train),

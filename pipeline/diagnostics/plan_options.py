@@ -37,6 +37,9 @@ def keys_of(option: Option) -> list[str]:
 @dataclass(frozen=True)
 class Planner:
     worker: Worker
+    """In the run's largest phase, which an option's memory and step describe."""
+    phases: list[tuple[Worker, int]]
+    """The same in each phase, with its steps."""
     device: Device
     network: float
     price: float | None
@@ -50,7 +53,8 @@ class Planner:
         seconds = timing.step_seconds(worker, split, self.device, self.network)
         tokens_per_s = train.batch_size * worker.seq_len / seconds
         flops = costs.flops_per_token(worker.arch, worker.objective, worker.seq_len, worker.teacher)
-        hours = train.steps * seconds * layout.workers / 3600
+        whole = sum(steps * self._seconds(each, worker, split.size) for each, steps in self.phases)
+        hours = whole * layout.workers / 3600
         padded_rows = layout.replicas * split.accumulation * split.size
         return {
             **{key: getattr(train, key) for key in _TRAIN_KEYS},
@@ -62,7 +66,7 @@ class Planner:
             "fits": peak.total <= USABLE * self.device.memory,
             "bytes_sent_per_step": traffic.bytes_sent(worker, split),
             "step_seconds": seconds,
-            "seconds": train.steps * seconds,
+            "seconds": whole,
             "tokens_per_s": tokens_per_s,
             "utilisation": tokens_per_s * flops / (layout.workers * self.device.flops),
             "gpu_hours": hours,
@@ -70,6 +74,14 @@ class Planner:
             "idle_share": 1 - train.batch_size / padded_rows,
             "idle_workers": max(0, layout.replicas - train.batch_size) * layout.tensor_parallel,
         }
+
+    def _seconds(self, phase: Worker, changed: Worker, most_rows: int) -> float:
+        """The time of a step of this phase, under the keys of the `changed` worker."""
+        rows = phase.train.batch_size
+        train = changed.train.model_copy(update={"batch_size": rows})
+        worker = replace(phase, train=train, layout=changed.layout)
+        split = Split.of(rows, worker.layout.replicas, most_rows)
+        return timing.step_seconds(worker, split, self.device, self.network)
 
     def stages(self) -> list[Option]:
         """The job at each ZeRO stage, and with offload."""

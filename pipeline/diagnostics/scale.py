@@ -42,6 +42,7 @@ def measure_scaling(
     """Weak scaling keeps each worker's batch, and strong scaling the global one."""
     if training.teacher or training.task.name:
         raise InputError("scale times pretraining. Give it a recipe without a teacher or a task.")
+    training = training.in_phase(training.largest_phase)
     group = training.cluster.tensor_parallel
     if any(count % group for count in workers):
         raise InputError(f"--workers must be multiples of cluster.tensor_parallel={group}")

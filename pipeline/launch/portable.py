@@ -14,8 +14,9 @@ from data_prep.io import storage
 from pipeline.launch.job_bundle import RECIPE
 from pipeline.recipe import chain
 from pipeline.recipe.files import Tree, read_tree
-from pipeline.recipe.schema import PATH_KEYS, from_tree
+from pipeline.recipe.schema import PATH_KEYS, from_tree, validate
 from pipeline.resolve.defaults import is_derived, student_tree, task_tree
+from training.settings import TrainSettings
 
 _WITH_RECIPE = ("run", "prepare", "train", "distill", "finetune", "plan", "scale")
 _ON_WORKERS = ("run", "train", "distill", "finetune", "scale", "doctor")
@@ -117,6 +118,12 @@ def _make_portable(tree: Tree, sent: list[Path]) -> None:
         value = keys.get(name)
         if value and not str(value).startswith("@"):  # which names an earlier stage
             keys[name] = _absolute(value, always=section == "data")
+    train = tree.get("train") or {}
+    if isinstance(train.get("benchmarks"), dict):
+        train["benchmarks"] = {k: _absolute(v, True) for k, v in train["benchmarks"].items()}
+    if train.get("phases"):
+        phases = validate(TrainSettings, train, "train.").model_dump()["phases"]
+        train["phases"] = [each | {"input": _absolute(each["input"], True)} for each in phases]
     noiser = (tree.get("objective") or {}).get("noiser")
     if noiser:
         tree["objective"]["noiser"] = _send_noiser(noiser, sent)

@@ -145,12 +145,19 @@ def _locate(name: str, beside: str, edition: str) -> str:
     if storage.kind(url) == "file":
         return url
     if name in shipped():
-        earlier = SHIPPED / f"edition-{edition}" / f"{name}.yaml"
-        return str(earlier if edition.isdecimal() and earlier.exists() else SHIPPED / earlier.name)
+        return str(_shipped_file(name, edition))
     if storage.exists(storage.join(url, RECIPE)):
         return storage.join(url, RECIPE)
     hint = nearest(name.removesuffix(".yaml"), shipped()) or " `lacuna recipes` lists them."
     raise InputError(f"{url} is neither a file nor a shipped recipe.{hint}")
+
+
+def _shipped_file(name: str, edition: str) -> Path:
+    """The folder `edition-N` keeps each recipe that the next edition changed, as it was."""
+    for earlier in sorted(SHIPPED.glob(f"edition-*/{name}.yaml")):
+        if edition.isdecimal() and int(edition) <= int(earlier.parent.name.partition("-")[2]):
+            return earlier
+    return SHIPPED / f"{name}.yaml"
 
 
 def _read(url: str, children: tuple[str, ...], edition: str) -> Tree:
@@ -250,6 +257,22 @@ def put(tree: Tree, key: str, value: Any) -> None:
             )
     elif isinstance(value, dict):
         section = tree[head] = dict(tree[head]) if isinstance(tree.get(head), dict) else {}
-        section.update({str(name): inner for name, inner in value.items()})
+        keys = {str(name): inner for name, inner in value.items()}
+        section.update(_merged_into_train(section, keys) if head == "train" else keys)
     elif value is not None or not isinstance(tree.get(head), dict):  # `train:` alone says nothing
         tree[head] = value
+
+
+def _merged_into_train(section: Tree, keys: Tree) -> Tree:
+    """A new length of training replaces the earlier one, and `benchmarks.NAME` joins the others."""
+    changes: Tree = {}
+    if any(keys.get(name) is not None for name in ("steps", "tokens", "epochs")):
+        changes = {name: None for name in ("tokens", "epochs") if name in section}
+    for key, value in keys.items():
+        head, _, name = key.partition(".")
+        if head == "benchmarks" and name:
+            earlier = (section | changes).get(head)
+            changes[head] = (earlier if isinstance(earlier, dict) else {}) | {name: value}
+        else:
+            changes[key] = value
+    return changes

@@ -19,6 +19,7 @@ from data_prep.tasks.settings import TaskSettings
 from pipeline.recipe.files import VERSION, Tree, nearest, overridden
 from training.architecture import Architecture
 from training.eval.benchmarks import BENCHMARKS
+from training.eval.zero_shot import ZERO_SHOT
 from training.families import FAMILIES
 from training.families.base import Family
 from training.settings import DistillSettings, ModelSettings, ResumeSettings, TrainSettings
@@ -46,8 +47,7 @@ class Recipe(Settings):
     seed: int = 0
     """Decides the holdout, the noise, the order, the first weights and dropout."""
     edition: int = Field(1, ge=1, le=3)
-    """1 gives the `-tiny` recipes their earlier, AdamW settings. With 3, which the large recipes
-    set, each worker draws only its own part of the first weights. A run keeps its own edition."""
+    """The edition of the shipped recipes and of the random draws. A run keeps its own."""
     teacher: str | None = None
     """Train a student of this run, `transformers` folder or hub name."""
     data: DataSettings
@@ -90,8 +90,8 @@ def scoring_settings(
     if list(tree) != ["data", "task"] or not all(isinstance(each, dict) for each in tree.values()):
         raise InputError("only keys of data and task can be set here, as in data.text_field=body")
     _check_keys(tree, {"data": DataSettings, "task": TaskSettings})
-    data = _validate(DataSettings, tree["data"], "data.")
-    return data, _validate(TaskSettings, tree["task"] | own, "task.")
+    data = validate(DataSettings, tree["data"], "data.")
+    return data, validate(TaskSettings, tree["task"] | own, "task.")
 
 
 def with_sections(tree: Tree) -> Tree:
@@ -122,8 +122,8 @@ def from_tree(tree: Tree) -> Recipe:
     if not named:
         problem = "is not set" if family is None else f"cannot be {reprlib.repr(family)}"
         raise InputError(f"model.family {problem}. The families are {', '.join(FAMILIES)}.")
-    parts = {name: _validate(kind, tree[name], f"{name}.") for name, kind in sections.items()}
-    recipe = _validate(Recipe, tree | parts, "")
+    parts = {name: validate(kind, tree[name], f"{name}.") for name, kind in sections.items()}
+    recipe = validate(Recipe, tree | parts, "")
     _check_family(recipe)
     return recipe if recipe.model.init else check_lengths(recipe)
 
@@ -158,6 +158,9 @@ def _check_family(recipe: Recipe) -> None:
     problem = None if recipe.model.init else recipe.family.problem(recipe.model)
     if problem:
         raise InputError(problem)
+    for name in recipe.train.benchmarks:
+        if name not in ZERO_SHOT:
+            raise InputError(f"train.benchmarks has {name!r}, and takes {', '.join(ZERO_SHOT)}")
     if recipe.model.reset and not (recipe.model.init or recipe.teacher):
         raise InputError("model.reset needs model.init or a teacher, whose shape it keeps")
     entries, tags = recipe.data.paths, recipe.objective.tags
@@ -208,7 +211,7 @@ def _with_whole_numbers(kind: type[BaseModel], values: Tree) -> Tree:
     return spelt
 
 
-def _validate(kind: Any, values: Tree, prefix: str) -> Any:
+def validate(kind: Any, values: Tree, prefix: str) -> Any:
     try:
         return kind.model_validate(_with_whole_numbers(kind, values))
     except ValidationError as error:

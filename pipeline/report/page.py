@@ -11,16 +11,19 @@ from data_prep.errors import InputError
 from data_prep.io import ownership, storage
 from data_prep.io.secrets import hidden
 from data_prep.shards.manifest import Manifest
-from pipeline.report import charts, corpus_stats, examples
+from pipeline.report import charts, corpus_stats, examples, samples
 from pipeline.report.charts import Chart, Line
-from pipeline.report.curves import curves_of
+from pipeline.report.curves import Curve, curves_of
 from pipeline.resolve.settings import Training
 from pipeline.run import events, resume_overrides
 from pipeline.run.folder import RunFolder
+from training.eval.zero_shot import ZERO_SHOT
 from training.trackers.metrics import last_record, records
 
 _EXAMPLES = 3
 _CHARTED = ("loss", "valid_loss", "lr", "tokens_per_s", "utilisation", "grad_norm")
+_SCORED = ("bits_per_byte", *ZERO_SHOT)
+_TITLES = {"valid_loss": "Held-out loss", "bits_per_byte": "Bits per byte"}
 FILE = ownership.File(
     lambda url: " · Lacuna</title>".encode() in storage.read(url, 0, 1 << 16), has_receipt=True
 )
@@ -62,7 +65,7 @@ def _runs_in(name: str) -> list[str]:
 
 def _gather(run: RunFolder, label: str) -> dict[str, Any]:
     recipe = run.recipe()
-    curves = curves_of(records(run.metrics), _CHARTED)
+    curves = curves_of(records(run.metrics), (*_CHARTED, *_SCORED))
     manifest = Manifest.load(run.shards) if run.has_shards else None
     happened = [
         (e.time, e.step, e.event, e.text or f"{e.workers} worker(s), ZeRO {e.zero}")
@@ -72,13 +75,18 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
         changes = [f"{key}={value}" for key, value in entry["set"].items()]
         what = ", ".join(["went back", *changes] if entry["went_back"] else changes)
         happened.append((entry["time"], entry["after"], "steered", what))
+    parameters = manifest and Training.of(recipe).architecture(manifest.vocabulary).parameters
+    can_write = run.has_model and not recipe.task.name
+    is_small = parameters and parameters <= samples.MOST_PARAMETERS
 
     return {
         **run.results(),
         "label": label,
         "recipe": {key: value for key, value in recipe.flat().items() if key != "out"},
         "curves": curves,
-        "parameters": manifest and Training.of(recipe).architecture(manifest.vocabulary).parameters,
+        "parameters": parameters,
+        "measures": _measures(run, curves),
+        "samples": samples.samples(run) if can_write and is_small else [],
         "last": last_record(run.metrics),
         "valid_loss": curves["valid_loss"].last,
         "tokens_per_s": curves["tokens_per_s"].median,
@@ -93,6 +101,18 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
     }
 
 
+def _measures(run: RunFolder, curves: dict[str, Curve]) -> list[tuple[str, Any, float, Any]]:
+    """Each figure's name, its value before training and now, and its standard error."""
+    before = next(records(run.metrics), {}).get("before", {})
+    found = []
+    for key in ("valid_loss", *_SCORED):
+        now = curves[key].last
+        if now is not None and (before or key != "valid_loss"):
+            error = last_record(run.metrics, having=key).get(f"{key}_stderr")
+            found.append((_TITLES.get(key, f"{key}, % right"), before.get(key), now, error))
+    return found
+
+
 def _charts(runs: list[dict[str, Any]]) -> dict[str, str]:
     """Each chart's title, and its SVG in base64."""
 
@@ -104,6 +124,10 @@ def _charts(runs: list[dict[str, Any]]) -> dict[str, str]:
 
     wanted = [
         Chart("Loss", lines("loss") + lines("valid_loss", ", held out", "o"), from_zero=False),
+        *(
+            Chart(f"{name}, % right", lines(name, style="o-"), from_zero=False)
+            for name in ZERO_SHOT
+        ),
         Chart("Learning rate", lines("lr")),
         Chart("Tokens a second", lines("tokens_per_s")),
         Chart("Utilisation", lines("utilisation"), percent=True),

@@ -28,6 +28,7 @@ _FREE = (
     "train.keep_checkpoints",
     "train.milestones",
     "train.eval_every",
+    "train.benchmarks",
     "train.stop_at",
 )
 """These keys change how the work is done, and not what is learnt."""
@@ -88,6 +89,8 @@ def _matters(key: str, old: Any, new: Any, stored: Recipe, run: RunFolder) -> bo
         return is_fixed and _skips_other_records(stored, new, run)
     if key == "train.steps":
         return new < old
+    if key in ("train.tokens", "train.epochs", "train.phases"):
+        return False  # the first two count as steps, and `phases.check_past` judges the third
     if key == "data.encoding" and (old, new) == ("utf-8", "auto"):
         return False  # the default of runs whose shards have version 1
     if key == "objective.noiser" and old and new:  # its file may lie elsewhere on another machine

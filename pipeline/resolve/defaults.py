@@ -94,7 +94,7 @@ def derive(tree: Tree, describe: Describe | None = None) -> Recipe:
         hidden = _fill_in_student(model, family, arch)
     if task.get("name"):
         defaults = _task_defaults(task["name"], hidden, arch)
-        if "steps" not in tree["train"]:
+        if not {"steps", "tokens", "epochs"} & set(tree["train"]):
             task.setdefault("epochs", 3)
     else:
         defaults = {

@@ -8,10 +8,12 @@ from functools import partial
 from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.io.run_paths import RunPaths
+from data_prep.io.secrets import hidden
 from data_prep.readers.sources import Source, expand, find_files
 from data_prep.shards import manifest
 from data_prep.shards.manifest import Manifest
 from pipeline.recipe.schema import Recipe
+from pipeline.resolve import phases
 from pipeline.run.folder import RunFolder
 from pipeline.run.provenance import Fingerprint
 
@@ -19,13 +21,16 @@ _HASHED_BYTES = 1 << 30
 """The local files of one key are hashed if they are no larger than this together."""
 _TOKENIZER_FILES = (".model", "tokenizer.json", "tokenizer_config.json", "vocab.txt", "merges.txt")
 _WEIGHT_FILES = (".safetensors", "config.json")
+_PHASE = "train.phases: the input "
 
 Inputs = dict[str, list[Fingerprint]]
 
 
-def fingerprints(recipe: Recipe, run: RunFolder) -> Inputs:
+def fingerprints(recipe: Recipe, run: RunFolder, of_phases: bool = False) -> Inputs:
     """The files that the recipe names now, with their checksums where those are cheap."""
     inputs = _listed(recipe, run)
+    if of_phases:
+        inputs = {key: files for key, files in inputs.items() if key.startswith(_PHASE)}
     for key, files in inputs.items():
         if sum(file.size for file in files) <= _HASHED_BYTES:
             inputs[key] = [file._replace(sha256=_local_checksum(file)) for file in files]
@@ -118,6 +123,10 @@ def _listed(recipe: Recipe, run: RunFolder) -> Inputs:
         finders["data.prepared"] = partial(matching, storage.join(shards, manifest.NAME))
     elif not recipe.task.name:
         finders["data.input"] = partial(find_files, data, run.url, lambda _: None)
+    for phase in phases.reached(recipe):
+        if phase.data.paths != data.paths:
+            key = _PHASE + hidden(", ".join(phase.data.paths))
+            finders[key] = partial(find_files, phase.data, run.url, lambda _: None)
     if not recipe.imported:
         finders["tokenizer.path"] = partial(model, recipe.tokenizer.path, weights=False)
     if ".py:" in noiser:

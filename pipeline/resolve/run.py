@@ -4,16 +4,21 @@ from dataclasses import dataclass, replace
 
 from data_prep.errors import InputError
 from data_prep.objectives.custom import load_noiser
-from data_prep.readers.sources import Source, expand, find_sources
-from data_prep.settings import check_new_run
+from data_prep.readers.sources import Source, expand, find_files, find_sources
+from data_prep.settings import DataSettings, check_new_run
+from data_prep.shards import estimate
+from data_prep.shards.manifest import Manifest
+from data_prep.tasks.settings import TaskSettings
 from data_prep.tokenizer import folder as tokenizers
 from pipeline.display import Display
 from pipeline.recipe.schema import Recipe
-from pipeline.resolve import architecture, compatibility, inputs, task
+from pipeline.resolve import architecture, compatibility, inputs, phases, task
 from pipeline.resolve.settings import Preparation, Training
 from pipeline.run import outputs, resume_overrides
 from pipeline.run.folder import RunFolder
 from pipeline.run.provenance import Provenance
+from training.eval import questions
+from training.eval.zero_shot.base import Prompt
 from training.parallel import slices
 
 
@@ -26,6 +31,10 @@ class ResolvedRun:
     """Whether it has shards, and they are still what the recipe asks for."""
     sources: list[Source]
     """The corpus, if it has yet to be read."""
+    phase_sources: dict[tuple[str, ...], list[Source]]
+    """By its paths, the text that a phase brings and that has yet to be read."""
+    prompts: dict[str, list[Prompt]]
+    """Those of each of `train.benchmarks`."""
     task_data: task.TaskData | None
     """A task's examples, if they have yet to be stored."""
     override: resume_overrides.Override | None
@@ -48,7 +57,7 @@ def resolve(recipe: Recipe, display: Display, reads_data: bool = True) -> Resolv
     task_data = None
     if recipe.task.name:
         recipe, task_data = task.fit(recipe, run, display)
-    recipe = compatibility.reconcile(recipe, run)
+    recipe = compatibility.reconcile(phases.with_steps(recipe, run), run)
     _check_split(Training.of(recipe))
     noiser = getattr(recipe.objective, "noiser", None)
     if noiser:
@@ -56,6 +65,10 @@ def resolve(recipe: Recipe, display: Display, reads_data: bool = True) -> Resolv
 
     override = resume_overrides.pending(recipe.resume, recipe.train, run, display.note)
     is_finished = not override and run.is_finished(recipe.train.steps)
+    if recipe.train.phases:
+        phases.check(recipe, display.note)
+    if run.has_trained and recipe.train.phases != run.recipe().train.phases:
+        phases.check_past(recipe, run.recipe(), override.after if override else run.saved_step)
     outputs.check_preparation(run, copies_models=bool(recipe.imported))
     if not is_finished:
         outputs.check_training(run)
@@ -75,12 +88,17 @@ def resolve(recipe: Recipe, display: Display, reads_data: bool = True) -> Resolv
     if not keeps_shards and (recipe.data.input or not is_finished):
         sources = _corpus(recipe, run, display)
         fingerprints = fingerprints if run.has_trained else inputs.fingerprints(recipe, run)
+    phase_sources = {} if is_finished else phases.new_text(recipe, run, display.note)
+    if phase_sources:
+        fingerprints = inputs.fingerprints(recipe, run, of_phases=True) | fingerprints
     return ResolvedRun(
         folder=run,
         preparation=Preparation.of(recipe),
         training=Training.of(recipe),
         keeps_shards=keeps_shards,
         sources=sources,
+        phase_sources=phase_sources,
+        prompts={} if is_finished else _prompts(recipe, display),
         task_data=task_data,
         override=override,
         found=(found, run.has_trained),
@@ -89,10 +107,18 @@ def resolve(recipe: Recipe, display: Display, reads_data: bool = True) -> Resolv
     )
 
 
+def with_known_steps(resolved: ResolvedRun) -> ResolvedRun:
+    """Resolve a run again once it has its shards, whose size decides the steps of its epochs."""
+    recipe = resolved.folder.recipe().model_copy(update={"out": resolved.folder.shown})
+    again = resolve(recipe, Display(quiet=True), reads_data=False)
+    return replace(again, preparation=resolved.preparation)
+
+
 def preview(recipe: Recipe) -> tuple[Preparation, Training, RunFolder]:
     """The settings for a command that estimates or times a recipe, and starts no run."""
     run = RunFolder.at(recipe.out)
     recipe = architecture.with_shape(recipe, run)
+    recipe = phases.with_steps(recipe, run, _expected_rows(recipe, run))
     training = Training.of(recipe)
     path = recipe.tokenizer.path or recipe.data.prepared
     if path:
@@ -100,6 +126,30 @@ def preview(recipe: Recipe) -> tuple[Preparation, Training, RunFolder]:
         training = replace(training, expected_vocabulary=vocabulary)
     _check_split(training)
     return Preparation.of(recipe), training, run
+
+
+def _expected_rows(recipe: Recipe, run: RunFolder) -> int | None:
+    """The corpus's rows, if `train.epochs` needs them before there are shards."""
+    data = recipe.data
+    if not recipe.train.epochs or run.has_shards or recipe.task.name:
+        return None
+    if data.prepared:
+        tokens = Manifest.load(RunFolder.at(data.prepared).shards).tokens
+    else:
+        tokens = estimate.tokens(find_files(data, run.url, lambda _: None))
+    return estimate.rows(tokens, recipe.objective, data.seq_len)
+
+
+def _prompts(recipe: Recipe, display: Display) -> dict[str, list[Prompt]]:
+    if recipe.train.benchmarks and recipe.task.name:
+        raise InputError("train.benchmarks scores a pretrained model, not one that does a task")
+    found = {}
+    for name, file in recipe.train.benchmarks.items():
+        questions.check_model(name, recipe.objective)
+        data, key = DataSettings.model_validate({"input": file}), f"train.benchmarks.{name}"
+        settings = TaskSettings.model_validate({})
+        found[name] = questions.read_prompts(name, key, data, settings, display.note)
+    return found
 
 
 def _check_split(training: Training) -> None:

@@ -1,6 +1,7 @@
 """The plain settings that each stage takes, and how they follow from a complete recipe."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from cluster.settings import ClusterSettings
@@ -10,12 +11,13 @@ from data_prep.settings import DataSettings, TokenizerSettings
 from data_prep.shards.manifest import Manifest
 from data_prep.tasks.settings import TaskSettings
 from pipeline.recipe.schema import Recipe
+from pipeline.resolve.phases import ResolvedPhase, reached
 from pipeline.run import resume_overrides
 from training.architecture import Architecture
 from training.checkpoint import imported
 from training.families import FAMILIES
 from training.families.base import Family
-from training.job import Teacher, TrainJob
+from training.job import Phase, Teacher, TrainJob
 from training.perf.layout import Layout
 from training.perf.memory import Worker
 from training.settings import ModelSettings, TrainSettings
@@ -48,6 +50,8 @@ class Training:
     train: TrainSettings
     cluster: ClusterSettings
     seq_len: int
+    phases: tuple[ResolvedPhase, ...]
+    """Those that it reaches. The first begins at step 1."""
     language: str
     seed: int
     edition: int
@@ -71,6 +75,7 @@ class Training:
             train=recipe.train,
             cluster=recipe.cluster,
             seq_len=recipe.data.seq_len,
+            phases=reached(recipe),
             language=recipe.data.language,
             seed=recipe.seed,
             edition=recipe.edition,
@@ -88,18 +93,56 @@ class Training:
         size = max(self.imported.vocab_size, vocabulary.size)
         return replace(self.imported, vocab_size=size, dropout=self.model.dropout)
 
+    def phase_at(self, step: int) -> ResolvedPhase:
+        return [phase for phase in self.phases if phase.from_step <= max(step, 1)][-1]
+
+    @property
+    def phase_steps(self) -> list[int]:
+        """The number of steps in each phase."""
+        starts = [*(phase.from_step for phase in self.phases), self.train.steps + 1]
+        return [end - start for start, end in pairwise(starts)]
+
+    @property
+    def largest_phase(self) -> ResolvedPhase:
+        return max(self.phases, key=lambda phase: (phase.data.seq_len, phase.batch_size))
+
+    def in_phase(self, phase: ResolvedPhase) -> "Training":
+        """The settings of a run that is in this phase throughout."""
+        return replace(
+            self,
+            model=self.model.model_copy(update={"dropout": phase.dropout}),
+            train=self.train.model_copy(update={"batch_size": phase.batch_size}),
+            seq_len=phase.data.seq_len,
+            phases=(phase._replace(from_step=1),),
+        )
+
     def worker(
         self, device: str, precision: str, node_size: int, vocabulary: Vocabulary | None = None
     ) -> Worker:
-        """One of its workers, for estimates."""
+        """One of its workers in the largest phase, for estimates."""
+        own = self.in_phase(self.largest_phase)
         layout = Layout(self.cluster.workers, self.cluster.tensor_parallel, node_size)
-        arch = self.architecture(vocabulary)
+        arch = own.architecture(vocabulary)
         return Worker(
-            arch, self.train, layout, device, precision, self.seq_len, self.objective, self.teacher
+            arch, own.train, layout, device, precision, own.seq_len, self.objective, self.teacher
+        )
+
+    def whole_job(self, run: RunPaths, manifest: Manifest, resume: int) -> TrainJob:
+        """The `job` with its phases, and with what its evaluations need."""
+        phases = [
+            Phase(p.from_step, p.data.seq_len, p.batch_size, p.dropout, p.folder(run).shards)
+            for p in self.phases
+        ]
+        continues = self.model.init and not (self.model.reset or self.task.name or self.teacher)
+        return replace(
+            self.job(run, manifest, resume),
+            phases=tuple(phases),
+            tokenizer=run.tokenizer,
+            is_scored_first=bool(continues),
         )
 
     def job(self, run: RunPaths, manifest: Manifest, resume: int = 0) -> TrainJob:
-        """What each worker is told, to train in this folder from this step on."""
+        """What each worker is told, to train on these shards from this step on."""
         arch, schedule = self.architecture(manifest.vocabulary), resume_overrides.schedule(run)
         weights = imported.names(run.init) if arch.source_layers else ()
         frozen_steps = 0

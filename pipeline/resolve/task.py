@@ -15,6 +15,7 @@ from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.train import train_up_to
 from pipeline.display import Display
 from pipeline.recipe.schema import Recipe
+from pipeline.resolve import phases
 from pipeline.run.folder import RunFolder
 from training.checkpoint import imported
 from training.export.importing import read_config
@@ -59,7 +60,9 @@ def fit(recipe: Recipe, run: RunFolder, display: Display) -> tuple[Recipe, TaskD
     arch = recipe.family.exporter(recipe.imported).with_head(recipe.imported, head)
     arch = replace(arch, source_layers=source_layers, source_vocab_size=source_vocab_size)
     recipe = recipe.model_copy(update={"imported": arch})
-    if recipe.task.epochs:
+    if recipe.train.tokens or recipe.train.epochs:
+        recipe = phases.with_steps(recipe, run, rows)
+    elif recipe.task.epochs:
         steps = math.ceil(recipe.task.epochs * rows / recipe.train.batch_size)
         recipe = recipe.changed("train", steps=steps)
     if "warmup_steps" not in recipe.train.model_fields_set:

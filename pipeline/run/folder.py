@@ -64,6 +64,13 @@ class RunFolder(RunPaths):
         steps = reversed(checkpoints.steps_in(self.checkpoints))
         return self.has_model or any(checkpoints.is_complete(self.checkpoints, s) for s in steps)
 
+    @property
+    def saved_step(self) -> int:
+        """That of its newest complete checkpoint, or of its metrics if none is left."""
+        steps = reversed(checkpoints.steps_in(self.checkpoints))
+        complete = (step for step in steps if checkpoints.is_complete(self.checkpoints, step))
+        return next(complete, None) or last_record(self.metrics).get("step", 0)
+
     def is_finished(self, steps: int) -> bool:
         """Whether `model/` holds the last of so many steps. An export may hold another."""
         if not self.has_model:

@@ -3,6 +3,7 @@
 from data_prep.corpus import clean_tokens, dropped
 from data_prep.errors import InputError
 from data_prep.io import ownership, storage
+from data_prep.io.run_paths import RunPaths
 from data_prep.shards import manifest
 from data_prep.tokenizer import folder as tokenizers
 from pipeline.run import events, provenance, resume_overrides
@@ -25,7 +26,8 @@ def check_place(run: RunFolder) -> None:
             raise ownership.ForeignError(url)
     if run.is_run:
         return
-    harmless = (run.lease, run.provenance, run.tensorboard, run.superseded, run.report, run.scaling)
+    harmless = [run.lease, run.provenance, run.tensorboard, run.superseded, run.report]
+    harmless += [run.scaling, run.phase_data]
     for url in run.parts:
         if url not in harmless and storage.exists(url):
             raise InputError(
@@ -34,7 +36,7 @@ def check_place(run: RunFolder) -> None:
             )
 
 
-def check_preparation(run: RunFolder, copies_models: bool) -> None:
+def check_preparation(run: RunPaths, copies_models: bool) -> None:
     """Raise if something of the user's is where the tokenizer, tokens and shards go."""
     tokenizers.FOLDER.check(run.tokenizer)
     clean_tokens.FOLDER.check(run.tokens)

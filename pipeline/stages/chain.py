@@ -17,7 +17,7 @@ from pipeline.display import Display
 from pipeline.launch import preflight
 from pipeline.recipe.files import VERSION, Tree, nearest, put
 from pipeline.recipe.schema import with_sections
-from pipeline.resolve import architecture, compatibility, defaults, task
+from pipeline.resolve import architecture, compatibility, defaults, phases, task
 from pipeline.resolve.settings import Training
 from pipeline.run import outputs
 from pipeline.run.folder import RunFolder
@@ -93,6 +93,7 @@ def _plan(tree: Tree, run: RunFolder, planned: dict[str, Described], display: Di
     recipe = architecture.with_shape(defaults.derive(tree, describe), run, describe)
     if run.has_shards and recipe.task.name:
         recipe = task.fit(recipe, run, display)[0]
+    recipe = phases.with_steps(recipe, run)
     arch = Training.of(compatibility.reconcile(recipe, run)).architecture()
     if recipe.task.name and not run.has_shards:
         arch = recipe.family.exporter(arch).with_head(arch, task.read(recipe, display).head)

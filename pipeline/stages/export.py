@@ -16,6 +16,7 @@ from training.architecture import Architecture
 from training.checkpoint import checkpoints, imported
 from training.checkpoint.checkpoints import Checkpoint
 from training.checkpoint.read_ahead import read_ahead
+from training.eval.zero_shot import ZERO_SHOT
 from training.export import FORMATS, huggingface
 from training.export.model import History, TrainedModel
 from training.families import FAMILIES, trained_as
@@ -73,13 +74,19 @@ def _write(training: Training, run: RunFolder, saved: Checkpoint, folder: str) -
 
 def _history(training: Training, run: RunFolder, saved: Checkpoint) -> History:
     record = last_record(run.metrics, saved.step)
+    record = record if record.get("step") == saved.step else {}
+    phase = training.phase_at(saved.step)
     return History(
         step=saved.step,
         steps=training.train.steps,
-        batch_size=training.train.batch_size,
-        seq_len=training.seq_len,
+        batch_size=phase.batch_size,
+        seq_len=phase.data.seq_len,
         tokens_seen=saved.tokens_seen,
-        held_out_loss=record.get("valid_loss") if record.get("step") == saved.step else None,
+        held_out_loss=record.get("valid_loss"),
+        bits_per_byte=record.get("bits_per_byte"),
+        benchmarks={
+            name: (record[name], record[f"{name}_stderr"]) for name in ZERO_SHOT if name in record
+        },
         started_at_random=not (training.imported and imported.names(run.init)),
         had_teacher=bool(training.teacher),
     )

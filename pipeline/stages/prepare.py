@@ -57,7 +57,7 @@ def make_shards(
         if reused:
             display.note(f"Taking the tokenizer and the clean tokens of {reused.source.shown}.")
             job = replace(job, prepared=reused.source.tokens, resplit=reused.resplit)
-        manifest = _run_job(job, options, display)
+        manifest = run_job(job, options, display)
         for note in corpus_stats.notes(manifest, run):
             display.note(note)
     for note in _warnings(manifest, run):
@@ -65,7 +65,7 @@ def make_shards(
     return manifest
 
 
-def _run_job(job: PrepJob, options: Sequence[str], display: Display) -> Manifest:
+def run_job(job: PrepJob, options: Sequence[str], display: Display) -> Manifest:
     with display.bar("Shards") as update:
 
         def show(now: Progress) -> None:

@@ -28,7 +28,7 @@ class Reuse(NamedTuple):
     warnings: list[str]
 
 
-def check(preparation: Preparation, run: RunFolder) -> Reuse:
+def check(preparation: Preparation, run: RunFolder, wants_tokens: bool = False) -> Reuse:
     """Find what can be reused, or raise. Nothing is written."""
     other = RunFolder.at(str(preparation.data.prepared))
     if other.url == run.url:
@@ -42,7 +42,8 @@ def check(preparation: Preparation, run: RunFolder) -> Reuse:
     _check_keys(preparation, theirs.data, other)
     warnings = _check_text(preparation.data, origin)
     draft = _tokenizer(preparation, other)
-    if manifest := _fitting_shards(preparation, other, draft):
+    manifest = None if wants_tokens else _fitting_shards(preparation, other, draft)
+    if manifest:
         return Reuse(other, draft, manifest, False, warnings)
 
     index = Index.find(origin.tokens)

@@ -14,12 +14,12 @@ from pipeline import process
 from pipeline.display import Display
 from pipeline.launch import capacity, preflight
 from pipeline.resolve import task
-from pipeline.resolve.run import ResolvedRun
+from pipeline.resolve.run import ResolvedRun, with_known_steps
 from pipeline.run import log, resume_overrides
 from pipeline.run.folder import RunFolder
 from pipeline.run.lease import Lease
 from pipeline.run.provenance import Provenance
-from pipeline.stages import evaluate, export, initialize, reuse
+from pipeline.stages import evaluate, export, initialize, measures, reuse
 from pipeline.stages.train import train_steps
 from training.trackers import metrics
 
@@ -31,6 +31,7 @@ def prepare(resolved: ResolvedRun, beam_options: Sequence[str], display: Display
         parse_options(beam_options, 1)  # a mistake in them must be found before any work
     with _opened(resolved, display):
         manifest = _shards(resolved, beam_options, display)
+        _complete(resolved, beam_options, display)
     folder = resolved.folder
     display.note(f"The shards are in {folder.show(folder.shards)}. Train on them:")
     display.note(f"  lacuna train {shlex.quote(folder.show(folder.recipe_file))}")
@@ -45,7 +46,7 @@ def prepare(resolved: ResolvedRun, beam_options: Sequence[str], display: Display
 def train(resolved: ResolvedRun, display: Display) -> dict[str, Any]:
     _check_can_train(resolved)
     with _opened(resolved, display) as lease:
-        return _model(resolved, lease, display)
+        return _model(_complete(resolved, (), display), lease, display)
 
 
 def run(resolved: ResolvedRun, display: Display) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def run(resolved: ResolvedRun, display: Display) -> dict[str, Any]:
     with _opened(resolved, display) as lease:
         if not resolved.is_finished:
             _shards(resolved, (), display)
-        return _model(resolved, lease, display)
+        return _model(_complete(resolved, (), display), lease, display)
 
 
 def _check_can_train(resolved: ResolvedRun) -> None:
@@ -152,6 +153,20 @@ def _shards(resolved: ResolvedRun, beam_options: Sequence[str], display: Display
     return manifest
 
 
+def _complete(resolved: ResolvedRun, beam_options: Sequence[str], display: Display) -> ResolvedRun:
+    """Once there are shards: find the steps of `train.epochs`, and prepare the phases."""
+    if resolved.is_finished:
+        return resolved
+    if resolved.training.train.epochs and not resolved.keeps_shards:
+        resolved = with_known_steps(resolved)
+        resolved.folder.record(resolved.provenance)
+    if any(phase.has_own_shards for phase in resolved.training.phases):
+        from pipeline.stages import phases  # it loads Beam's side of the packages
+
+        phases.make_shards(resolved, beam_options, display)
+    return resolved
+
+
 def _model(resolved: ResolvedRun, lease: Lease, display: Display) -> dict[str, Any]:
     """Train, export and evaluate as far as is left, and return the command's result."""
     folder, training = resolved.folder, resolved.training
@@ -160,15 +175,14 @@ def _model(resolved: ResolvedRun, lease: Lease, display: Display) -> dict[str, A
         step = steps
         display.note("This run is finished already.")
     else:
-        step = train_steps(training, folder, lease, display)
+        step = train_steps(training, resolved.prompts, folder, lease, display)
         if step == steps:
             evaluate.forget(training, folder)
             export.export_final(training, folder, display.note)
 
-    result = {"out": folder.url, "model": None, "step": step} | _losses(folder, step)
-    figures = {"loss": result["loss"], "held-out loss": result["valid_loss"]}
-    shown = "".join(f", {name} {value:.3f}" for name, value in figures.items() if value is not None)
-    display.note(f"Step {step} of {steps}{shown}.")
+    measured = measures.measured(folder, step)
+    result = {"out": folder.url, "model": None, "step": step} | measured
+    display.note(f"Step {step} of {steps}{measures.describe(measured)}.")
     if step < steps:
         display.note("Stopped at train.stop_at. The same command with train.stop_at=null goes on.")
         return result
@@ -182,9 +196,3 @@ def _model(resolved: ResolvedRun, lease: Lease, display: Display) -> dict[str, A
         text = "It is a <mask> of" if "mask" in training.objective.needs else "It is a"
         display.note(f"  lacuna generate {name} {shlex.quote(text)}")
     return result
-
-
-def _losses(folder: RunFolder, step: int) -> dict[str, Any]:
-    """The last training loss and the last held-out loss up to a step."""
-    keys = ("loss", "valid_loss")
-    return {key: metrics.last_record(folder.metrics, step, key).get(key) for key in keys}

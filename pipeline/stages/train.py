@@ -3,6 +3,7 @@
 import signal
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -19,27 +20,41 @@ from pipeline.run import events
 from pipeline.run.events import RunEvent
 from pipeline.run.folder import RunFolder
 from pipeline.run.lease import Lease
+from pipeline.stages import measures
 from training.checkpoint import checkpoints
 from training.checkpoint.checkpoints import Checkpoint
 from training.checkpoint.coordinator import CheckpointCoordinator
 from training.checkpoint.reading import DamagedError
+from training.eval.zero_shot.base import Prompt
 from training.events import Event, Note, Restored, StepFinished
 from training.job import WorkerContext
+from training.question import Question
 from training.worker import work
 
 _READ_BYTES = 1 << 30
 """A larger checkpoint is checked by the workers as they load it, not by the driver before."""
 
 
-def train_steps(training: Training, run: RunFolder, lease: Lease, display: Display) -> int:
+def train_steps(
+    training: Training,
+    prompts: dict[str, list[Prompt]],
+    run: RunFolder,
+    lease: Lease,
+    display: Display,
+) -> int:
     """Train what is left, and return the step of the newest checkpoint."""
     manifest = Manifest.load(run.shards)
     job = SupervisedTraining(training, run, manifest, lease, display)
     if job.done:
         return job.saved
-    manifest.verify(run.shards)
+    taken = _rows_taken(training, run)
+    for folder in taken:
+        own = Manifest.load(folder)
+        own.verify(folder)
+        _warn_of_repeated_noise(training, own, taken[folder], display)
     capacity.check(training, manifest.vocabulary)
-    _warn_of_repeated_noise(training, manifest, display)
+    measures.warn_of_small_holdout(training, manifest, display.note)
+    job.benchmarks = measures.encode(prompts, training, run, manifest)
 
     with display.bar("Training") as job.update, process.noting(signal.SIGTERM, job.stop):
         job.update(0, None, "starting the workers")
@@ -50,9 +65,19 @@ def train_steps(training: Training, run: RunFolder, lease: Lease, display: Displ
     return job.saved
 
 
-def _warn_of_repeated_noise(training: Training, manifest: Manifest, display: Display) -> None:
-    train, objective = training.train, training.objective
-    passes = train.steps * train.batch_size / manifest.splits["train"]["rows"]
+def _rows_taken(training: Training, run: RunFolder) -> Counter[str]:
+    """How many rows the run takes from each folder of shards."""
+    taken: Counter[str] = Counter()
+    for phase, steps in zip(training.phases, training.phase_steps, strict=True):
+        taken[phase.folder(run).shards] += steps * phase.batch_size
+    return taken
+
+
+def _warn_of_repeated_noise(
+    training: Training, manifest: Manifest, rows: int, display: Display
+) -> None:
+    objective = training.objective
+    passes = rows / manifest.splits["train"]["rows"]
     noise_is_stored = objective.noisy and not (objective.online or training.task.name)
     if noise_is_stored and passes > len(manifest.train):
         display.note(
@@ -65,6 +90,7 @@ class SupervisedTraining:
     """A run's training as a `SupervisedJob`, over as many groups of workers as it takes."""
 
     update: Update
+    benchmarks: dict[str, list[Question]]
 
     def __init__(
         self, training: Training, run: RunFolder, manifest: Manifest, lease: Lease, display: Display
@@ -111,13 +137,13 @@ class SupervisedTraining:
                 self._clear_checkpoint(step)
         if self._resume:
             self._note(f"Resuming from step {self._resume}.")
-        job = self._training.job(run, self._manifest, self._resume)
+        job = self._training.whole_job(run, self._manifest, self._resume)
         self._coordinator = CheckpointCoordinator(job, run, self._manifest.digest)
         start = RunEvent(
             events.now(), "start", self._resume, workers=workers, zero=self._train.zero
         )
         events.record(run, start)
-        return partial(work, replace(job, lease=self._lease.url))
+        return partial(work, replace(job, lease=self._lease.url, benchmarks=self.benchmarks))
 
     def _clear_checkpoint(self, step: int) -> None:
         """Delete a partial checkpoint. A damaged one is kept, and so is anything unknown."""

@@ -127,8 +127,11 @@ class Scaled(torch.nn.Module):
         return weight / self.scale
 
 
-def plain_loop(run):
-    """Each step's loss and gradient norm, and the held-out loss at the end."""
+def plain_loop(run, batches=None):
+    """Each step's loss and gradient norm, and the held-out loss at the end.
+
+    `batches` may give each step's rows, with their length.
+    """
     job, train, vocabulary = run.job, run.job.train, run.manifest.vocabulary
     weights = first_weights(job.arch, job.seed)
     model = their_model(run.recipe.family, job.arch, vocabulary, weights).train()
@@ -153,7 +156,8 @@ def plain_loop(run):
         for group in optimizer.param_groups:
             group["lr"] = train.lr * share
         batch = [rows.train(index * train.batch_size + i) for i in range(train.batch_size)]
-        loss = their_loss(model, job.objective, vocabulary, batch, job.seq_len)
+        batch, seq_len = batches[index] if batches else (batch, job.seq_len)
+        loss = their_loss(model, job.objective, vocabulary, batch, seq_len)
         loss.backward()
         norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip)))
         optimizer.step()

@@ -255,7 +255,7 @@ def test_muon_is_pytorchs_at_any_stage_and_over_any_change(new_run, pool, family
 
 
 def run_without_cache(context, device, job):
-    with mock.patch("training.trainer._CACHED_TOKENS", 0):
+    with mock.patch("training.data.loader._CACHED_TOKENS", 0):
         return run_loop(context, device, job)
 
 

@@ -16,6 +16,7 @@ from data_prep.objectives.masked import FullSentences
 from data_prep.readers.sources import find_sources
 from data_prep.settings import DataSettings
 from data_prep.shards.manifest import Manifest
+from data_prep.tasks.settings import TaskSettings
 from data_prep.tokenizer import folder as tokenizers
 from pipeline.display import Display
 from pipeline.report import examples
@@ -29,10 +30,14 @@ from tests.training.conftest import Run
 from tests.training.reference import rough_weights, their_loss, their_model
 from training.checkpoint import checkpoints, imported
 from training.data.order import Rows
-from training.eval.lm import score
+from training.eval import lm
 from training.export.importing import read_architecture
 from training.families import FAMILIES
 from training.inference.generate import generate
+
+
+def score(model, data):
+    return lm.score("lm", str(model), data, TaskSettings(), Display())
 
 
 def exported(run):
@@ -63,7 +68,7 @@ def score_beside_transformers(folder, corpus):
     rows, read = [], Rows.train
     with mock.patch.object(Rows, "train", lambda *a: rows.append(read(*a)) or rows[-1]):
         data = DataSettings(input=str(corpus), max_documents=3, seq_len=32)
-        scores = score(str(folder), data, Display())
+        scores = score(folder, data)
     family = FAMILIES[read_architecture(str(folder))[0]]
     objective, auto = family.objectives[0](), family.auto_class
     if objective.pairs:  # only the masked tokens count
@@ -150,9 +155,11 @@ def test_a_gpts_score_is_that_of_transformers(new_run, tmp_path):
     text = "A class definition defines a class object."
     ids = torch.tensor([[*tokenizer(text)["input_ids"], 2]])
     data = DataSettings(input=str(write_jsonl(tmp_path / "a.jsonl", [text])))
-    scores = score(str(tmp_path / "m"), data, Display())
+    scores = score(tmp_path / "m", data)
     assert scores["loss"] == approx(model(ids, labels=ids).loss.item(), abs=1e-4)
     assert scores["perplexity"] == approx(math.exp(scores["loss"]))
+    bits = scores["loss"] * (ids.shape[1] - 1) / math.log(2)
+    assert scores["bits_per_byte"] == approx(bits / len(text.encode()))
 
 
 def test_xlnet_carries_its_memory_through_a_document(new_run, tmp_path, texts):
@@ -167,7 +174,7 @@ def test_xlnet_carries_its_memory_through_a_document(new_run, tmp_path, texts):
     expected = torch.nn.functional.cross_entropy(torch.cat(logits)[1:], ids[0, 1:]).item()
     data = DataSettings(input=str(write_jsonl(tmp_path / "a.jsonl", texts[:1])), seq_len=16)
     assert len(logits) > 4
-    assert score(str(tmp_path / "m"), data, Display())["loss"] == approx(expected, abs=1e-4)
+    assert score(tmp_path / "m", data)["loss"] == approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def one_pass(command, *arguments):
     """
     found = SimpleNamespace()
 
-    def train_steps(training, folder, *_):
+    def train_steps(training, prompts, folder, *_):
         manifest = Manifest.load(folder.shards)
         job = training.job(folder, manifest)
         weights = first_weights(job.arch, job.seed)

@@ -3,10 +3,12 @@
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from training.eval.zero_shot import ZERO_SHOT
+
 
 class Benchmark(NamedTuple):
     module: str
-    """It has a function `score(model, data, reporter, pretraining)`, as `lm.py` has."""
+    """It has a function `score`, with the arguments that the one in `lm.py` has."""
     summary: str
     """For the command's help."""
 
@@ -16,4 +18,7 @@ class Benchmark(NamedTuple):
 
 BENCHMARKS = {
     "lm": Benchmark("training.eval.lm", "the pretraining loss"),
+    **{
+        name: Benchmark("training.eval.answering", each.summary) for name, each in ZERO_SHOT.items()
+    },
 }

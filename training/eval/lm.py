@@ -14,6 +14,8 @@ from data_prep.objectives.base import Objective
 from data_prep.objectives.masked import FullSentences
 from data_prep.readers.sources import find_sources
 from data_prep.settings import DataSettings
+from data_prep.shards.manifest import Manifest
+from data_prep.tasks.settings import TaskSettings
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.encoder import load_encoder
 from training.data.order import Rows
@@ -30,8 +32,14 @@ _Sums = Iterator[tuple[float, int]]
 
 @torch.no_grad()
 def score(
-    name: str, data: DataSettings, reporter: Reporter, pretraining: Pretraining | None = None
+    benchmark: str,
+    name: str,
+    data: DataSettings,
+    task: TaskSettings,
+    reporter: Reporter,
+    pretraining: Pretraining | None = None,
 ) -> dict[str, Any]:
+    """Score the model that has this `name` on the text of `data.input`."""
     with scratch.folder() as work:
         run = RunPaths.at(work)
         sources = find_sources(data, run.url, reporter.note)
@@ -54,11 +62,26 @@ def score(
                 total += loss
                 targets += count
                 update(targets, None, f"{targets:,} targets")
-        examples = sum(1 for source in sources for _ in source.documents(data))
+        sizes = [len(text.encode()) for source in sources for text in source.documents(data)]
+        is_whole = _scores_every_byte(job, len(sizes))
     if not targets:
         raise InputError(f"{data.input} is too short to give a target")
     loss = total / targets
-    return {"examples": examples, "targets": targets, "loss": loss, "perplexity": math.exp(loss)}
+    scores = {
+        "examples": len(sizes),
+        "targets": targets,
+        "loss": loss,
+        "perplexity": math.exp(loss),
+    }
+    return scores | ({"bits_per_byte": total / math.log(2) / sum(sizes)} if is_whole else {})
+
+
+def _scores_every_byte(job: PrepJob, documents: int) -> bool:
+    """Whether the model has predicted the text as it was read, once and from left to right."""
+    if job.objective.loss != "causal_lm":
+        return job.objective.loss == "permutation_lm"
+    kept = Manifest.load(job.run.shards).documents
+    return kept == documents and not (job.data.repair or job.data.weights)
 
 
 def _without_pairs(objective: Objective) -> Objective:

@@ -20,6 +20,9 @@ def model_card(model: TrainedModel) -> str:
         how += " under a teacher"
     start = "random" if history.started_at_random else "another model's"
     loss = "not measured" if history.held_out_loss is None else f"{history.held_out_loss:.4f}"
+    scores = [f"| Bits per byte | {history.bits_per_byte:.4f} |\n"] if history.bits_per_byte else []
+    for name, (accuracy, error) in history.benchmarks.items():
+        scores.append(f"| Zero-shot accuracy, {name} | {accuracy:.2f} ± {error or 0:.2f} |\n")
     family = FAMILIES[model.family].exporter(arch)
     loader = family.class_of(arch) if arch.head else family.auto_class
     return f"""---
@@ -37,6 +40,6 @@ tags: [{model.family}, lacuna]
 | Batch | {history.batch_size} sequences of {history.seq_len} tokens |
 | Tokens seen | {history.tokens_seen:,} |
 | Held-out loss | {loss} |
-
+{"".join(scores)}
 {_USAGE.format(loader) if loader else _NO_CLASS}
 """

@@ -1,5 +1,6 @@
 """What every export format is given."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +19,9 @@ class History(NamedTuple):
     held_out_loss: float | None
     started_at_random: bool
     had_teacher: bool
+    bits_per_byte: float | None = None
+    benchmarks: Mapping[str, tuple[float, float | None]] = {}
+    """Each zero-shot accuracy, with its standard error."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from training.architecture import Architecture, Shapes, Stack
 from training.kernels import vocabulary
 from training.kernels.dropout import dropout
 from training.models.references import saved_by_reference
-from training.nn.attention import Context, KVCache
+from training.nn.attention import Context, KVCache, tree_mask
 from training.nn.block import block
 from training.nn.mlp import activate
 from training.nn.norm import normalize
@@ -59,6 +59,7 @@ class Transformer(_WeightOwner):
         super().__init__(local_shapes(arch.outer_shapes(), group.size))
         self._group = group
         self.arch = arch
+        self.dropout = arch.dropout
         self._compiled = compiled
         self._block = _compile(block) if compiled else block
         self._repeated = _compile(repeated_part(arch)) if compiled else repeated_part(arch)
@@ -115,8 +116,12 @@ class Transformer(_WeightOwner):
         positions: Tensor | None = None,
         mask: Tensor | None = None,
         pasts: Sequence[KVCache] = (),
+        branch_ends: Tensor | None = None,
     ) -> Tensor:
-        """The decoder's states. No token sees the padding after it, so `mask` only saves work."""
+        """The decoder's states. No token sees the padding after it, so `mask` only saves work.
+
+        With `branch_ends`, a row is a tree, in which a token is seen only before that position.
+        """
         packing, key_packing = self._packing(mask), self._packing(encoded_mask)
         x = pack(self._embed("decoder", self._tokens(ids), positions), packing)
         context = Context(True, packing=packing, key_packing=key_packing)
@@ -126,7 +131,11 @@ class Transformer(_WeightOwner):
         for number, layer in enumerate(self._layers("decoder")):
             window = self.arch.window if number % 2 else None
             cache = pasts[number] if pasts else None
-            x = layer(self._run_block, x, context._replace(window=window, cache=cache))
+            own = context._replace(window=window, cache=cache)
+            if branch_ends is not None and positions is not None:
+                own = own._replace(causal=False, window=None)
+                own = own._replace(mask=tree_mask(branch_ends, positions, window, x.dtype))
+            x = layer(self._run_block, x, own)
         if self.arch.pre_norm:
             x = normalize(x, self.weights, "decoder_norm", self.arch)
         return unpack(x, packing)
@@ -202,7 +211,7 @@ class Transformer(_WeightOwner):
 
     @property
     def _p(self) -> float:
-        return self.arch.dropout if self.training else 0.0
+        return self.dropout if self.training else 0.0
 
     def _layers(self, stack: Stack) -> list[nn.Module]:
         return list(self.get_submodule(stack).children())

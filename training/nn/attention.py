@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from training.architecture import Architecture
@@ -86,6 +87,15 @@ def cross_attention(
     heads = attention(q, k, v, context.encoded_mask, False, p, group=group)
     joined = _join_heads(heads, context.packing).reshape(*x.shape[:-1], -1)
     return project_parts(joined, weights, "cross_out", group)
+
+
+def tree_mask(ends: Tensor, depths: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+    """What to add to the scores of trees in depth-first order, so a node sees its ancestors."""
+    order = torch.arange(ends.shape[1], device=ends.device)
+    visible = (order[:, None] >= order) & (order[:, None] < ends[:, None])  # [batch, queries, keys]
+    if window:
+        visible &= depths[:, :, None] - depths[:, None] < window
+    return torch.where(visible, 0, -torch.inf).to(dtype)[:, None]
 
 
 def _split_heads(

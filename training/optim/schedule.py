@@ -28,7 +28,7 @@ class _Phase(NamedTuple):
     def rate(self, step: int, train: TrainSettings) -> float:
         if step <= self.after:
             return self.high * step / self.after  # the warm-up
-        done = (step - 1 - self.after) / (self.last - self.after)
+        done = min(1, (step - 1 - self.after) / (self.last - self.after) / train.decay_until)
         left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
         left["wsd"] = min(1, (1 - done) / train.decay_share)
         return self.high * (self.low + (1 - self.low) * left[train.decay])

@@ -40,3 +40,10 @@ def task_of(
     if settings.taught:
         teacher = with_weights(arch, imported.weights(folder)).to(device, dtype)
     return Distillation(task, teacher, settings)
+
+
+def at_length(task: Any, seq_len: int) -> Task:
+    """A pretraining task for rows of another length, with the same teacher if it has one."""
+    if isinstance(task, Distillation):
+        return replace(task, task=at_length(task.task, seq_len))
+    return replace(task, seq_len=seq_len)

@@ -1,0 +1,176 @@
+"""The settings that hold in each phase of a run, and the steps that its tokens or epochs take."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from data_prep.errors import InputError
+from data_prep.io import storage
+from data_prep.io.run_paths import RunPaths
+from data_prep.readers.sources import Source, find_sources
+from data_prep.settings import DataSettings, Weighted
+from data_prep.shards.manifest import Manifest
+from pipeline.recipe.schema import Recipe
+from pipeline.run import outputs
+from pipeline.run.folder import RunFolder
+from training.phase_settings import MAX_BATCH, PhaseSettings
+from training.settings import MAX_COUNT, TrainSettings
+
+_MAX_STAIRS = 128
+
+
+class ResolvedPhase(NamedTuple):
+    from_step: int
+    data: DataSettings
+    batch_size: int
+    dropout: float
+    has_own_shards: bool = False
+
+    def folder(self, run: RunPaths) -> RunPaths:
+        """Where its shards are. Phases with the same text, weights and length share them."""
+        if not self.has_own_shards:
+            return run
+        name = hashlib.sha256(json.dumps(_shape_of(self.data)).encode()).hexdigest()[:12]
+        return RunPaths.at(run.show(storage.join(run.phase_data, name)))
+
+
+def _shape_of(data: DataSettings) -> list[object]:
+    return [data.seq_len, data.paths, data.weights]
+
+
+def all_phases(recipe: Recipe) -> list[ResolvedPhase]:
+    """The settings from step 1, and from each change on, whether that is reached or not."""
+    phases = [ResolvedPhase(1, recipe.data, recipe.train.batch_size, recipe.model.dropout)]
+    for change in recipe.train.phases:
+        last = phases[-1]
+        data = _changed_data(last.data, change)
+        phases.append(
+            ResolvedPhase(
+                change.from_step,
+                data,
+                change.batch_size or last.batch_size,
+                last.dropout if change.dropout is None else change.dropout,
+                _shape_of(data) != _shape_of(recipe.data),
+            )
+        )
+    return _ramped(phases, recipe.train)
+
+
+def _ramped(phases: list[ResolvedPhase], train: TrainSettings) -> list[ResolvedPhase]:
+    """Divide the phases where the ramp's batch grows. One that has no step is left out."""
+    stairs = min((train.batch_size - 1) // train.ramp_batch_size, train.ramp_steps, _MAX_STAIRS)
+    rise = train.batch_size - train.ramp_batch_size
+    limits = {
+        1 + train.ramp_steps * stair // stairs: train.ramp_batch_size + rise * stair // stairs
+        for stair in range(stairs)
+    }
+    limits[1 + train.ramp_steps if stairs else 1] = MAX_BATCH
+    by_step = {phase.from_step: phase for phase in phases}
+    phase, limit, ramped = by_step[1], limits[1], []
+    for step in sorted({*by_step, *limits}):
+        phase, limit = by_step.get(step, phase), limits.get(step, limit)
+        ramped.append(phase._replace(from_step=step, batch_size=min(phase.batch_size, limit)))
+    return ramped
+
+
+def _changed_data(data: DataSettings, change: PhaseSettings) -> DataSettings:
+    if change.input:
+        data = data.model_copy(update={"input": change.input, "prepared": None})
+    if change.weights:
+        if len(change.weights) != len(data.paths):
+            raise InputError(
+                f"train.phases: the phase from step {change.from_step:,} has {len(change.weights)} "
+                f"weights, and needs one for each of the {len(data.paths)} entries of data.input"
+            )
+        pairs = zip(data.paths, change.weights, strict=True)
+        data = data.model_copy(update={"input": [Weighted(path=p, weight=w) for p, w in pairs]})
+    return data.model_copy(update={"seq_len": change.seq_len or data.seq_len})
+
+
+def reached(recipe: Recipe) -> tuple[ResolvedPhase, ...]:
+    """The phases that have at least one step."""
+    return tuple(phase for phase in all_phases(recipe) if phase.from_step <= recipe.train.steps)
+
+
+def with_steps(recipe: Recipe, run: RunFolder, rows: int | None = None) -> Recipe:
+    """The recipe with the `train.steps` for its tokens, or for its epochs over so many rows.
+
+    Without `rows` or shards, the steps for epochs have yet to be found.
+    """
+    train = recipe.train
+    if train.epochs and run.has_shards and not rows:
+        rows = Manifest.load(run.shards).splits["train"]["rows"]
+    left = train.epochs * rows * recipe.data.seq_len if train.epochs and rows else train.tokens
+    if not left:
+        return recipe
+    phases = all_phases(recipe)
+    for phase, following in zip(phases, [*phases[1:], None], strict=True):
+        each = phase.batch_size * phase.data.seq_len
+        steps = phase.from_step - 1 + math.ceil(left / each)
+        if not following or steps < following.from_step:
+            break
+        left -= (following.from_step - phase.from_step) * each
+    if steps > MAX_COUNT:
+        key = "epochs" if train.epochs else "tokens"
+        raise InputError(f"train.{key} would take {steps:,} steps, and the limit is {MAX_COUNT:,}")
+    return recipe.changed("train", steps=steps)
+
+
+def check(recipe: Recipe, note: Callable[[str], None]) -> None:
+    """Refuse phases that the model or its task cannot have."""
+    train, tags = recipe.train, recipe.objective.tags
+    if recipe.task.name and any(change.changes_data for change in train.phases):
+        raise InputError("train.phases: in fine-tuning, a phase changes batch_size or dropout only")
+    for phase in reached(recipe):
+        about = f"train.phases: the phase from step {phase.from_step:,} has"
+        length, most = phase.data.seq_len, recipe.model.max_positions
+        if phase.has_own_shards and length > most and not recipe.family.relative_positions:
+            raise InputError(
+                f"{about} seq_len={length}, above model.max_positions={most}. "
+                "Change either, or set train.phases=null."
+            )
+        if phase.has_own_shards and tags and len(phase.data.paths) not in (0, len(tags)):
+            raise InputError(f"{about} not one entry of input for each of objective.languages")
+    unreached = [change.from_step for change in train.phases if change.from_step > train.steps]
+    if unreached:
+        note(f"The phase from step {unreached[0]:,} is not reached in {train.steps:,} steps.")
+
+
+def new_text(
+    recipe: Recipe, run: RunFolder, note: Callable[[str], None]
+) -> dict[tuple[str, ...], list[Source]]:
+    """Check the folders of the phases that lack their shards, and find the text that they bring."""
+    known = {tuple(recipe.data.paths)}
+    found = {}
+    for phase in reached(recipe):
+        folder, text = phase.folder(run), tuple(phase.data.paths)
+        if phase.has_own_shards and not RunFolder.at(folder.url).has_shards:
+            outputs.check_preparation(folder, copies_models=False)
+            if text not in known:
+                found[text] = find_sources(phase.data, run.url, note)
+        known.add(text)
+    return found
+
+
+def check_past(recipe: Recipe, stored: Recipe, step: int) -> None:
+    """Refuse a change to the phases under which the run has trained, up to this step."""
+
+    def past(of: Recipe) -> list[object]:
+        phases = (phase for phase in all_phases(of) if phase.from_step <= step)
+        return [
+            (p.from_step, p.batch_size, p.dropout, p.data.seq_len, p.data.weights, _urls(p))
+            for p in phases
+        ]
+
+    if past(recipe) != past(stored):
+        raise InputError(
+            f"train.phases: the run has learnt up to step {step:,}, so the phases up to there must "
+            f"stay as they were. Begin a new one at step {step + 1:,} or later, or add "
+            "resume.step=N to go back."
+        )
+
+
+def _urls(phase: ResolvedPhase) -> list[str]:
+    return list(map(storage.public, phase.data.paths)) if phase.has_own_shards else []

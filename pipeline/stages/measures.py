@@ -1,0 +1,84 @@
+"""What a run measures of its model as it trains: the held-out loss, and `train.benchmarks`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from data_prep.shards.manifest import Manifest
+from pipeline.resolve.settings import Training
+from pipeline.run.folder import RunFolder
+from training.eval import questions
+from training.eval.zero_shot import ZERO_SHOT
+from training.eval.zero_shot.base import Prompt
+from training.question import Question
+from training.trackers import metrics
+
+_ENOUGH_TARGETS = 2000
+"""A token's loss deviates by about 3, so the mean of fewer has a standard error above 0.07."""
+_ENOUGH_EXAMPLES = 100
+
+
+def encode(
+    prompts: dict[str, list[Prompt]], training: Training, run: RunFolder, manifest: Manifest
+) -> dict[str, list[Question]]:
+    positions = training.architecture(manifest.vocabulary).positions
+    return {
+        name: questions.encode(each, run.tokenizer, training.objective, positions)[0]
+        for name, each in prompts.items()
+    }
+
+
+def warn_of_small_holdout(
+    training: Training, manifest: Manifest, note: Callable[[str], None]
+) -> None:
+    valid = manifest.splits["valid"]
+    if not valid["rows"]:
+        return
+    if training.task.name:
+        if valid["documents"] < _ENOUGH_EXAMPLES:
+            note(
+                f"Warning: {valid['documents']} held-out examples are too few to trust the scores. "
+                "Give more in data.valid, or raise data.holdout."
+            )
+        return
+    sampled = min(1, training.train.eval_examples / valid["rows"])
+    targets = round(sampled * valid["tokens"] * training.objective.predicted)
+    if targets < _ENOUGH_TARGETS:
+        key = "train.eval_examples" if sampled < 1 else "data.holdout, or add text"
+        note(
+            f"Warning: the held-out set is too small to trust its loss, with about {targets:,} "
+            f"targets. Raise {key}."
+        )
+
+
+def measured(run: RunFolder, step: int) -> dict[str, Any]:
+    """The last losses and scores up to a step, and those `before` the first if there are any."""
+    found = {
+        key: metrics.last_record(run.metrics, step, key).get(key) for key in ("loss", "valid_loss")
+    }
+    evaluated = metrics.last_record(run.metrics, step, "valid_loss") if found["valid_loss"] else {}
+    last = evaluated or metrics.last_record(run.metrics, step)
+    optional = {
+        "bits_per_byte": last.get("bits_per_byte"),
+        "benchmarks": {key: last[key] for key in last if key.partition("_")[0] in ZERO_SHOT},
+        "before": next(metrics.records(run.metrics), {}).get("before"),
+    }
+    return found | {key: value for key, value in optional.items() if value}
+
+
+def describe(found: dict[str, Any]) -> str:
+    """The figures that `measured` gives, each after a comma."""
+    before, scores = found.get("before", {}), found.get("benchmarks", {})
+
+    def was(key: str, form: str) -> str:
+        return f" (from {before[key]:{form}})" if before.get(key) is not None else ""
+
+    titles = {"loss": "loss", "valid_loss": "held-out loss", "bits_per_byte": "bits per byte"}
+    parts = [
+        f"{title} {found[key]:.3f}{was(key, '.3f')}"
+        for key, title in titles.items()
+        if found.get(key) is not None
+    ]
+    for name in filter(scores.__contains__, ZERO_SHOT):
+        error = scores[f"{name}_stderr"] or 0
+        parts.append(f"{name} {scores[name]:.1f} ± {error:.1f}{was(name, '.1f')}")
+    return "".join(f", {part}" for part in parts)

@@ -1,0 +1,97 @@
+"""What the workers measure between steps: the held-out loss, and zero-shot benchmarks."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from data_prep.tokenizer.folder import load_pipeline
+from training.data.loader import Loader
+from training.eval.answering import tally
+from training.eval.zero_shot import ZERO_SHOT
+from training.eval.zero_shot.base import Tally
+from training.inference.likelihood import SCORERS
+from training.question import Question
+from training.tasks.base import Arrays, tensors
+from training.trackers.base import Record
+from training.trainer import Trainer
+
+
+class Evaluator:
+    """Each replica takes its share of the examples. Nothing that training reads is changed."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._job, self._mesh = trainer, trainer.job, trainer.mesh
+        self._bytes: dict[str, int] = {}
+        """By the folder of shards, the bytes of text in this replica's held-out targets."""
+
+    @torch.no_grad()
+    def evaluate(self, step: int) -> Record:
+        loader = self._trainer.loader(step)
+        model = self._trainer.engine.model.eval()
+        record = self._held_out(loader)
+        for name, questions in self._job.benchmarks.items():
+            scores = ZERO_SHOT[name].scores(self._answer(questions, loader))
+            record[name] = scores.pop("accuracy")
+            record |= {f"{name}_{key}": value for key, value in scores.items()}
+        model.train()
+        return record
+
+    def _held_out(self, loader: Loader) -> Record:
+        trainer = self._trainer
+        sums, totals = [], []
+        for (inputs,), batch_totals in loader.held_out(self._mesh.data_rank):
+            sums.append(trainer.forward(trainer.task.losses, inputs | {"scales": trainer.weights}))
+            totals.append(batch_totals)
+        if not sums:
+            return {}
+        counts = trainer.to_device(torch.stack(totals).sum(0)[:-3])
+        own = torch.stack([torch.stack(sums).sum(0).double(), counts.double()])
+        losses, counts = trainer.all_reduce(own, self._mesh.data).cpu()
+        record = {f"valid_{name}": mean for name, mean in trainer.means(losses, counts).items()}
+        noise = self._job.noise
+        if self._job.tokenizer and noise and noise.loss == "causal_lm":
+            nats = losses[list(trainer.task.terms).index("hard" if self._job.teacher else "token")]
+            [size] = self._summed([self._target_bytes(loader)])
+            record["bits_per_byte"] = float(nats) / math.log(2) / max(size, 1)
+        return record
+
+    def _target_bytes(self, loader: Loader) -> int:
+        if loader.phase.shards not in self._bytes:
+            size = 0
+            for (inputs,), _ in loader.held_out(self._mesh.data_rank):
+                size += len(self._tokenizer.decode(inputs["targets"].tolist()).encode())
+            self._bytes[loader.phase.shards] = size
+        return self._bytes[loader.phase.shards]
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return load_pipeline(str(self._job.tokenizer))
+
+    def _answer(self, questions: list[Question], loader: Loader) -> Tally:
+        trainer, mesh = self._trainer, self._mesh
+        scorer = SCORERS[self._job.objective.loss]
+
+        def batches_of(some: list[Question]) -> list[Arrays]:
+            texts = [option for question in some for option in question.options]
+            return list(scorer.batches(texts, loader.manifest.vocabulary))
+
+        def run(batch: Arrays) -> Tensor:
+            return trainer.forward(scorer.score, tensors(batch, torch.device("cpu")))
+
+        own = questions[mesh.data_rank :: mesh.data_size]
+        batches = batches_of(own)
+        # ZeRO gathers weights in each forward pass, so all replicas must make equally many.
+        most = trainer.to_device(torch.tensor(len(batches)))
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        for filler in batches_of(questions[:1])[:1] * (int(most) - len(batches)):
+            run(filler)
+        return Tally(*self._summed(tally(own, batches, run)))
+
+    def _summed(self, values: Any) -> list[float]:
+        own = self._trainer.to_device(torch.tensor(values, dtype=torch.float64))
+        return self._trainer.all_reduce(own, self._mesh.data).tolist()
