@@ -9,6 +9,7 @@ import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -35,7 +36,7 @@ def resolve(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
         return fsspec.core.url_to_fs(url, use_listings_cache=False, **clouds.options(url))
     except (ImportError, ValueError) as error:
         package = clouds.package(url)
-        if package and isinstance(error, ImportError):
+        if package and (isinstance(error, ImportError) or not find_spec(package)):
             raise InputError(
                 f"cannot open {url} without the package {package}. Install it on every machine: "
                 f"pip install {package}"

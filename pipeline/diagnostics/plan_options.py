@@ -46,6 +46,10 @@ class Planner:
 
     def option(self, tensor_parallel: int | None = None, **changes: Any) -> Option:
         """The job with these keys of `train` changed."""
+        return self._with_totals(self._step(tensor_parallel, **changes))
+
+    def _step(self, tensor_parallel: int | None = None, **changes: Any) -> Option:
+        """The figures of one step in the largest phase."""
         worker = self._changed(tensor_parallel, **changes)
         train, layout = worker.train, worker.layout
         split = Split.of(train.batch_size, layout.replicas, worker.most_rows(self.device.memory))
@@ -53,8 +57,6 @@ class Planner:
         seconds = timing.step_seconds(worker, split, self.device, self.network)
         tokens_per_s = train.batch_size * worker.seq_len / seconds
         flops = costs.flops_per_token(worker.arch, worker.objective, worker.seq_len, worker.teacher)
-        whole = sum(steps * self._seconds(each, worker, split.size) for each, steps in self.phases)
-        hours = whole * layout.workers / 3600
         padded_rows = layout.replicas * split.accumulation * split.size
         return {
             **{key: getattr(train, key) for key in _TRAIN_KEYS},
@@ -66,22 +68,24 @@ class Planner:
             "fits": peak.total <= USABLE * self.device.memory,
             "bytes_sent_per_step": traffic.bytes_sent(worker, split),
             "step_seconds": seconds,
-            "seconds": whole,
             "tokens_per_s": tokens_per_s,
             "utilisation": tokens_per_s * flops / (layout.workers * self.device.flops),
-            "gpu_hours": hours,
-            "price": None if self.price is None else hours * self.price,
             "idle_share": 1 - train.batch_size / padded_rows,
             "idle_workers": max(0, layout.replicas - train.batch_size) * layout.tensor_parallel,
         }
 
-    def _seconds(self, phase: Worker, changed: Worker, most_rows: int) -> float:
-        """The time of a step of this phase, under the keys of the `changed` worker."""
-        rows = phase.train.batch_size
-        train = changed.train.model_copy(update={"batch_size": rows})
-        worker = replace(phase, train=train, layout=changed.layout)
-        split = Split.of(rows, worker.layout.replicas, most_rows)
-        return timing.step_seconds(worker, split, self.device, self.network)
+    def _with_totals(self, option: Option) -> Option:
+        """Add the time and the price of all phases."""
+        layout = self.worker.layout._replace(tensor_parallel=option["tensor_parallel"])
+        keys = {key: option[key] for key in _TRAIN_KEYS}
+        seconds = 0.0
+        for phase, steps in self.phases:
+            worker = replace(phase, train=phase.train.model_copy(update=keys), layout=layout)
+            split = Split.of(phase.train.batch_size, layout.replicas, option["micro_batch_size"])
+            seconds += steps * timing.step_seconds(worker, split, self.device, self.network)
+        hours = seconds * layout.workers / 3600
+        price = None if self.price is None else hours * self.price
+        return option | {"seconds": seconds, "gpu_hours": hours, "price": price}
 
     def stages(self) -> list[Option]:
         """The job at each ZeRO stage, and with offload."""
@@ -95,8 +99,8 @@ class Planner:
         for offload in (False, True) if self._can_offload else (False,):
             fitting = [option for option in self._simplest_first(offload) if option["fits"]]
             if fitting:
-                fastest = min(option["seconds"] for option in fitting)
-                return next(each for each in fitting if each["seconds"] <= _AS_GOOD * fastest)
+                limit = _AS_GOOD * min(option["step_seconds"] for option in fitting)
+                return self._with_totals(next(o for o in fitting if o["step_seconds"] <= limit))
         return None
 
     def fewest(self, offload: bool) -> int | None:
@@ -139,7 +143,7 @@ class Planner:
             if zero > 1 or not offload:
                 keys = {"zero": zero, "gather_within_node": in_node, "offload": offload}
                 keys |= {"activation_checkpointing": recompute, "tensor_parallel": parts}
-                option = self.option(micro_batch_size=None, recomputed_layers=None, **keys)
+                option = self._step(micro_batch_size=None, recomputed_layers=None, **keys)
                 yield option
                 if recompute and option["fits"]:
                     yield self._recomputing_least(option["micro_batch_size"], keys)
@@ -148,7 +152,7 @@ class Planner:
         """Spend the memory that micro-batches of this size leave on layers that run only once."""
 
         def option(layers: int) -> Option:
-            return self.option(micro_batch_size=rows, recomputed_layers=layers, **keys)
+            return self._step(micro_batch_size=rows, recomputed_layers=layers, **keys)
 
         counts = range(1, self.worker.layers + 1)
         return option(counts[bisect.bisect_left(counts, True, key=lambda n: option(n)["fits"])])

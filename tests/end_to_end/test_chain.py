@@ -35,7 +35,7 @@ def test_pretrain_distil_and_fine_tune(lacuna, here, tmp_path, monkeypatch):
 
     (tmp_path / "all").rename(tmp_path / "moved")
     before = tree_bytes(tmp_path / "moved/distill")
-    del before["recipe.yaml"]  # it names the new place
+    del before["recipe.yaml"], before[".lacuna.json"]  # they name the new place
     more = ["stages.finetune.train.stop_at=null", "stages.finetune.cluster.workers=2"]
     result = lacuna.json("run", "moved", *more)
     assert tree_bytes(tmp_path / "moved/distill").items() >= before.items()

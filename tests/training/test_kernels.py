@@ -70,12 +70,12 @@ def test_soft_and_hard_targets(monkeypatch, rows, known, grain, dtype, tolerance
     plain = torch.stack([soft, F.cross_entropy(ours[:known], targets, reduction="sum")])
     fused = vocabulary.distillation(student, teacher, targets, 3, scales)
     assert_close(fused, plain, atol=tolerance, rtol=tolerance)
-    assert_same(fused @ scales, plain @ scales, student, tolerance)
+    assert_same(fused @ scales, plain @ scales, student[:3], tolerance)
     hard = vocabulary.cross_entropy(student._replace(hidden=student.hidden[:known]), targets)
     assert_same(
         hard,
-        F.cross_entropy(F.linear(*student).float()[:known], targets, reduction="sum"),
-        student,
+        F.cross_entropy(F.linear(*student[:3]).float()[:known], targets, reduction="sum"),
+        student[:3],
         tolerance,
     )
 

@@ -132,19 +132,19 @@ def run_with_broken_gradients(context, device, job, broken):
     """The last worker alone gets a NaN."""
     from training.trainer import Trainer
 
-    step_of, sums_of, now = Trainer.step, Trainer._loss_sums, [0]
+    step_of, sums_of, now = Trainer.step, Trainer.forward, [0]
 
     def step(self, number, *rest):
         now[0] = number
         return step_of(self, number, *rest)
 
-    def sums(self, inputs):
+    def sums(self, *arguments):
         bad = (
             now[0] in broken and context.rank == context.world_size - 1 and torch.is_grad_enabled()
         )
-        return sums_of(self, inputs) * (math.nan if bad else 1)
+        return sums_of(self, *arguments) * (math.nan if bad else 1)
 
-    with mock.patch.multiple(Trainer, step=step, _loss_sums=sums):
+    with mock.patch.multiple(Trainer, step=step, forward=sums):
         try:
             return run_loop(context, device, job)
         except RunError as error:

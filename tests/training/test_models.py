@@ -9,7 +9,7 @@ import torch
 from pytest import approx
 from torch.testing import assert_close
 
-from pipeline.diagnostics.plan import plan
+from pipeline.diagnostics.plan import Hardware, plan
 from pipeline.resolve.defaults import load
 from pipeline.resolve.run import preview
 from tests.training.reference import (
@@ -194,7 +194,7 @@ PUBLISHED = {
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_sizes(name):
-    assert plan(*preview(load(name)))["parameters"] == PUBLISHED[name]
+    assert plan(*preview(load(name)), Hardware("cpu"))["parameters"] == PUBLISHED[name]
 
 
 def test_xlnets_second_target_sees_the_first_and_berts_does_not(new_run):

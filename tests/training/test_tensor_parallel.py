@@ -94,8 +94,9 @@ def test_a_teacher_and_tasks_with_an_uneven_vocabulary(commands, corpus):
         steps = {"train.steps": 3, "train.batch_size": 6}
         alone = command(steps)
         split = command(steps | {"cluster.workers": 2, "cluster.tensor_parallel": 2})
-        for name in ("loss", "grad_norm", "valid_loss"):
+        for name in ("loss", "grad_norm"):
             assert column(split, name) == approx(column(alone, name), abs=1e-4, rel=1e-4)
+        assert split["valid_loss"] == approx(alone["valid_loss"], abs=1e-4, rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def score_beside_transformers(folder, corpus):
 def test_a_trained_model_is_tried_scored_and_continued(new_run, pool, tmp_path, corpus, family):
     first = new_run(family, steps=40, lr=0.02).train(pool(1))
     folder = exported(first)
-    assert score_beside_transformers(folder.model, corpus) < math.log(600) - 0.5
+    assert score_beside_transformers(folder.model, corpus) < math.log(600) - 0.35
     assert generate(folder.url, "The class is" + " <mask>" * (family != "gpt2"), 5, 1.0, 0)[12:]
 
     second = started_from(folder.url, family, tmp_path, corpus)

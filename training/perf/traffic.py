@@ -26,10 +26,13 @@ def replica_traffic(worker: Worker, is_first: bool, is_last: bool) -> Passes:
     if worker.stage < 3:
         return Passes(weights, reduced)
     freed = worker.weight_width * worker.freed
+    # The last layers' weights stay for the backward pass, which would prefetch them at once.
+    again = worker.weight_width * max(0, worker.freed - worker.prefetched)
     if not worker.gathers_in_node:
-        return Passes(weights or freed * share, freed * share + reduced)
+        return Passes(weights or freed * share, again * share + reduced)
     in_node = worker.layout.replicas_in_node
-    return Passes(weights, reduced, (1 if is_first else 2) * freed * (in_node - 1) / in_node)
+    gathered = again if is_first else freed + again
+    return Passes(weights, reduced, gathered * (in_node - 1) / in_node)
 
 
 def micro_batches(split: Split) -> list[tuple[int, bool, bool]]:
