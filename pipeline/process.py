@@ -46,6 +46,9 @@ def run_command(command: Callable[[], None], as_json: bool) -> NoReturn:
     interrupt_on_signals()
     children = Children()
     os.environ.update(openmp_environment())
+    # Ray forks its servers. After Beam has run, gRPC would restart its threads in each new
+    # process, and now and then abort it.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     parent = os.environ.pop(PARENT, None)
     if parent:
         threading.Thread(target=_end_with, args=[int(parent)], daemon=True).start()

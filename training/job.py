@@ -71,6 +71,13 @@ class TrainJob:
     def phase(self, step: int) -> Phase:
         return self._phases_until(step)[-1]
 
+    def locality(self, step: int) -> float:
+        """The strength of the distance penalty. A model that is continued needs none."""
+        if self.init or not self.train.locality_share:
+            return 0.0
+        steps = self.train.locality_share * (self.schedule.first_steps or self.train.steps)
+        return max(0.0, 1 - step / steps)
+
     def first_row(self, step: int) -> int:
         """The position of a step's batch in its phase's shards. It counts the rows taken before."""
         phases = self._phases_until(step)

@@ -82,6 +82,8 @@ class TrainSettings(Settings):
     """The share of the steps after the warm-up at which the rate has fallen. It then stays."""
     final_lr_share: float = Field(0.1, ge=0, le=1)
     """The share of its peak to which the learning rate falls."""
+    locality_share: float = Field(0, ge=0, le=1)
+    """A new encoder attends to near tokens at first. That fades over this share of the steps."""
     optimizer: Literal["adamw", "lamb", "muon"] = "adamw"
     """LAMB scales each matrix's Adam step to its norm. Muon orthogonalises the layers' steps."""
     muon_momentum: float = Field(0.95, ge=0, lt=1)

@@ -128,6 +128,7 @@ class Trainer:
         """
         torch.manual_seed(seeds.derive(self.job.seed, "dropout", step, self.mesh.data_rank))
         self.engine.model.dropout = self.job.phase(step).dropout
+        self.engine.model.locality = self.job.locality(step)
         own_totals = self.to_device(batch.totals)
         totals = self.all_reduce(own_totals, self.mesh.data)
         scales = self.weights / totals[:-3].clamp(min=1)  # [terms]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.random import Generator
@@ -117,6 +117,10 @@ class Objective(Settings):
     def tags(self) -> list[str]:
         """The special tokens that it adds to the tokenizer, such as language tags."""
         return []
+
+    def for_scoring(self) -> Self:
+        """The objective whose noise held-out text gets."""
+        return self
 
     def stored_copies(self, data: DataSettings) -> int:
         """How many copies of the corpus the shards hold."""

@@ -1,7 +1,7 @@
 """The masked language model: RoBERTa's objective, and the core of BERT's and ALBERT's."""
 
 from collections.abc import Iterator
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from numpy.random import Generator
@@ -30,6 +30,8 @@ class Masking(CutAtSentences, Customizable):
 
     mask: float = Field(0.15, gt=0, le=1)
     """The share of tokens to predict: 80% become the mask, 10% a random token, and 10% stay."""
+    train_mask: float | None = Field(None, gt=0, le=1)
+    """Another share for the training rows alone. More targets teach a small model faster."""
     unit: Literal["token", "word"] = "token"
     """What is chosen as a whole."""
     ngram: int = Field(1, ge=1, le=100)
@@ -37,7 +39,10 @@ class Masking(CutAtSentences, Customizable):
 
     @property
     def predicted(self) -> float:
-        return self.mask
+        return self.train_mask or self.mask
+
+    def for_scoring(self) -> Self:
+        return self.model_copy(update={"train_mask": None})
 
     def widths(self, seq_len: int) -> dict[str, int]:
         return {"original": seq_len, "input": seq_len, "chosen": seq_len}
@@ -55,7 +60,7 @@ class Masking(CutAtSentences, Customizable):
         starts = None
         if self.unit == "word":
             starts = np.concatenate([[True], *(x for p in parts for x in (p.starts_word, [True]))])
-        chosen = choose(plain, starts, self.mask, self.ngram, rng)
+        chosen = choose(plain, starts, self.predicted, self.ngram, rng)
         noised = with_masks(original, chosen, vocabulary, rng)
         return {"original": original, "input": noised, "chosen": chosen}
 

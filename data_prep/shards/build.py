@@ -187,8 +187,8 @@ class Sharding:
         return self._splits(self.work_dir.plan("write")["runs"])
 
     def _write(self, name: str) -> dict[str, Any]:
-        objective = self.objective
         split, copy, number = name.removesuffix(".tar").split("-")
+        objective = self.objective if split == "train" else self.objective.for_scoring()
         key = (self.seed, split, int(copy))
         numbered = shard_windows(self._planned[0][split], int(number), objective.wants_other, *key)
         if objective.online:

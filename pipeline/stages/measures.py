@@ -41,7 +41,7 @@ def warn_of_small_holdout(
             )
         return
     sampled = min(1, training.train.eval_examples / valid["rows"])
-    targets = round(sampled * valid["tokens"] * training.objective.predicted)
+    targets = round(sampled * valid["tokens"] * training.objective.for_scoring().predicted)
     if targets < _ENOUGH_TARGETS:
         key = "train.eval_examples" if sampled < 1 else "data.holdout, or add text"
         note(

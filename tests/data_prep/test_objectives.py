@@ -132,6 +132,38 @@ def test_mass_masks_half_of_each_sentence_and_tags_its_language(rows_of, tmp_pat
         assert span[-1] - span[0] + 1 == len(span) == (len(row["original"]) - 1) // 2
 
 
+def test_mass_can_pack_its_rows_and_mix_its_masks(rows_of):
+    settings = {"objective.packed": True, "objective.mixed_masks": True}
+    rows, objective = rows_of("mass", settings), small_recipe("mass", settings).objective
+    assert np.mean([len(row["original"]) for row in rows]) > 40
+    runs = [slice(*row["run"]) for row in rows]
+    for row, run in zip(rows, runs, strict=True):
+        assert objective.input_and_target(row)[1].tolist() == row["original"][run].tolist()
+        assert run.stop - run.start == (len(row["original"]) - 1) // 2
+        assert np.array_equal(np.delete(row["input"], run), np.delete(row["original"], run))
+    clean, noised = (
+        np.concatenate([row[field][run] for row, run in zip(rows, runs, strict=True)])
+        for field in ("original", "input")
+    )
+    assert [(noised == MASK).mean(), (noised == clean).mean()] == approx([0.8, 0.1], abs=0.01)
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_held_out_rows_keep_their_noise_when_training_masks_more(tmp_path, corpus, pieces, family):
+    def rows(name, share):
+        settings = {"data.input": corpus, "data.max_documents": 40, "data.noised_copies": 1}
+        recipe = small_recipe(
+            family, settings | {"out": tmp_path / name, "objective.train_mask": share}
+        )
+        return Rows(f"{recipe.out}/shards", prepare(recipe, pieces), recipe.objective, 0)
+
+    usual, more = rows("usual", None), rows("more", 0.4)
+    assert all(np.array_equal(usual.valid(n)["input"], more.valid(n)["input"]) for n in range(9))
+    trained = list(map(more.train, range(200)))
+    plain = sum((row["original"] > 4).sum() for row in trained)
+    assert sum(len(row["chosen"]) for row in trained) / plain == approx(0.4, abs=0.01)
+
+
 def test_xlnet_predicts_a_sixth_in_short_spans_in_a_random_order(rows_of):
     rows = rows_of("xlnet")
     orders = [row["order"] for row in rows]

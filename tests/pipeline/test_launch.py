@@ -144,3 +144,29 @@ def test_submit_knows_every_option_that_takes_no_value():
 )
 def test_what_cannot_be_submitted(commands, line, message):
     assert message in commands("submit", "--", *line.split(), status=2).stderr
+
+
+FORKS_AFTER_GRPC = """
+import os, time
+from pipeline import process
+
+def command():
+    import grpc
+
+    channel = grpc.insecure_channel("unix:absent")
+    if not os.fork():
+        time.sleep(0.2)
+        os._exit(len(os.listdir("/proc/self/task")))
+    process.answer(str(os.waitstatus_to_exitcode(os.wait()[1])))
+
+process.run_command(command, False)
+"""
+
+
+@pytest.mark.parametrize(
+    ("own", "is_alone"), [({}, True), ({"GRPC_ENABLE_FORK_SUPPORT": "1"}, False)]
+)
+def test_grpc_starts_no_thread_in_a_process_that_a_command_forks(own, is_alone):
+    command = [sys.executable, "-c", FORKS_AFTER_GRPC]
+    threads = subprocess.check_output(command, cwd=ROOT, env=os.environ | own, timeout=60)
+    assert (int(threads) == 1) == is_alone

@@ -112,6 +112,16 @@ def test_a_run_keeps_the_edition_that_it_began_with(tmp_path):
         assert load(mine, words) == old
 
 
+@pytest.mark.parametrize("edition", [1, 2])
+def test_earlier_editions_keep_the_full_size_recipes_as_they_were(edition):
+    bert, gpt3, student = (
+        load(name, [f"edition={edition}"]) for name in ("bert-large", "gpt3-175b", "distilroberta")
+    )
+    assert (bert.data.seq_len, bert.train.phases) == (512, [])
+    assert (gpt3.train.steps, gpt3.train.ramp_steps, gpt3.tokenizer.algorithm) == (95000, 0, "bpe")
+    assert student.train.weight_decay == 0.01
+
+
 def test_a_whole_number_may_have_an_exponent():
     assert load("gpt2-tiny", ["train.steps=1e5", "train.stop_at=2.5E3"]).train.last_step == 2500
     with pytest.raises(InputError, match=r"train\.steps"):

@@ -3,12 +3,14 @@
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 import transformers
 from pytest import approx
 
 from data_prep.errors import InputError
 from data_prep.shards.manifest import Manifest
+from pipeline.resolve.defaults import load
 from pipeline.resolve.run import preview
 from pipeline.run.folder import RunFolder
 from tests.support import small_recipe, tree_bytes, words, write_jsonl
@@ -16,6 +18,7 @@ from tests.training.commands import column
 from tests.training.conftest import Run
 from tests.training.reference import plain_loop
 from training.data.order import Rows
+from training.optim.schedule import Schedule
 
 PHASES = [{"from_step": 3, "batch_size": 4}, {"from_step": 5, "seq_len": 48}]
 
@@ -131,6 +134,24 @@ def test_tokens_and_epochs_stand_for_steps(commands, recipe):
     assert commands.json("run", result["out"], "train.epochs=0.1")["step"] == math.ceil(
         0.1 * rows / 7
     )
+
+
+def test_the_batch_grows_along_its_ramp(commands, recipe):
+    ramp = {"train.ramp_steps": 4, "train.ramp_batch_size": 3, "train.batch_size": 9}
+    seen = column(commands.run(recipe(ramp)), "tokens_seen")
+    assert seen == [32 * rows for rows in (3, 6, 12, 18, 27, 36)]
+
+
+@pytest.mark.parametrize(("name", "ramp"), [("gpt3-6.7b", 4e9), ("gpt3-175b", 12e9)])
+def test_gpt3_s_schedule_is_the_paper_s(name, ramp):
+    training = preview(load(name))[1]
+    train, schedule = training.train, Schedule()
+    sizes = [2048 * phase.batch_size for phase in training.phases]
+    seen = np.repeat(sizes, training.phase_steps).cumsum()
+    marks = [seen[step - 1] for step in (1, train.warmup_steps, train.ramp_steps, train.steps)]
+    assert marks == approx([32_768, 375e6, ramp, 300e9], rel=0.01)
+    early, late = (schedule.learning_rate(seen.searchsorted(n), train) for n in (255e9, 261e9))
+    assert early > late == approx(0.1 * train.lr, rel=1e-9)
 
 
 def test_held_out_bits_per_byte_count_the_texts_bytes(commands, recipe):

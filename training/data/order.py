@@ -90,7 +90,8 @@ class Rows:
         if not (self._objective and self._objective.online):
             return stored
         rng = seeds.generator(self._seed, "online", *key)
-        return self._objective.row(online.to_window(stored), self._manifest.vocabulary, rng)
+        objective = self._objective.for_scoring() if key[0] == "valid" else self._objective
+        return objective.row(online.to_window(stored), self._manifest.vocabulary, rng)
 
     def _order_shards(self, epoch: int) -> tuple[list[Shard], list[int]]:
         copies = self._manifest.train

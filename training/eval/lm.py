@@ -44,7 +44,7 @@ def score(
         run = RunPaths.at(work)
         sources = find_sources(data, run.url, reporter.note)
         model, draft, objective, seq_len = load_language_model(name, pretraining)
-        objective = _without_pairs(objective)
+        objective = _without_pairs(objective.for_scoring())
         if "seq_len" in data.model_fields_set:
             seq_len = data.seq_len
         check_length(seq_len, model.arch)

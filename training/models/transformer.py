@@ -18,6 +18,7 @@ from training.kernels.dropout import dropout
 from training.models.references import saved_by_reference
 from training.nn.attention import Context, KVCache, tree_mask
 from training.nn.block import block
+from training.nn.locality import distance_penalty
 from training.nn.mlp import activate
 from training.nn.norm import normalize
 from training.nn.packing import Packing, pack, packing_of, unpack
@@ -60,6 +61,8 @@ class Transformer(_WeightOwner):
         self._group = group
         self.arch = arch
         self.dropout = arch.dropout
+        self.locality = 0.0
+        """The strength of the encoder's distance penalty in training."""
         self._compiled = compiled
         self._block = _compile(block) if compiled else block
         self._repeated = _compile(repeated_part(arch)) if compiled else repeated_part(arch)
@@ -98,15 +101,31 @@ class Transformer(_WeightOwner):
         self, stack: Stack, x: Tensor, mask: Tensor | None, wanted: Tensor | None
     ) -> Tensor:
         packing = self._packing(mask)
-        context = Context(False, _over_keys(mask), packing=packing)
+        context = Context(False, self._encoder_mask(x, mask, None), packing=packing)
+        last_mask = context.mask if wanted is None else self._encoder_mask(x, mask, wanted)
         x = pack(x, packing)
         *layers, last = self._layers(stack)
         for layer in layers:
             x = layer(self._run_block, x, context)
         if wanted is None:
             return unpack(last(self._run_block, x, context), packing)
-        context = context._replace(keys=x, packing=None, key_packing=packing)
+        context = context._replace(mask=last_mask, keys=x, packing=None, key_packing=packing)
         return last(self._run_block, _at(unpack(x, packing), wanted), context)
+
+    def _encoder_mask(self, x: Tensor, mask: Tensor | None, wanted: Tensor | None) -> Tensor | None:
+        if not (self.training and self.locality):
+            return _over_keys(mask)
+        keys = torch.arange(x.shape[1], device=x.device)
+        queries = keys[None] if wanted is None else wanted
+        penalty = self._penalty(queries[:, None, :, None] - keys).to(x.dtype)
+        return (
+            penalty
+            if mask is None
+            else penalty + torch.where(mask, 0, -torch.inf).to(x.dtype)[:, None, None]
+        )
+
+    def _penalty(self, offsets: Tensor) -> Tensor:
+        return distance_penalty(offsets, self.locality, self.arch.heads, self._group)
 
     def decode(
         self,
@@ -163,6 +182,8 @@ class Transformer(_WeightOwner):
         x = dropout(torch.cat([self._tokens(ids), queries], 1), self._p)
         relative = relate(rank, segments, wanted, memory[0].shape[1] if memory else 0, x.shape[2])
         relative = relative._replace(encodings=dropout(relative.encodings.to(x.dtype), self._p))
+        if self.training and self.locality:
+            relative = relative._replace(penalty=self._penalty(relative.distance - (length - 1)))
         layers = self._layers("encoder")
         new_memory = []
         for number, layer in enumerate(layers):

@@ -4,7 +4,7 @@ Its two streams share all weights, so they travel as one list of queries, each w
 position and its own row of the mask.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,9 +25,12 @@ class Relative(NamedTuple):
     """[batch, 1, queries, keys]"""
     visible: Tensor
     """[batch, 1, queries, keys]"""
+    penalty: Tensor | None = None
+    """[batch, heads, queries, keys], to add to the scores."""
 
     def last(self, queries: int) -> "Relative":
-        return Relative(self.encodings, *(part[:, :, -queries:] for part in self[1:]))
+        parts: list[Any] = [part[:, :, -queries:] for part in self[1:] if part is not None]
+        return Relative(self.encodings, *parts)
 
 
 def relate(
@@ -77,5 +80,7 @@ def relative_attention(
     # Softmax ignores what is added to a whole row, so only the two segments' difference counts.
     same, other = split(weights["self_segments"] * scale).unbind(1)  # [heads, width]
     bias = bias + (biased("segment") @ (other - same)[..., None]) * relative.other_segment
+    if relative.penalty is not None:
+        bias = bias + relative.penalty.to(bias.dtype)
     bias = bias.masked_fill(~relative.visible, torch.finfo(bias.dtype).min / 2)
     return attention(biased("content"), k, v, bias, False, p)

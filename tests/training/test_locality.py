@@ -1,0 +1,48 @@
+"""The distance penalty with which an encoder may begin."""
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+from torch.testing import assert_close
+
+from tests.training.reference import our_model, rough_weights, their_model
+
+EVEN = {"model.hidden": 24, "model.heads": 2}
+
+
+def test_it_is_an_added_mask_in_transformers(new_run):
+    run = new_run("roberta", EVEN)
+    arch, weights = run.job.arch, rough_weights(run.job.arch)
+    ours = our_model(arch, weights).train()
+    theirs = their_model(run.recipe.family, arch, run.manifest.vocabulary, weights).base_model
+    ids, wanted = torch.randint(5, 600, (2, 12)), torch.tensor([[0, 7], [3, 4]])
+    mask = torch.arange(12) < torch.tensor([[12], [6]])
+    distance = (torch.arange(12)[:, None] - torch.arange(12)).abs()
+    penalty = -0.5 * torch.tensor([1, 1 / 16])[:, None, None] * distance
+    added = torch.where(mask[:, None, None], penalty, -torch.inf)
+    expected = theirs(ids, attention_mask=added).last_hidden_state
+
+    ours.locality = 0.5
+    assert_close(ours.encode(ids, mask)[mask], expected[mask], atol=1e-4, rtol=1e-4)
+    at_wanted = expected[torch.arange(2)[:, None], wanted]
+    assert_close(ours.encode(ids, mask, None, wanted), at_wanted, atol=1e-4, rtol=1e-4)
+    plain = theirs(ids, attention_mask=mask).last_hidden_state
+    assert_close(ours.eval().encode(ids, mask)[mask], plain[mask], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["bert", "xlnet", "bart"])
+def test_it_has_faded_at_its_share_of_the_steps(new_run, pool, family):
+    """Nothing is learnt, so the gradients differ by the penalty alone."""
+    without, fading = (
+        new_run(family, steps=4, lr=0, locality_share=share).train(pool(1)).column("grad_norm")
+        for share in (0, 0.75)
+    )
+    assert np.equal(without, fading).tolist() == [False, False, True, True]
+
+
+def test_a_split_model_has_the_same_penalty(new_run, pool):
+    alone, split = (new_run("albert", EVEN, steps=4, lr=0.02, locality_share=1) for _ in range(2))
+    alone.train(pool(1))
+    split.split(2).train(pool(2))
+    assert split.column("grad_norm") == approx(alone.column("grad_norm"), rel=1e-4)
