@@ -1,32 +1,53 @@
 """A worker's entry point. Importing it loads no torch."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from data_prep.io import retries
 from training.job import TrainJob, WorkerContext
 
 
+@contextmanager
+def _lasting_objects() -> Iterator[None]:
+    """Keep the garbage collector from ever searching what is made here, which takes it seconds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def work(job: TrainJob, context: WorkerContext) -> None:
-    from training.distributed.group import joined
+    with _lasting_objects():
+        from training.distributed.group import joined
 
     retries.expect(job.checkpoints)
     with joined(context, job.hang_timeout) as device:
         # DeepSpeed picks its device when it is imported, so that comes after joining.
-        from training import loop
-        from training.trainer import Trainer
+        with _lasting_objects():
+            import torch._dynamo  # noqa: F401  (else the optimizer would, more slowly)
+
+            from training import loop
+            from training.trainer import Trainer
 
         loop.run(Trainer(job, context, device))
 
 
 def time_steps(jobs: dict[str, TrainJob], context: WorkerContext) -> None:
-    from training import trial
-    from training.distributed.group import joined
+    with _lasting_objects():
+        from training import trial
+        from training.distributed.group import joined
 
     with joined(context) as device:
         trial.time_steps(jobs, context, device)
 
 
 def time_all_reduce(context: WorkerContext) -> None:
-    from training import trial
-    from training.distributed.group import joined
+    with _lasting_objects():
+        from training import trial
+        from training.distributed.group import joined
 
     with joined(context) as device:
         trial.time_all_reduce(context, device)

@@ -6,14 +6,14 @@ Here the momentum is sharded like Adam's, and each matrix is orthogonalised by o
 
 import inspect
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.runtime.zero.muon.original_muon import zeropower_via_gram_newtonschulz
+from deepspeed.runtime import compiler
 from torch import Tensor
 from torch.optim.adamw import adamw
 
@@ -22,8 +22,19 @@ from training.optim import owners
 from training.optim.matrices import Located, MatrixOptimizer, padded_to
 from training.settings import TrainSettings
 
-# DeepSpeed wraps this in `torch.compile`, which would take longer than a small run.
-_orthogonalise = partial(inspect.unwrap(zeropower_via_gram_newtonschulz), steps=5)
+
+def _uncompiled_newton_schulz() -> Callable[..., Tensor]:
+    """Import DeepSpeed's iteration without its `torch.compile`, which takes seconds to load."""
+    original = compiler.compile
+    compiler.compile = lambda: compiler.dummy_decorator
+    try:
+        from deepspeed.runtime.zero.muon.original_muon import zeropower_via_gram_newtonschulz
+    finally:
+        compiler.compile = original
+    return inspect.unwrap(zeropower_via_gram_newtonschulz)  # in case it was imported before
+
+
+_orthogonalise = partial(_uncompiled_newton_schulz(), steps=5)
 
 
 class Muon(MatrixOptimizer):
