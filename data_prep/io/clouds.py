@@ -29,12 +29,16 @@ def is_s3(fs: Any) -> bool:
     return _speaks(fs, _S3)
 
 
+def is_gcs(fs: Any) -> bool:
+    return _speaks(fs, _GCS)
+
+
 def is_azure(fs: Any) -> bool:
     return _speaks(fs, _AZURE)
 
 
 def has_buckets(fs: Any) -> bool:
-    return is_s3(fs) or is_azure(fs) or _speaks(fs, _GCS)
+    return is_s3(fs) or is_azure(fs) or is_gcs(fs)
 
 
 def package(url: str) -> str | None:

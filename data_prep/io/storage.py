@@ -143,20 +143,25 @@ def upload(path: str, url: str) -> None:
         _make_parent(fs, there)
         if clouds.is_azure(fs):  # adlfs would hold over a hundred blocks at once
             fs.put_file(path, there, max_concurrency=4)
-        elif not clouds.is_s3(fs):
-            fs.put_file(path, there)
-        elif total < 2 * _CHUNK:
+        elif clouds.has_buckets(fs) and total < 2 * _CHUNK:
             _pipe(fs, there, Path(path).read_bytes(), "overwrite")
-        else:  # s3fs would hold half a gigabyte of parts at once. S3 takes up to 10,000.
+        elif clouds.is_s3(fs):  # s3fs would hold half a gigabyte of parts. S3 takes up to 10,000.
             fs.put_file(path, there, chunksize=max(_CHUNK, total // 9000), max_concurrency=4)
+        else:
+            fs.put_file(path, there)
 
     call(url, put)
 
 
 def _pipe(fs: Any, path: str, content: bytes, mode: str) -> None:
-    # Without a digest, SeaweedFS stores an empty file if the sender dies after the headers.
-    digest = base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()
-    options = {"ContentMD5": digest} if clouds.is_s3(fs) else {}
+    options: dict[str, Any] = {}
+    if clouds.is_s3(fs):
+        # Without a digest, SeaweedFS stores an empty file if the sender dies after the headers.
+        digest = hashlib.md5(content, usedforsecurity=False).digest()
+        options["ContentMD5"] = base64.b64encode(digest).decode()
+    elif clouds.is_gcs(fs) and content.endswith(b"\r"):
+        # In gcsfs's simple upload, this byte would pass for a part of the closing boundary.
+        options["chunksize"] = len(content)
     fs.pipe_file(path, content, mode=mode, **options)
 
 

@@ -53,6 +53,14 @@ def test_files_and_folders(folder):
     on_s3.test_files_and_folders(folder)
 
 
+@pytest.mark.parametrize("end", [b"\r", b"\n", b"\r\n", b"\r\r"])
+def test_a_file_keeps_a_last_byte_that_could_begin_a_line_break(folder, tmp_path, end):
+    (tmp_path / "file").write_bytes(b"\r\n\xff" + end)
+    storage.upload(str(tmp_path / "file"), f"{folder}/uploaded")
+    storage.write(f"{folder}/written", b"\r\n\xff" + end)
+    assert {storage.read(f"{folder}/{n}") for n in ("uploaded", "written")} == {b"\r\n\xff" + end}
+
+
 def test_empty_and_large_files_and_ranges(folder):
     large = random.Random(0).randbytes(70 << 20)
     for name, content in {"empty": b"", "small": b"abc", "large": large}.items():
