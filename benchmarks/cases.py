@@ -29,7 +29,7 @@ _CPU_CASES = {
     # The Trainer carries no memory from one segment to the next.
     "xlnet": ["xlnet-tiny", *_SMALL, "objective.segments=1"],
     "gpt2-small": ["gpt2-small", "train.batch_size=2"],
-    "bert-base": ["bert-base", "train.batch_size=4"],
+    "bert-base": ["bert-base", "data.seq_len=512", "train.batch_size=4"],
     "bart-base": ["bart-base", "train.batch_size=4"],
     "distill": ["distilbert", *_SMALL, "model.layers=2"],
     "distilbert": ["distilbert", "data.seq_len=128", "train.batch_size=16"],
