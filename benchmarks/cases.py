@@ -19,18 +19,29 @@ _PRETRAINED = [name for name in FAMILIES if name != "distilbert"]
 _SMALL = [
     *("model.layers=4", "model.hidden=256", "model.heads=4", "tokenizer.vocab_size=50000"),
     *("data.seq_len=128", "train.batch_size=16", "train.optimizer=adamw", "model.dropout=0.1"),
+    *("model.ffn=null", "train.locality_share=0"),
 ]
 _BASE = [
     *("model.layers=12", "model.hidden=768", "model.heads=12"),
     *("data.seq_len=512", "train.batch_size=64"),
 ]
-_CPU_CASES = {
-    **{name: [f"{name}-tiny", *_SMALL] for name in _PRETRAINED},
+_OWN = {
+    **{name: ["objective.train_mask=null"] for name in ("bert", "roberta", "albert")},
+    # Their classes in `transformers` have no dropout, or not in the same places.
+    **{name: ["model.dropout=0"] for name in ("llama", "qwen3", "modernbert")},
     # The Trainer carries no memory from one segment to the next.
-    "xlnet": ["xlnet-tiny", *_SMALL, "objective.segments=1"],
+    "xlnet": ["objective.segments=1"],
+}
+# The Trainer's attention crosses the borders of documents.
+_MODERNBERT = ["modernbert-base", "data.mask_documents=false"]
+_CPU_CASES = {
+    **{name: [f"{name}-tiny", *_SMALL, *_OWN.get(name, [])] for name in _PRETRAINED},
     "gpt2-small": ["gpt2-small", "train.batch_size=2"],
     "bert-base": ["bert-base", "data.seq_len=512", "train.batch_size=4"],
     "bart-base": ["bart-base", "train.batch_size=4"],
+    "llama-135m": ["llama-135m", "train.batch_size=1"],
+    "modernbert-base": [*_MODERNBERT, "train.batch_size=2"],
+    "t5-base": ["t5-base", "train.batch_size=4"],
     "distill": ["distilbert", *_SMALL, "model.layers=2"],
     "distilbert": ["distilbert", "data.seq_len=128", "train.batch_size=16"],
 }
@@ -38,6 +49,9 @@ _GPU_CASES = {
     **{name: [*_CPU_CASES[name], *_BASE] for name in _PRETRAINED},
     "gpt2-small": ["gpt2-small", "train.batch_size=64", "train.micro_batch_size=32"],
     "gpt2-xl": ["gpt2-xl", "train.batch_size=32", "train.micro_batch_size=4"],
+    "llama-135m": ["llama-135m", "train.batch_size=32", "train.micro_batch_size=16"],
+    "modernbert-base": [*_MODERNBERT, "train.batch_size=64", "train.micro_batch_size=32"],
+    "t5-base": ["t5-base", "train.batch_size=64", "train.micro_batch_size=32"],
     "distilbert": ["distilbert", "train.batch_size=32"],
 }
 

@@ -68,7 +68,9 @@ def _as_cpu(kind: str) -> str:
     return "cpu" if kind == "meta" else kind
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causal: bool) -> Any:
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causal: bool, **_: bool
+) -> Any:
     """The kernels that PyTorch chooses on a GPU: its flash kernel takes no mask."""
     aten = torch.ops.aten
     if mask is None:

@@ -20,12 +20,12 @@ def _padded(sequences: Sequence[Any], fill: int) -> Tensor:
 def peer_batch(
     kind: str, objective: Objective, vocabulary: Vocabulary, rows: Sequence[Row]
 ) -> dict[str, Tensor]:
-    """A batch for the class whose `model_type` is `kind`. A GPT shifts its own labels."""
+    """A batch for the class whose `model_type` is `kind`. A decoder shifts its own labels."""
     inputs, targets = zip(*map(objective.input_and_target, rows), strict=True)
     ids = _padded(inputs, vocabulary.pad or 0)
     labels = _padded(targets, IGNORED)
     mask = _padded([np.ones_like(sequence) for sequence in inputs], 0)
-    if "gpt" in kind:
+    if objective.loss == "causal_lm":
         return {"input_ids": ids, "labels": ids.masked_fill(mask == 0, IGNORED)}
     batch = {"input_ids": ids, "attention_mask": mask, "labels": labels}
     if kind == "xlnet":

@@ -116,6 +116,8 @@ class DataSettings(_FilterSettings):
     """The ISO 639-1 code of the language, for the sentence splitter's abbreviations."""
     seq_len: int = Field(128, ge=8, le=1 << 20)
     """Tokens in a training sequence."""
+    mask_documents: bool = False
+    """Attention stops at the borders of the documents in a row: causal families and ModernBERT."""
     noised_copies: int = Field(4, ge=1, le=10_000)
     """Stored copies of the corpus, each with its own noise and order."""
     max_documents: int | None = Field(None, ge=1)

@@ -36,8 +36,34 @@ def words(settings):
     return [f"{key}={json.dumps(value, default=str)}" for key, value in settings.items()]
 
 
+_OWN = {
+    "gpt3": {"model.window": 5},
+    "llama": {"model.kv_heads": 1, "model.tied": False},
+    "qwen3": {"model.head_size": 8},
+    "albert": {"model.embedding": 10},
+    "modernbert": {"model.window": 8, "model.global_every": 3, "model.layers": 2},
+    "t5": {"model.head_size": 8},
+}
+_PLAIN = {
+    "train.optimizer": "adamw",
+    "train.lr": 1e-3,
+    "train.decay": "cosine",
+    "train.final_lr_share": 0.1,
+    "train.beta1": 0.9,
+    "train.beta2": 0.98,
+    "train.eps": 1e-6,
+    "train.checkpoint_every": 100,
+    "train.eval_every": 100,
+    "model.dropout": 0.1,
+    "model.ffn": None,
+}
+"""What the others have in edition 1, for the families that came later."""
+
+
 def small_recipe(family, settings):
-    own = {"gpt3": {"model.window": 5}, "albert": {"model.embedding": 10}}.get(family, {})
+    own = _OWN.get(family, {})
+    if family in ("llama", "qwen3", "modernbert", "t5"):
+        own = _PLAIN | own
     name = "roberta" if family == "distilbert" else family
     usual = SMALL | own
     if "model.init" in settings:  # which brings its own shape

@@ -25,6 +25,8 @@ class Phase(NamedTuple):
     batch_size: int
     dropout: float
     shards: str
+    rope_base: float | None = None
+    """Where it is not the model's first."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class TrainJob:
     tokenizer: str | None = None
     """Its folder, without which the held-out loss is not given in bits per byte."""
     benchmarks: dict[str, list[Question]] = field(default_factory=dict)
+    mask_documents: bool = False
     is_scored_first: bool = False
     """Whether it continues a model, which is then evaluated before the first step too."""
 

@@ -9,7 +9,13 @@ from data_prep.settings import DataSettings, Settings, Weighted
 
 MAX_BATCH = 1_000_000
 _MAX_PHASES = 1000
-_SECTIONS = {"seq_len": "data", "input": "data", "batch_size": "train", "dropout": "model"}
+_SECTIONS = {
+    "seq_len": "data",
+    "input": "data",
+    "batch_size": "train",
+    "dropout": "model",
+    "rope_base": "model",
+}
 _EXAMPLE = "[{from_step: 900, seq_len: 512, batch_size: 8}]"
 
 
@@ -20,6 +26,7 @@ class PhaseSettings(Settings):
     seq_len: int | None = Field(None, ge=8, le=1 << 20)
     batch_size: int | None = Field(None, ge=1, le=MAX_BATCH)
     dropout: float | None = Field(None, ge=0, lt=1)
+    rope_base: float | None = Field(None, gt=1, le=1e12)
     input: str | list[str | Weighted] | None = None
     weights: list[Annotated[float, Field(gt=0)]] | None = None
 

@@ -22,7 +22,7 @@ class ModelSettings(Settings):
     layers: int = Field(2, ge=1, le=MAX_LAYERS)
     """Layers in each stack."""
     decoder_layers: int | None = Field(None, ge=1, le=MAX_LAYERS)
-    """BART and MASS: the decoder's layers, where they are not as many."""
+    """BART, MASS and T5: the decoder's layers, where they are not as many."""
     hidden: int = Field(128, ge=2, le=MAX_WIDTH)
     """The width of the hidden states."""
     heads: int = Field(4, ge=1, le=MAX_WIDTH)
@@ -38,7 +38,23 @@ class ModelSettings(Settings):
     reset: bool = False
     """Take the shape and tokenizer of `init` or the teacher, but start from random weights."""
     window: int | None = Field(None, ge=1, le=MAX_POSITIONS)
-    """GPT-3: every second layer sees only so many tokens; all layers are dense when null."""
+    """The tokens that a local layer sees. When null, GPT-3 has none and ModernBERT's see 128."""
+    global_every: int | None = Field(None, ge=1, le=MAX_LAYERS)
+    """ModernBERT: every so many layers see all tokens, and the rest are local; 3 when null."""
+    kv_heads: int | None = Field(None, ge=1, le=MAX_WIDTH)
+    """Llama and Qwen3: heads of keys and values, shared by the query heads; `heads` when null."""
+    head_size: int | None = Field(None, ge=1, le=MAX_WIDTH)
+    """Llama, Qwen3 and T5: a head's width; `hidden` over `heads` when null."""
+    tied: bool | None = None
+    """Llama, Qwen3 and T5: the token table is the output projection too; true when null."""
+    gated: bool | None = None
+    """T5: the gated GELU of T5 1.1 and Flan-T5, in place of ReLU."""
+    rope_base: float | None = Field(None, gt=1, le=1e12)
+    """The base of rotary positions. When null: Llama 10,000, Qwen3 1e6, ModernBERT 160,000."""
+    rope_factor: float | None = Field(None, ge=1, le=1e6)
+    """Llama and Qwen3: Llama 3's scaling, which stretches the long wavelengths so many times."""
+    rope_positions: int | None = Field(None, ge=8, le=MAX_POSITIONS)
+    """The length that the model had before that scaling; 8,192 when null."""
     embedding: int | None = Field(None, ge=1, le=MAX_WIDTH)
     """ALBERT: the embeddings' width; 128 when null."""
     share: Literal["all", "attention", "ffn", "none"] | None = None
@@ -46,9 +62,15 @@ class ModelSettings(Settings):
 
     @model_validator(mode="after")
     def _heads_divide_hidden(self) -> Self:
-        if self.hidden % self.heads and not self.init:  # which brings both
+        if self.init:  # which brings them all
+            return self
+        if self.hidden % self.heads and not self.head_size:
             raise ValueError(
                 f"model.hidden={self.hidden} must be a multiple of model.heads={self.heads}"
+            )
+        if self.heads % (self.kv_heads or 1):
+            raise ValueError(
+                f"model.heads={self.heads} must be a multiple of model.kv_heads={self.kv_heads}"
             )
         return self
 
@@ -61,7 +83,7 @@ class TrainSettings(Settings):
     epochs: float | None = Field(None, gt=0, le=MAX_COUNT)
     """In place of `steps`: train for so many passes over the corpus."""
     phases: list[PhaseSettings] = Field([])
-    """Changes on the way: a list of `{from_step, seq_len, batch_size, dropout, input, weights}`."""
+    """From `from_step` on: `seq_len`, `batch_size`, `dropout`, `rope_base`, `input`, `weights`."""
     batch_size: int = Field(32, ge=1, le=MAX_BATCH)
     """Sequences in an optimizer step, over all workers."""
     ramp_steps: int = Field(0, ge=0, le=MAX_COUNT)

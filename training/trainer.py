@@ -118,6 +118,14 @@ class Trainer:
         """This worker's rows of a step's global batch."""
         return self.loader(step).batch(step, self.mesh.data_rank, self.device.type == "cuda")
 
+    def model_at(self, step: int) -> Transformer:
+        """The model, with the settings that hold at this step."""
+        model, phase = self.engine.model, self.job.phase(step)
+        model.dropout = phase.dropout
+        model.rope_base = phase.rope_base or self.job.arch.rope_base
+        model.locality = self.job.locality(step)
+        return model
+
     def step(
         self, step: int, batch: LocalBatch, signals: Callable[[], Sequence[bool]] = tuple
     ) -> Record:
@@ -127,8 +135,7 @@ class Trainer:
         whether any worker has set it.
         """
         torch.manual_seed(seeds.derive(self.job.seed, "dropout", step, self.mesh.data_rank))
-        self.engine.model.dropout = self.job.phase(step).dropout
-        self.engine.model.locality = self.job.locality(step)
+        self.model_at(step)
         own_totals = self.to_device(batch.totals)
         totals = self.all_reduce(own_totals, self.mesh.data)
         scales = self.weights / totals[:-3].clamp(min=1)  # [terms]

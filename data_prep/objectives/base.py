@@ -93,6 +93,8 @@ class Objective(Settings):
     """The special tokens that it uses."""
     wraps: ClassVar[bool] = False
     """Whether a sequence stands between a start and an end token."""
+    closes: ClassVar[bool] = False
+    """Whether it has the end token alone."""
     pairs: ClassVar[bool] = False
     """Whether a sequence is two segments, with a `label` to predict of them."""
     wants_other: ClassVar[bool] = False
@@ -114,9 +116,19 @@ class Objective(Settings):
         return 1
 
     @property
-    def tags(self) -> list[str]:
-        """The special tokens that it adds to the tokenizer, such as language tags."""
+    def language_tags(self) -> list[str]:
+        """A special token for each entry of `data.input`, or none."""
         return []
+
+    @property
+    def sentinels(self) -> list[str]:
+        """Special tokens that each stand for a span of text."""
+        return []
+
+    @property
+    def tags(self) -> list[str]:
+        """All special tokens that it adds to the tokenizer. The first starts a decoder."""
+        return self.language_tags
 
     def for_scoring(self) -> Self:
         """The objective whose noise held-out text gets."""

@@ -41,7 +41,7 @@ class MaskedSpan(CutAtSentences):
         return self.span
 
     @property
-    def tags(self) -> list[str]:
+    def language_tags(self) -> list[str]:
         return [f"<lang:{language}>" for language in self.languages]
 
     def language(self, source: int, default: str) -> str:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-Style = Literal["segments", "doubled", "ending", "delimited"]
+Style = Literal["segments", "doubled", "ending", "closed", "delimited"]
 """One of the templates in `layout.py`."""
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import AddedToken, Encoding, Tokenizer, processors
 
+from data_prep.objectives.spans import START
 from data_prep.tasks.head import Style
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.chunks import encode_in_chunks
@@ -17,6 +18,7 @@ _TEMPLATES = {
     "segments": ("bos $A eos", "bos $A eos $B:1 eos:1"),
     "doubled": ("bos $A eos", "bos $A eos eos $B eos"),
     "ending": ("$A eos", "$A eos $B:1 eos:1"),
+    "closed": ("$A eos", "$A eos $B eos"),
     "delimited": ("start $A extract", "start $A delimiter $B extract"),
     "prompt": ("start $A delimiter", "start $A delimiter $B eos"),
 }
@@ -26,11 +28,14 @@ def for_task(draft: Draft, style: Style, writes: bool, tags: list[str]) -> Fitte
     """The tokenizer with a task's template. Two language `tags` start source and target."""
     single, pair = _TEMPLATES["prompt" if writes and style == "delimited" else style]
     roles = {role: USUAL[role] for role in ("bos", "eos", "pad")} | draft.roles
+    starts = tags[1:]
+    if style == "closed":  # T5 has no start token but its decoder's
+        roles["bos"], starts = roles["eos"], [START]
     tokens = {name: f"<{name}>" for name in ("start", "delimiter", "extract")} | roles
     tokens |= {"bos": tags[0]} if tags else {}
     used = [name for name in tokens if name in f"{single} {pair}"]
     pipeline = draft.plain()
-    added = [*roles.values(), *map(tokens.__getitem__, used), *tags]
+    added = [*roles.values(), *map(tokens.__getitem__, used), *tags, *starts]
     new = [token for token in added if token not in draft.roles.values()]
     pipeline.add_special_tokens([AddedToken(token, normalized=False) for token in new])
     special = [
@@ -38,7 +43,7 @@ def for_task(draft: Draft, style: Style, writes: bool, tags: list[str]) -> Fitte
         for name in used
     ]
     pipeline.post_processor = processors.TemplateProcessing(single, pair, special)
-    return tokenizers.with_roles(pipeline, roles, tags[1:], draft.markers)
+    return tokenizers.with_roles(pipeline, roles, starts, draft.markers)
 
 
 def unchanged(draft: Draft, decoder_start: int | None = None) -> Fitted:

@@ -160,12 +160,14 @@ def fitted(draft: Draft, objective: Objective) -> Fitted:
     if not objective.wraps:
         roles["bos"] = roles["eos"]  # in a packed stream, a document starts after an end token
     for role, token in [*roles.items(), *(("tag", tag) for tag in objective.tags)]:
-        # The mask stands for a word with the space before it.
-        pipeline.add_special_tokens([AddedToken(token, lstrip=role == "mask", normalized=False)])
+        is_mask = role == "mask" or token in objective.sentinels
+        # A mask stands for a word with the space before it.
+        pipeline.add_special_tokens([AddedToken(token, lstrip=is_mask, normalized=False)])
     ids: dict[str, Any] = {role: pipeline.token_to_id(token) for role, token in roles.items()}
-    before, after = (["bos"], ["eos"]) if objective.wraps else ([], [])
+    before = ["bos"] if objective.wraps else []
+    after = ["eos"] if objective.wraps or objective.closes else []
     as_bert = objective.pairs or (objective.wraps and roles["eos"] == "[SEP]")
-    second = ["$B:1", "eos:1"] if as_bert else [*after, "$B", *after]
+    second = ["$B:1", "eos:1"] if as_bert else [*(after if before else []), "$B", *after]
     pipeline.post_processor = processors.TemplateProcessing(
         single=[*before, "$A", *after],
         pair=[*before, "$A", *after, *second],

@@ -13,7 +13,7 @@ from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 USUAL = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>", "mask": "<mask>"}
 """The token that is added for each role that a tokenizer lacks."""
-_OWN = re.compile(r"<(/?s|pad|unk|mask|start|delimiter|extract|lang:.+)>|\[CLS\]")
+_OWN = re.compile(r"<(/?s|pad|unk|mask|start|delimiter|extract|lang:.+|extra_id_\d+)>|\[CLS\]")
 """Tokens to which Lacuna gives a role, though `tokenizer_config.json` may name none."""
 
 

@@ -74,4 +74,5 @@ def _pretraining(model: str) -> "Pretraining | None":
     if not (run.is_run and run.has_model):
         return None
     recipe = run.recipe()
-    return Pretraining(recipe.objective, max(p.data.seq_len for p in phases.reached(recipe)))
+    seq_len = max(phase.data.seq_len for phase in phases.reached(recipe))
+    return Pretraining(recipe.objective, seq_len, recipe.data.mask_documents)

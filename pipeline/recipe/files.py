@@ -20,7 +20,8 @@ Tree = dict[str, Any]
 VERSION = 1
 SHAPE_KEYS = (
     *("layers", "decoder_layers", "hidden", "heads", "ffn", "max_positions"),
-    *("window", "embedding", "share"),
+    *("window", "global_every", "embedding", "share", "kv_heads", "head_size", "tied", "gated"),
+    *("rope_base", "rope_factor", "rope_positions"),
 )
 """The keys of `model` that `model.init` decides."""
 _MAX_BYTES, _MAX_VALUES, _MAX_DEPTH = 1 << 24, 1_000_000, 32

@@ -151,10 +151,15 @@ def _objective(tree: Tree) -> type[Objective]:
 
 
 def _check_family(recipe: Recipe) -> None:
-    for name, family in FAMILIES.items():
-        for key in set(family.own_keys) - set(recipe.family.own_keys):
-            if getattr(recipe.model, key) is not None:
-                raise InputError(f"model.{key} works for {name}, not {recipe.model.family}")
+    for key, value in recipe.model:
+        owners = [name for name, family in FAMILIES.items() if key in family.own_keys]
+        if owners and value is not None and recipe.model.family not in owners:
+            raise InputError(
+                f"model.{key} works for {', '.join(owners)}, not {recipe.model.family}"
+            )
+    if recipe.data.mask_documents and (recipe.task.name or not recipe.family.masks_documents):
+        owners = [name for name, family in FAMILIES.items() if family.masks_documents]
+        raise InputError(f"data.mask_documents works in pretraining, for {', '.join(owners)}")
     problem = None if recipe.model.init else recipe.family.problem(recipe.model)
     if problem:
         raise InputError(problem)
@@ -163,7 +168,7 @@ def _check_family(recipe: Recipe) -> None:
             raise InputError(f"train.benchmarks has {name!r}, and takes {', '.join(ZERO_SHOT)}")
     if recipe.model.reset and not (recipe.model.init or recipe.teacher):
         raise InputError("model.reset needs model.init or a teacher, whose shape it keeps")
-    entries, tags = recipe.data.paths, recipe.objective.tags
+    entries, tags = recipe.data.paths, recipe.objective.language_tags
     if tags and entries and len(tags) != len(entries):
         raise InputError("objective.languages must name one language for each entry of data.input")
 

@@ -26,7 +26,7 @@ def samples(run: RunFolder) -> list[tuple[str, str]]:
     pretraining = Pretraining(recipe.objective, recipe.data.seq_len)
     found = []
     for words in _beginnings(run):
-        if "mask" in recipe.objective.needs:
+        if "mask" in recipe.objective.needs or recipe.objective.sentinels:
             words[len(words) // 2] = "<mask>"
         prompt = " ".join(words)
         with suppress(InputError):  # the prompt may be too long, or the model damaged

@@ -1,5 +1,6 @@
 """Resolves a run's shape and tokenizer, which `model.init` or a teacher may decide."""
 
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -102,13 +103,16 @@ def _fitting(recipe: Recipe, source: str, model: Described) -> Architecture:
         )
     if arch.source_layers and recipe.task.name != "translate":
         raise InputError(f"model.init={source} has a source encoder, so it can only translate")
+    lacks_decoder = "decoder_layers" in recipe.family.own_keys and not arch.decoder_layers
+    if lacks_decoder and recipe.task.name != "tag":
+        raise InputError(f"model.init={source} has no decoder, so it can only tag")
     return arch
 
 
 def _shape(arch: Architecture, recipe: Recipe) -> dict[str, object]:
     layers = arch.encoder_layers or arch.decoder_layers
     own = {key: getattr(arch, key) for key in recipe.family.own_keys}
-    if own.get("decoder_layers") == layers:
+    if own.get("decoder_layers") in (layers, 0):
         own["decoder_layers"] = None
     sizes = {"layers": layers, "hidden": arch.hidden, "heads": arch.heads, "ffn": arch.ffn}
     return sizes | {"max_positions": arch.positions} | own
@@ -122,8 +126,9 @@ def _conflicts(recipe: Recipe, shape: dict[str, object], arch: Architecture) -> 
         is_no_limit = key == "max_positions" and recipe.family.relative_positions
         if given != actual and not (is_unset or is_no_limit):
             yield (
-                f"model.{key}={given or 'null'} cannot hold: model.init={recipe.model.init} has "
-                f"{actual or 'null'}, and a run keeps the shape of the model that it starts from."
+                f"model.{key}={json.dumps(given)} cannot hold: model.init={recipe.model.init} has "
+                f"{json.dumps(actual)}, and a run keeps the shape of the model that it starts from."
+                + (" A phase can change it." if key == "rope_base" else "")
             )
 
 
@@ -135,8 +140,9 @@ def _student(recipe: Recipe, teacher: Architecture) -> Architecture:
     sizes = {
         "layers": (recipe.model.layers, teacher.encoder_layers or teacher.decoder_layers),
         "decoder_layers": (arch.decoder_layers, teacher.decoder_layers),
-        "max_positions": (arch.positions, teacher.positions),
     }
+    if arch.learns_positions or arch.relative:
+        sizes["max_positions"] = arch.positions, teacher.positions
     for key, (ours, theirs) in sizes.items():
         if ours > theirs:
             raise InputError(
@@ -157,8 +163,10 @@ def _check_teacher(recipe: Recipe, teacher: Architecture, arch: Architecture) ->
             f"teacher={recipe.teacher} is {state}, and its student would "
             f"{f'learn to {task}' if task else 'be pretrained'}. {way_out}."
         )
-    if recipe.data.seq_len > teacher.positions:
+    if not teacher.takes(recipe.data.seq_len):
         raise InputError(f"data.seq_len is above the teacher's {teacher.positions} positions")
+    if teacher.head and known in recipe.family.task_classes:  # a head may do without the decoder
+        arch = recipe.family.with_head(arch, teacher.head)
     kinds = {(bool(a.encoder_layers), bool(a.decoder_layers), a.relative) for a in (arch, teacher)}
     if len(kinds) > 1:
         raise InputError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from math import gcd
 
 from data_prep.errors import InputError
 from data_prep.tasks.registry import TASKS
@@ -102,6 +103,8 @@ def derive(tree: Tree, describe: Describe | None = None) -> Recipe:
             "train": {"lr": _rounded(0.128 / max(hidden, 128))},
             "objective": {"online": bool(arch.encoder_layers)},  # GPT has no noise
         }
+    if family in FAMILIES and FAMILIES[family].dropout is not None:
+        model.setdefault("dropout", FAMILIES[family].dropout)
     for section, keys in defaults.items():
         tree[section] = keys | tree[section]
     return from_tree(tree)
@@ -133,11 +136,19 @@ def _fill_in_student(model: Tree, family: str, teacher: Architecture) -> int:
         number("layers", half)
     hidden = number("hidden", teacher.hidden)
     head_size = teacher.hidden // teacher.heads
-    model.setdefault("heads", teacher.heads if hidden % head_size else hidden // head_size)
+    heads = number("heads", teacher.heads if hidden % head_size else hidden // head_size)
     model.setdefault("ffn", teacher.ffn * hidden // teacher.hidden)
     model.setdefault("max_positions", teacher.positions)
-    if teacher.window:
-        model.setdefault("window", teacher.window)
+    inherited = {key: getattr(teacher, key) for key in FAMILIES[own].own_keys}
+    inherited |= {
+        "decoder_layers": None,
+        "kv_heads": teacher.kv_heads and gcd(teacher.kv_heads, heads),
+    }
+    if teacher.query_width == teacher.hidden:  # its heads follow from its width
+        inherited["head_size"] = None
+    for key, value in inherited.items():
+        if value is not None:
+            model.setdefault(key, value)
     return hidden
 
 

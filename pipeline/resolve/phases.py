@@ -27,6 +27,8 @@ class ResolvedPhase(NamedTuple):
     batch_size: int
     dropout: float
     has_own_shards: bool = False
+    rope_base: float | None = None
+    """Where it is not the model's first."""
 
     def folder(self, run: RunPaths) -> RunPaths:
         """Where its shards are. Phases with the same text, weights and length share them."""
@@ -53,6 +55,7 @@ def all_phases(recipe: Recipe) -> list[ResolvedPhase]:
                 change.batch_size or last.batch_size,
                 last.dropout if change.dropout is None else change.dropout,
                 _shape_of(data) != _shape_of(recipe.data),
+                change.rope_base or last.rope_base,
             )
         )
     return _ramped(phases, recipe.train)
@@ -120,9 +123,14 @@ def with_steps(recipe: Recipe, run: RunFolder, rows: int | None = None) -> Recip
 
 def check(recipe: Recipe, note: Callable[[str], None]) -> None:
     """Refuse phases that the model or its task cannot have."""
-    train, tags = recipe.train, recipe.objective.tags
-    if recipe.task.name and any(change.changes_data for change in train.phases):
+    train, tags = recipe.train, recipe.objective.language_tags
+    changes_base = any(change.rope_base for change in train.phases)
+    if recipe.task.name and (changes_base or any(change.changes_data for change in train.phases)):
         raise InputError("train.phases: in fine-tuning, a phase changes batch_size or dropout only")
+    if changes_base and "rope_base" not in recipe.family.own_keys:
+        raise InputError(
+            f"train.phases has a rope_base, but a {recipe.model.family} has no rotary positions"
+        )
     for phase in reached(recipe):
         about = f"train.phases: the phase from step {phase.from_step:,} has"
         length, most = phase.data.seq_len, recipe.model.max_positions
@@ -160,7 +168,7 @@ def check_past(recipe: Recipe, stored: Recipe, step: int) -> None:
     def past(of: Recipe) -> list[object]:
         phases = (phase for phase in all_phases(of) if phase.from_step <= step)
         return [
-            (p.from_step, p.batch_size, p.dropout, p.data.seq_len, p.data.weights, _urls(p))
+            (p.from_step, p.batch_size, p.dropout, p.rope_base, p.data.seq_len, *_text(p))
             for p in phases
         ]
 
@@ -172,5 +180,6 @@ def check_past(recipe: Recipe, stored: Recipe, step: int) -> None:
         )
 
 
-def _urls(phase: ResolvedPhase) -> list[str]:
-    return list(map(storage.public, phase.data.paths)) if phase.has_own_shards else []
+def _text(phase: ResolvedPhase) -> tuple[list[str], list[float] | None]:
+    urls = list(map(storage.public, phase.data.paths)) if phase.has_own_shards else []
+    return urls, phase.data.weights

@@ -10,6 +10,7 @@ from data_prep.objectives.base import Objective, Vocabulary
 from data_prep.settings import DataSettings, TokenizerSettings
 from data_prep.shards.manifest import Manifest
 from data_prep.tasks.settings import TaskSettings
+from data_prep.tokenizer.special import USUAL
 from pipeline.recipe.schema import Recipe
 from pipeline.resolve.phases import ResolvedPhase, reached
 from pipeline.run import resume_overrides
@@ -50,6 +51,7 @@ class Training:
     train: TrainSettings
     cluster: ClusterSettings
     seq_len: int
+    mask_documents: bool
     phases: tuple[ResolvedPhase, ...]
     """Those that it reaches. The first begins at step 1."""
     language: str
@@ -64,7 +66,7 @@ class Training:
         if recipe.imported_teacher:
             folder = RunPaths.at(recipe.out).teacher
             teacher = Teacher(folder, recipe.imported_teacher, recipe.distill)
-        size = recipe.tokenizer.vocab_size + len(set(recipe.objective.tags))
+        size = recipe.tokenizer.vocab_size + len(set(recipe.objective.tags) - {*USUAL.values()})
         return cls(
             model=recipe.model,
             imported=recipe.imported,
@@ -75,6 +77,7 @@ class Training:
             train=recipe.train,
             cluster=recipe.cluster,
             seq_len=recipe.data.seq_len,
+            mask_documents=recipe.data.mask_documents,
             phases=reached(recipe),
             language=recipe.data.language,
             seed=recipe.seed,
@@ -92,6 +95,15 @@ class Training:
             return self.family.architecture(self.model, vocabulary)
         size = max(self.imported.vocab_size, vocabulary.size)
         return replace(self.imported, vocab_size=size, dropout=self.model.dropout)
+
+    def architecture_at(self, step: int, vocabulary: Vocabulary) -> Architecture:
+        """The model as it leaves a step: with that phase's rotary base, and room for its rows."""
+        arch = replace(self.architecture(vocabulary), projection=None)
+        if not (arch.rope_base or arch.buckets):
+            return arch
+        lengths = [phase.data.seq_len for phase in self.phases if phase.from_step <= max(step, 1)]
+        base = self.phase_at(step).rope_base or arch.rope_base
+        return replace(arch, rope_base=base, positions=max(arch.positions, *lengths))
 
     def phase_at(self, step: int) -> ResolvedPhase:
         return [phase for phase in self.phases if phase.from_step <= max(step, 1)][-1]
@@ -130,7 +142,14 @@ class Training:
     def whole_job(self, run: RunPaths, manifest: Manifest, resume: int) -> TrainJob:
         """The `job` with its phases, and with what its evaluations need."""
         phases = [
-            Phase(p.from_step, p.data.seq_len, p.batch_size, p.dropout, p.folder(run).shards)
+            Phase(
+                p.from_step,
+                p.data.seq_len,
+                p.batch_size,
+                p.dropout,
+                p.folder(run).shards,
+                p.rope_base,
+            )
             for p in self.phases
         ]
         continues = self.model.init and not (self.model.reset or self.task.name or self.teacher)
@@ -162,6 +181,7 @@ class Training:
             teacher=self.teacher,
             frozen_steps=frozen_steps,
             edition=self.edition,
+            mask_documents=self.mask_documents,
             tensor_parallel=self.cluster.tensor_parallel,
             hang_timeout=self.cluster.hang_timeout,
         )

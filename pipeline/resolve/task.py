@@ -86,6 +86,8 @@ def _source_layers(recipe: Recipe) -> int:
     if not TASKS[str(recipe.task.name)].translates or recipe.teacher or recipe.imported.head:
         return recipe.imported.source_layers
     wanted = recipe.task.source_layers
+    if wanted and not recipe.imported.learns_positions:
+        raise InputError(f"task.source_layers works for bart and mass, not {recipe.model.family}")
     return recipe.family.source_layers if wanted is None else wanted
 
 
@@ -97,8 +99,7 @@ def _encode(recipe: Recipe, splits: Splits) -> TaskData:
     name = str(recipe.tokenizer.path)
     draft = tokenizers.from_path(name)
     if recipe.teacher:
-        start = read_config(name).get("decoder_start_token_id") if task.writes else None
-        fitted = layout.unchanged(draft, start)
+        fitted = layout.unchanged(draft, read_config(name).get("decoder_start_token_id"))
     else:
         languages = settings.languages if task.translates and recipe.family.language_tags else []
         tags = [f"<lang:{language}>" for language in languages]

@@ -1,7 +1,6 @@
 """The last stage: a checkpoint as a `transformers` folder, with its model card."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from data_prep.errors import InputError
@@ -54,7 +53,7 @@ def export_step(run: RunFolder, step: int | None, to: str, note: Callable[[str],
 
 def _write(training: Training, run: RunFolder, saved: Checkpoint, folder: str) -> None:
     vocabulary = tokenizers.vocabulary(run.tokenizer)
-    arch = replace(training.architecture(vocabulary), projection=None)
+    arch = training.architecture_at(saved.step, vocabulary)
     lengths = training.task.model_dump(include={"stride", "answer_len", "target_len", "languages"})
     writes = training.task.name and TASKS[training.task.name].writes
     mappings = FAMILIES[training.model.family].exporter(arch).mappings(arch)
@@ -68,6 +67,7 @@ def _write(training: Training, run: RunFolder, saved: Checkpoint, folder: str) -
             history=_history(training, run, saved),
             task_settings=lengths | {"seq_len": training.seq_len} if arch.head else None,
             generation=_search(training, arch, vocabulary) if writes else None,
+            usage=imported.usage(run.init) if training.imported and not arch.head else {},
         )
         FORMATS["transformers"](model, folder)
 

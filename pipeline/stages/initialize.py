@@ -11,7 +11,14 @@ from pipeline.run.folder import RunFolder
 from training.architecture import Architecture, Stack
 from training.checkpoint import imported
 from training.checkpoint.imported import Described
-from training.export.importing import read_architecture, read_model, read_weights, read_whole
+from training.export import usage
+from training.export.importing import (
+    load_quietly,
+    read_architecture,
+    read_model,
+    read_weights,
+    read_whole,
+)
 from training.families import FAMILIES
 from training.models import student
 
@@ -40,12 +47,14 @@ def store_models(training: Training, run: RunFolder, display: Display) -> None:
         assert training.teacher
         teacher = training.teacher.arch
         stack: Stack = "decoder" if arch.decoder_layers else "encoder"
-        kept = student.chosen_layers(teacher.stacks[stack], arch.stacks[stack])
+        kept = student.kept_layers(arch, teacher, stack)
         display.note(
             f"The student starts from the teacher's {stack} layers {', '.join(map(str, kept))}."
         )
         weights = student.copied(arch, teacher, imported.weights(run.teacher))
-    imported.store(run.init, source, Described(training.model.family, arch), weights)
+    keeps_usage = training.family.keeps_usage and not (is_random or arch.head)
+    kept_usage = load_quietly(source, usage.read) if keeps_usage else None
+    imported.store(run.init, source, Described(training.model.family, arch), weights, kept_usage)
 
 
 def _starts_at_random(training: Training, arch: Architecture) -> bool:

@@ -57,7 +57,7 @@ def check(preparation: Preparation, run: RunFolder, wants_tokens: bool = False) 
         [each.objective.language(entry, each.data.language) for entry in entries]
         for each in (preparation, theirs)
     ]
-    is_default = not preparation.objective.tags and preparation.data.language == "en"
+    is_default = not preparation.objective.language_tags and preparation.data.language == "en"
     resplit = preparation.objective.uses_sentences and languages[0] != languages[1]
     resplit = resplit and not is_default
     if resplit and not tokenizers.is_lossless(origin.tokenizer):
@@ -103,7 +103,7 @@ def _check_keys(preparation: Preparation, theirs: DataSettings, other: RunFolder
                 f"data.{key}={getattr(ours, key)} cannot hold: {other.shown} has read and cleaned "
                 f"its text with {getattr(theirs, key)}. Drop that key, or data.prepared."
             )
-    tags = preparation.objective.tags
+    tags = preparation.objective.language_tags
     if tags and theirs.paths and len(tags) != len(theirs.paths):
         raise InputError(f"objective.languages must name one for each of {', '.join(theirs.paths)}")
 

@@ -52,7 +52,7 @@ def their_loss(model, objective, vocabulary, rows, seq_len=32):
     """Each term's mean over all targets of `rows`, taken as one batch, added up."""
     kind = model.config.model_type
     batch = peer_batch(kind, objective, vocabulary, rows)
-    if "gpt" in kind:  # their own shift would lose each row's last target
+    if objective.loss == "causal_lm":  # their own shift would lose each row's last target
         targets = pad_sequence([torch.tensor(row["original"][1:]) for row in rows], True, -100)
         return F.cross_entropy(model(batch["input_ids"]).logits.flatten(0, 1), targets.flatten())
     if kind == "xlnet":
@@ -123,8 +123,11 @@ class Scaled(torch.nn.Module):
     def forward(self, weight):
         return weight * self.scale
 
-    def right_inverse(self, weight):
-        return weight / self.scale
+
+def scales(family, arch):
+    """Their weights that are ours times a scale. GPT-3, for one, learns Q before it is scaled."""
+    mappings = family.exporter(arch).mappings(arch)
+    return {mapping.theirs[0]: mapping.scale for mapping in mappings if mapping.scale != 1}
 
 
 def plain_loop(run, batches=None):
@@ -135,10 +138,11 @@ def plain_loop(run, batches=None):
     job, train, vocabulary = run.job, run.job.train, run.manifest.vocabulary
     weights = first_weights(job.arch, job.seed)
     model = their_model(run.recipe.family, job.arch, vocabulary, weights).train()
-    for name, layer in list(model.named_modules()):
-        if job.arch.window and name.endswith("q_proj"):  # GPT-3 learns Q before its scale
-            scale = Scaled((job.arch.hidden // job.arch.heads) ** -0.5)
-            parametrize.register_parametrization(layer, "weight", scale)
+    for name, scale in scales(run.recipe.family, job.arch).items():
+        weight = model.get_parameter(name)
+        weight.data /= scale
+        for layer in [each for each in model.modules() if getattr(each, "weight", None) is weight]:
+            parametrize.register_parametrization(layer, "weight", Scaled(scale))
     exempt = {p: p.ndim == 1 or name.endswith("bias") for name, p in model.named_parameters()}
     groups = [
         {"params": [p for p in exempt if not exempt[p]]},

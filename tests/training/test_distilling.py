@@ -20,7 +20,7 @@ from tests.training.commands import column, examples
 from tests.training.without_deepspeed import one_pass
 from training.checkpoint import imported
 from training.data.order import Rows
-from training.models.student import chosen_layers
+from training.models.student import chosen_layers, kept_layers
 from training.tasks.classify import MultiLabel, Regression
 from training.tasks.labelling import Labelling
 
@@ -88,9 +88,11 @@ def test_a_step_equals_a_plain_one(commands, text, family, kind, layers):
     assert "Beside its teacher" in Path(page.write([run.url], None)).read_text()
 
 
-@pytest.mark.parametrize("family", ["roberta", "gpt3", "mass", "xlnet"])
+@pytest.mark.parametrize(
+    "family", ["roberta", "gpt3", "llama", "qwen3", "modernbert", "mass", "t5", "xlnet"]
+)
 def test_a_student_equal_to_its_teacher_has_no_soft_or_cosine_loss(commands, text, family):
-    same = {"model.layers": 2, "model.decoder_layers": 2 if family == "mass" else None}
+    same = {"model.layers": 2, "model.decoder_layers": 2 if family in ("mass", "t5") else None}
     ours = one_pass(commands.distill, commands.model(family), text | same)
     soft, hard, cosine = ours.losses
     assert [soft, cosine] == approx([0, 0], abs=1e-5) and hard > 1
@@ -144,7 +146,7 @@ def test_the_hard_loss_alone_needs_no_teacher_in_the_workers(commands, text):
 
 @pytest.mark.parametrize(
     ("family", "task"),
-    [("bert", "classify"), ("gpt2", "tag"), ("roberta", "qa"), ("bart", "translate")],
+    [("bert", "classify"), ("t5", "tag"), ("modernbert", "qa"), ("bart", "translate")],
 )
 def test_a_fine_tuned_teacher_on_its_task(commands, family, task):
     model, file = commands.model(family, rough=False), commands.file(examples(task, 60))
@@ -178,6 +180,15 @@ def test_a_fine_tuned_teacher_on_its_task(commands, family, task):
 def test_what_cannot_be_distilled_is_refused(commands, text, family, settings, message):
     with pytest.raises(InputError, match=message):
         commands.distill(commands.model(family), text | settings)
+
+
+def test_a_modernberts_student_copies_layers_of_its_own_kinds(tmp_path):
+    transformers.ModernBertConfig().save_pretrained(tmp_path)
+    recipe = defaults.load("distill-tiny", words({"teacher": tmp_path, "out": tmp_path / "run"}))
+    shaped = with_shape(recipe, RunFolder.at(recipe.out))
+    kept = kept_layers(shaped.imported, shaped.imported_teacher, "encoder")
+    assert kept == sorted(set(kept))
+    assert [layer % 3 == 0 for layer in kept] == [layer % 3 == 0 for layer in range(11)]
 
 
 def test_the_student_of_bert_base_has_distilberts_size(tmp_path):

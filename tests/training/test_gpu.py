@@ -48,6 +48,7 @@ def test_it_follows_a_plain_loop_and_resumes(new_run, gpu, zero, precision, tole
         ("bart", {"optimizer": "muon"}),
         ("bart", {"optimizer": "muon", "offload": True}),
         ("gpt2", {"compile": True}),
+        ("qwen3", {"compile": True}),
     ],
 )
 def test_bf16(new_run, gpu, family, train):
@@ -66,6 +67,17 @@ def test_flash_attention_with_padding_or_a_window_is_that_of_a_cpu(window):
         found.append([heads, *torch.autograd.grad(heads.float().square().sum(), x)])
     for expected, ours in zip(*found, strict=True):
         assert (ours.cpu() - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "modernbert"])
+def test_documents_are_kept_apart_by_the_flash_kernel(new_run, gpu, pool, family):
+    settings = WIDE | {"data.mask_documents": True, "data.seq_len": 64}
+    exact = new_run(family, settings, steps=4).train(pool(1))
+    run = new_run(family, settings, precision="bf16", steps=4).train(gpu)
+    assert run.column("loss") == approx(exact.column("loss"), abs=0.05)
+    [(operators, _)] = gpu.call(watched, run.job)
+    assert not HAS_GPU or "aten::_flash_attention_forward" in operators
+    assert not HAS_GPU or "aten::scaled_dot_product_attention" not in operators
 
 
 def test_distilling_and_fine_tuning_are_as_on_a_cpu(commands, corpus):

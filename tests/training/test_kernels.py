@@ -158,16 +158,18 @@ def test_attention_in_bf16(monkeypatch, causal, window):
     assert_same(ours.float(), plain, inputs, 0.04)
 
 
-def flash_as_documented(q, k, v, query_starts, key_starts, *_, window_size_left=None, **__):
+def flash_as_documented(q, k, v, query_starts, key_starts, _, __, p, causal, *___, **window):
     """What the GPU kernel computes, for [tokens, heads, width] or [rows, length, heads, width]."""
 
-    def plain(q, k, v, mask=None):
+    def plain(q, k, v):
+        behind = torch.arange(q.shape[-3])[:, None] - torch.arange(k.shape[-3])
+        mask = behind <= window.get("window_size_left", 999)
+        mask &= -behind <= (0 if causal else window.get("window_size_right", 999))
         by_head = (x.transpose(-2, -3) for x in (q, k, v))
-        return F.scaled_dot_product_attention(*by_head, mask).transpose(-2, -3)
+        return F.scaled_dot_product_attention(*by_head, mask, enable_gqa=True).transpose(-2, -3)
 
     if query_starts is None:
-        distance = torch.arange(q.shape[1])[:, None] - torch.arange(k.shape[1])
-        return [plain(q, k, v, (distance >= 0) & (distance <= window_size_left))]
+        return [plain(q, k, v)]
     assert query_starts[-1] == len(q) and key_starts[-1] == len(k)
     queries = q.tensor_split(query_starts[1:-1].tolist())
     keys, values = (x.tensor_split(key_starts[1:-1].tolist()) for x in (k, v))
@@ -180,5 +182,40 @@ def test_the_flash_kernel_is_asked_for_what_a_mask_would_give(monkeypatch):
     mask = (torch.arange(9) < torch.tensor([9, 1, 5])[:, None])[:, None, None]
     expected = F.scaled_dot_product_attention(q[:, :, :6], k, v, mask)
     torch.testing.assert_close(flash.padded(q[:, :, :6], k, v, 0, mask), expected)
-    expected = attention.attention(q, k, v, None, True, 0, window=4)
-    torch.testing.assert_close(flash.windowed(q, k, v, 0, 4), expected)
+
+
+@pytest.mark.parametrize("kernel", ["fused", "plain", "flash"])
+@pytest.mark.parametrize(
+    ("causal", "window", "has_padding", "has_documents"),
+    [
+        (True, 4, False, False),
+        (True, None, False, True),
+        (True, 4, False, True),
+        (False, 3, False, False),
+        (False, 3, True, False),
+        (False, None, True, True),
+        (False, 3, True, True),
+    ],
+)
+def test_windows_and_documents_limit_grouped_queries_as_a_mask_would(
+    monkeypatch, kernel, causal, window, has_padding, has_documents
+):
+    monkeypatch.setattr(attention, "_QUERY_CHUNK", 4)
+    monkeypatch.setattr(attention, "holds_scores", lambda *_: kernel == "plain")
+    monkeypatch.setattr(flash, "takes", lambda _: kernel == "flash")
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_as_documented)
+    q, k, v = leaves((2, 4, 11, 8), (2, 2, 11, 8), (2, 2, 11, 8))
+    is_text = torch.arange(11) < torch.tensor([[11], [5 if has_padding else 11]])
+    starts = torch.tensor([0, 1, 7, 11, 13, 16, 22, 22])
+    numbers = torch.searchsorted(starts, torch.arange(22), right=True).view(2, 11)
+    behind = torch.arange(11)[:, None] - torch.arange(11)
+    visible = (behind.abs() < (window or 11)) & ((behind >= 0) | (not causal)) & is_text[:, None]
+    if has_documents:
+        visible &= numbers[:, :, None] == numbers[:, None]
+    expected = F.scaled_dot_product_attention(q, k, v, visible[:, None], enable_gqa=True)
+
+    mask = is_text[:, None, None] if has_padding else None
+    documents = attention.Documents(numbers, starts) if has_documents else None
+    ours = attention.attention(q, k, v, mask, causal, 0, window, documents=documents)
+    assert ours.isfinite().all()
+    assert_same(ours.transpose(1, 2)[is_text], expected.transpose(1, 2)[is_text], [q, k, v], 1e-5)

@@ -21,7 +21,7 @@ from training.families import FAMILIES
 
 every_stage = pytest.mark.parametrize("zero", [0, 1, 2, 3])
 # Large enough to matter within a few steps.
-STRICT = {"weight_decay": 2, "clip": 0.7, "lr": 2e-3, "warmup_steps": 2, "steps": 6}
+STRICT = {"weight_decay": 2, "clip": 0.6, "lr": 2e-3, "warmup_steps": 2, "steps": 6}
 
 
 def assert_follows(run, plain):

@@ -57,6 +57,16 @@ VARIANTS = {
     **{family: (family, {}) for family in FAMILIES},
     **{f"albert-{x}": ("albert", {"model.share": x}) for x in ("attention", "ffn", "none")},
     "gpt3-dense": ("gpt3", {"model.window": None}),
+    "llama-scaled": (
+        "llama",
+        {"model.rope_factor": 8, "model.rope_positions": 32, "model.rope_base": 50}
+        | {"model.kv_heads": 3, "model.tied": True},
+    ),
+    "qwen3-grouped": ("qwen3", {"model.heads": 4, "model.kv_heads": 2}),
+    "modernbert-deep": ("modernbert", {"model.layers": 4}),
+    "modernbert-one": ("modernbert", {"model.layers": 1}),
+    "t5-original": ("t5", {"model.gated": False, "model.decoder_layers": 1}),
+    "t5-untied": ("t5", {"model.tied": False}),
     "xlnet-odd": ("xlnet", {"data.seq_len": 31, "objective.segments": 3, "objective.memory": 15}),
 }
 
@@ -127,7 +137,16 @@ def test_bf16_gives_the_loss_of_fp32_under_the_same_dropout(new_run, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "layers"), [("gpt3", 2), ("albert", 1), ("xlnet", 1), ("bart", 1)]
+    ("family", "layers"),
+    [
+        ("gpt3", 2),
+        ("albert", 1),
+        ("xlnet", 1),
+        ("bart", 1),
+        ("qwen3", 1),
+        ("modernbert", 2),
+        ("t5", 1),
+    ],
 )
 def test_a_block_compiles_to_one_graph(new_run, monkeypatch, family, layers):
     whole_graph = partial(torch.compile, backend="eager", fullgraph=True)  # a break then raises
@@ -149,19 +168,18 @@ def test_rows_of_10_and_100_targets_weigh_as_much(new_run):
     assert (sums / counts).item() == approx((10 * a + 100 * b) / 110, abs=1e-5)
 
 
-@pytest.mark.parametrize("family", ["gpt1", "gpt2", "gpt3", "bart"])
+@pytest.mark.parametrize("family", ["gpt1", "gpt2", "gpt3", "llama", "qwen3", "bart", "t5"])
 def test_logits_agree_and_do_not_see_later_tokens(new_run, family):
     subject = Subject(new_run(family))
     model = subject.ours
     source, ids = torch.randint(5, 600, (2, 2, 40), generator=torch.Generator().manual_seed(0))
 
     def logits(ids):
-        encoded = model.encode(source, None) if family == "bart" else None
-        return model.decode(ids, encoded) @ model.tokens.T
+        encoded = model.encode(source, None) if has_encoder else None
+        return model.token_logits(model.decode(ids, encoded))
 
-    theirs = (
-        subject.theirs(source, decoder_input_ids=ids) if family == "bart" else subject.theirs(ids)
-    )
+    has_encoder = model.arch.encoder_layers
+    theirs = subject.theirs(source, decoder_input_ids=ids) if has_encoder else subject.theirs(ids)
     assert_close(logits(ids), theirs.logits, atol=1e-4, rtol=0)
     changed = logits(ids.index_fill(1, torch.tensor(20), 4))
     assert torch.equal(changed[:, :20], logits(ids)[:, :20])
@@ -176,6 +194,13 @@ PUBLISHED = {
     "gpt2-xl": 1_557_611_200,
     "gpt3-6.7b": 6_658_404_352 - 32 * 3 * 4096,  # banded, so without QKV biases
     "gpt3-175b": 174_604_259_328 - 96 * 3 * 12288,
+    "llama-135m": 134_515_008,
+    "llama-1b": 1_235_814_400,
+    "llama-8b": 8_030_261_248,
+    "llama-70b": 70_553_706_496,
+    "qwen3-0.6b": 596_049_920,
+    "modernbert-base": 149_655_232,
+    "t5-base": 222_903_552,
     "bert-base": 110_106_428,
     "bert-large": 336_226_108,
     "roberta-base": 124_697_433,

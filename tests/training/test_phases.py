@@ -16,7 +16,7 @@ from pipeline.run.folder import RunFolder
 from tests.support import small_recipe, tree_bytes, words, write_jsonl
 from tests.training.commands import column
 from tests.training.conftest import Run
-from tests.training.reference import plain_loop
+from tests.training.reference import plain_loop, their_loss
 from training.data.order import Rows
 from training.optim.schedule import Schedule
 
@@ -72,6 +72,32 @@ def test_dropout_ends_at_its_step(commands, recipe):
         True,
         True,
     ]
+
+
+def test_a_longer_phase_takes_a_new_rotary_base(commands, recipe):
+    """Nothing is learnt, so every step's weights are those of the export."""
+    phases = [{"from_step": 3, "seq_len": 80, "rope_base": 50}]
+    settings = {"train.phases": phases, "train.steps": 3, "train.lr": 0}
+    start = {"model.init": commands.model("llama"), "out": commands.path()}
+    result = commands.run(whole := recipe(settings | start, "llama"))
+    before, after = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder)
+        for folder in (start["model.init"], result["model"])
+    )
+    assert after.config.rope_parameters["rope_theta"] == 50
+    assert after.config.max_position_embeddings == 80
+
+    def loss(model, shards):
+        manifest = Manifest.load(str(shards))
+        rows = list(map(Rows(str(shards), manifest, whole.objective, 0).train, range(7)))
+        return their_loss(model, whole.objective, manifest.vocabulary, rows).item()
+
+    [longer], losses = shards_of_phases(result), column(result, "loss")
+    assert losses[0] == approx(loss(before, RunFolder.at(result["out"]).shards), abs=1e-4)
+    assert losses[2] == approx(loss(after, longer), abs=1e-4)
+    assert losses[2] != approx(loss(before, longer), abs=1e-3)
+    with pytest.raises(InputError, match="gpt2 has no rotary positions"):
+        commands.run(recipe(settings))
 
 
 def test_a_finished_run_takes_a_phase_with_new_text(commands, recipe, tmp_path):

@@ -11,7 +11,9 @@ from pytest import approx
 from safetensors.torch import load_file
 
 from tests.training.commands import examples, lines
+from tests.training.reference import scales
 from tests.training.without_deepspeed import norm_of, one_pass
+from training.export.importing import read_model
 from training.families import FAMILIES
 
 ONE_STEP = {"train.steps": 1, "train.batch_size": 6, "data.seq_len": 48}
@@ -145,9 +147,9 @@ def compare(commands, base, task, records, **settings):
     ids, losses, predictions = zip(*found, strict=True)
     loss = torch.cat(losses).mean()
     loss.backward()
-    for name, weight in model.named_parameters():
-        if "attention.q_proj" in name:  # GPT-3's class holds Q with its scale multiplied in
-            weight.grad *= (model.config.hidden_size // model.config.num_heads) ** -0.5
+    family, arch = read_model(ours.result["model"])
+    for name, scale in scales(FAMILIES[family], arch).items():
+        model.get_parameter(name).grad *= scale
 
     assert sorted(row["original"].tolist() for row in ours.rows) == sorted(i.tolist() for i in ids)
     assert ours.losses == approx([loss.item()], abs=1e-4)
@@ -169,11 +171,11 @@ def test_loss_gradient_and_predictions_are_those_of_transformers(commands, famil
     compare(commands, commands.model(family), task, examples(kind, 6))
 
 
-@pytest.mark.parametrize("family", ["gpt1", "gpt3", "bart"])
+@pytest.mark.parametrize("family", ["gpt1", "gpt3", "qwen3", "bart", "t5"])
 def test_summaries_are_those_of_transformers(commands, family):
     theirs = compare(commands, commands.model(family), "summarize", examples("summarize", 6))
     edges = theirs.tokenizer.decode(theirs.ids[0][[0, -1]])
-    assert edges == ("<s></s>" if family == "bart" else "<start><delimiter>")
+    assert edges.endswith({"bart": "<s></s>", "t5": "</s>"}.get(family, "<start><delimiter>"))
     assert len(set(theirs.predictions)) > 1 or family != "gpt3"
 
 

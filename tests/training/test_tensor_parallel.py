@@ -25,7 +25,8 @@ SPLIT = [family for family in FAMILIES if family != "xlnet"]
 
 @pytest.mark.parametrize(("family", "zero"), list(zip(SPLIT, itertools.cycle([3, 0, 1, 2]))))
 def test_it_equals_a_plain_loop_through_changes_of_layout(new_run, pool, family, zero):
-    run = new_run(family, EVEN, **STRICT | {"micro_batch_size": 2})
+    grouped = {"model.heads": 12, "model.kv_heads": 6} if family == "llama" else {}
+    run = new_run(family, EVEN | grouped, **STRICT | {"micro_batch_size": 2})
     run.changed(stop_at=2, zero=zero).split(2).train(pool(4))
     run.changed(stop_at=3).train(pool(1))
     run.changed(stop_at=5, zero=3 - zero).split(3).train(pool(3))
@@ -33,7 +34,9 @@ def test_it_equals_a_plain_loop_through_changes_of_layout(new_run, pool, family,
     assert_follows(run, plain_loop(run))
 
 
-@pytest.mark.parametrize(("optimizer", "family"), [("muon", "bart"), ("lamb", "albert")])
+@pytest.mark.parametrize(
+    ("optimizer", "family"), [("muon", "bart"), ("muon", "qwen3"), ("lamb", "albert")]
+)
 def test_matrix_optimizers_see_whole_matrices(new_run, pool, optimizer, family):
     run = new_run(family, EVEN, **STRICT | {"optimizer": optimizer, "muon_scale": 0.5})
     run.changed(stop_at=2, zero=3).split(2).train(pool(4))
@@ -101,7 +104,10 @@ def test_a_teacher_and_tasks_with_an_uneven_vocabulary(commands, corpus):
 
 @pytest.mark.parametrize(
     ("recipe", "message"),
-    [("xlnet-tiny", "does not work for XLNet"), ("gpt2-xl", "must divide model.heads=25")],
+    [
+        ("xlnet-tiny", "does not work for XLNet"),
+        ("gpt2-xl", "must divide model.heads=25"),
+    ],
 )
 def test_what_cannot_be_split_is_refused(commands, corpus, recipe, message):
     out = commands.path()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -27,7 +28,7 @@ from pipeline.run.provenance import Provenance
 from pipeline.stages import export, initialize, prepare
 from tests.support import small_recipe, write_jsonl
 from tests.training.conftest import Run
-from tests.training.reference import rough_weights, their_loss, their_model
+from tests.training.reference import rough_weights, scales, their_loss, their_model
 from training.checkpoint import checkpoints, imported
 from training.data.order import Rows
 from training.eval import lm
@@ -98,10 +99,13 @@ def test_a_trained_model_is_tried_scored_and_continued(new_run, pool, tmp_path, 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_is_tried_scored_and_started_from(commands, tmp_path, corpus, family):
     folder = commands.model(family)
-    prompt = "The class" if "gpt" in family else "The <mask> is <mask><mask>."
+    is_causal = FAMILIES[family].objectives[0].loss == "causal_lm"
+    prompt = "The class" if is_causal else "The <mask> is <mask><mask>."
     output = generate(str(folder), prompt, 5, 1.0, 0)
     assert "<mask>" not in output
-    assert family == "bart" or (output.startswith("The") and output not in ("The class", "The is."))
+    if family not in ("bart", "t5"):  # which write sense only once they are trained
+        assert output.startswith("The")
+        assert output not in ("The class", "The is.")
     if family != "xlnet":  # which is scored from left to right, as tested below
         score_beside_transformers(folder, corpus)
 
@@ -177,11 +181,26 @@ def test_xlnet_carries_its_memory_through_a_document(new_run, tmp_path, texts):
     assert score(tmp_path / "m", data)["loss"] == approx(expected, abs=1e-4)
 
 
+LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA_3["original_max_position_embeddings"] = 512
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "llama"}, "'llama'. These can be read: openai-gpt, gpt2"),
-        ({"model_type": "bert", "hidden_act": "relu"}, "only GELU"),
+        ({"model_type": "mamba"}, "'mamba'. These can be read: openai-gpt, gpt2"),
+        ({"model_type": "bert", "hidden_act": "mish"}, "the activation mish"),
+        ({"model_type": "llama", "attention_bias": True}, "attention_bias"),
+        ({"model_type": "llama", "mlp_bias": True}, "mlp_bias"),
+        ({"model_type": "llama", "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "llama", "quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
+        ({"model_type": "llama", "rope_scaling": LLAMA_3 | {"low_freq_factor": 2.0}}, "low_freq"),
+        ({"model_type": "qwen3", "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"model_type": "qwen3", "use_sliding_window": True}, "use_sliding_window"),
+        ({"model_type": "modernbert", "norm_bias": True}, "norm_bias"),
+        ({"model_type": "modernbert", "classifier_activation": "silu"}, "classifier_activation"),
+        ({"model_type": "modernbert", "layer_types": ["sliding_attention"] * 22}, "layer_types"),
         ({"model_type": "bart", "scale_embedding": True}, "scale_embedding"),
         ({"model_type": "gpt2", "tie_word_embeddings": False}, "tie_word_embeddings"),
     ],
@@ -198,6 +217,37 @@ def test_another_familys_model_is_refused(tmp_path, corpus):
         started_from(tmp_path, "bert", tmp_path, corpus)
 
 
+def test_a_continued_model_is_prompted_as_before(new_run, pool, tmp_path, corpus):
+    model, tokenizer = saved_with_rough_weights(new_run("llama"), tmp_path / "m")
+    tokenizer.bos_token, tokenizer.add_bos_token = "<s>", True
+    tokenizer.chat_template = "{{ bos_token }}{{ messages[0].content }}{{ eos_token }}"
+    tokenizer.save_pretrained(tmp_path / "m")
+    settings = {"do_sample": True, "top_p": 0.9, "eos_token_id": [2, 7]}
+    transformers.GenerationConfig(**settings).save_pretrained(tmp_path / "m")
+
+    run = started_from(tmp_path / "m", "llama", tmp_path, corpus).train(pool(1))
+    shutil.rmtree(tmp_path / "m")
+    folder = exported(run).model
+    ours = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = ours("A class")["input_ids"]
+    assert ids == tokenizer("A class")["input_ids"]
+    assert ids[0] == 0
+    chat = [{"role": "user", "content": "Hello"}]
+    assert ours.apply_chat_template(chat, tokenize=False) == "<s>Hello</s>"
+    again = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert settings.items() <= again.generation_config.to_dict().items()
+    assert torch.equal(again(torch.tensor([ids])).logits, model(torch.tensor([ids])).logits)
+
+
+def test_t5_puts_each_span_that_it_writes_in_its_masks_place(commands):
+    folder = commands.model("t5")
+    written = transformers.AutoTokenizer.from_pretrained(folder)(
+        "<pad><extra_id_0> class<extra_id_1> an object<extra_id_0> again<extra_id_2> more"
+    )
+    with mock.patch("training.inference.generate._search", return_value=written["input_ids"]):
+        assert generate(str(folder), "The <mask> is <mask>.", 9, 0, 0) == "The class is an object."
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("family", "name"),
@@ -207,6 +257,11 @@ def test_another_familys_model_is_refused(tmp_path, corpus):
         ("roberta", "FacebookAI/roberta-base"),
         ("albert", "albert/albert-base-v2"),
         ("bart", "facebook/bart-base"),
+        ("llama", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("roberta", "FacebookAI/xlm-roberta-base"),
+        ("modernbert", "answerdotai/ModernBERT-base"),
+        ("t5", "google-t5/t5-small"),
+        ("t5", "google/flan-t5-small"),
     ],
 )
 def test_published_weights_in_and_out(pool, tmp_path, corpus, texts, family, name):
@@ -214,13 +269,19 @@ def test_published_weights_in_and_out(pool, tmp_path, corpus, texts, family, nam
     folder, job = exported(run) / "model", run.job
     auto = getattr(transformers, FAMILIES[family].auto_class)
     theirs, (ours, report) = (
-        auto.from_pretrained(name),
+        auto.from_pretrained(name, dtype="float32"),
         auto.from_pretrained(folder, output_loading_info=True),
     )
     assert not any(report.values())
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    ids = transformers.AutoTokenizer.from_pretrained(name)(texts[0][:300], return_tensors="pt")
+    published = transformers.AutoTokenizer.from_pretrained(name)
+    ids = published(texts[0][:300], return_tensors="pt")
     assert tokenizer(texts[0][:300])["input_ids"] == ids["input_ids"][0].tolist()
+    assert tokenizer.chat_template == published.chat_template
+    if family == "t5":
+        prompt = "The <extra_id_0> walks in <extra_id_1> park"
+        assert tokenizer(prompt)["input_ids"] == published(prompt)["input_ids"]
+        ids["decoder_input_ids"] = ids["input_ids"]
     torch.testing.assert_close(ours(**ids)[0], theirs(**ids)[0], atol=1e-4, rtol=0)
 
     if family == "albert":  # its published weights lack the pair's head
@@ -228,6 +289,8 @@ def test_published_weights_in_and_out(pool, tmp_path, corpus, texts, family, nam
     rows = list(map(Rows(job.shards, run.manifest, job.objective, 5).train, range(4)))
     loss = their_loss(theirs, job.objective, run.manifest.vocabulary, rows)
     loss.backward()
+    for weight, scale in scales(FAMILIES[family], job.arch).items():
+        theirs.get_parameter(weight).grad *= scale
     grads = [p.grad.double() for p in theirs.parameters() if p.grad is not None]
     norm = np.sqrt(sum(grad.square().sum().item() for grad in grads))
     assert run.column("loss") == approx([loss.item()], abs=1e-4)

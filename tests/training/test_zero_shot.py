@@ -78,7 +78,9 @@ def left_to_right(model, ids):
 
 @torch.no_grad()
 def their_scores(name, folder, examples):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    has_encoder = transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
+    auto = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+    model = auto.from_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     right, right_by_char, losses = [], [], []
     for context, options, answer in (posed(name, record) for record in examples):
@@ -86,7 +88,11 @@ def their_scores(name, folder, examples):
         for option in options:
             own = tokenizer.encode(f"{context} {option}", add_special_tokens=False)[len(given) :]
             ids = torch.tensor((given or [tokenizer.eos_token_id]) + own)
-            found = left_to_right(model, ids)[-len(own) :].log_softmax(-1)
+            if has_encoder:
+                source = torch.tensor([tokenizer.encode(context)])
+                found = model(source, labels=torch.tensor([own])).logits[0].log_softmax(-1)
+            else:
+                found = left_to_right(model, ids)[-len(own) :].log_softmax(-1)
             sums.append(found[range(len(own)), own].sum().item())
         is_greedy = found.argmax(-1).tolist() == own
         right.append(is_greedy if name == "lambada" else np.argmax(sums) == answer)
@@ -101,7 +107,7 @@ def their_scores(name, folder, examples):
     return scores
 
 
-@pytest.mark.parametrize("family", ["gpt1", "gpt2", "gpt3", "xlnet"])
+@pytest.mark.parametrize("family", ["gpt1", "gpt3", "llama", "xlnet", "t5"])
 def test_scores_are_those_of_one_call_for_each_option(commands, family):
     folder = commands.model(family)
     for name in ("blimp", "lambada", "piqa", "arc"):
@@ -111,7 +117,7 @@ def test_scores_are_those_of_one_call_for_each_option(commands, family):
         assert (ours["examples"], ours["cut"]) == (24, 0)
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta"])
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
 @torch.no_grad()
 def test_a_masked_model_is_scored_by_pseudo_log_likelihood(commands, family):
     folder, examples = commands.model(family), records("blimp", 60)
@@ -172,6 +178,7 @@ def test_what_cannot_be_scored_is_refused(commands, family, name, examples, mess
     [
         ("gpt2", {"cluster.workers": 3, "train.zero": 3}),
         ("gpt2", {"cluster.workers": 2, "cluster.tensor_parallel": 2}),
+        ("t5", {"cluster.workers": 2, "cluster.tensor_parallel": 2, "train.zero": 3}),
         ("roberta", {"cluster.workers": 2, "train.zero": 3}),
     ],
 )

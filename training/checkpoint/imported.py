@@ -1,7 +1,7 @@
 """A run's `init/` or `teacher/` folder: a copy of a model, so that the original may go."""
 
 from dataclasses import asdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from training.architecture import Architecture
 from training.checkpoint import checkpoints
 from training.checkpoint.checkpoints import Checkpoint
 
-VERSION = 2
+VERSION = 3
 _NAME = "architecture.json"
 FOLDER = ownership.Folder(
     rf"architecture\.json|step-0{{8}}/({checkpoints.FILES})",
@@ -26,13 +26,22 @@ class Described(NamedTuple):
     arch: Architecture
 
 
-def store(folder: str, source: str, model: Described, weights: dict[str, np.ndarray]) -> None:
+def store(
+    folder: str,
+    source: str,
+    model: Described,
+    weights: dict[str, np.ndarray],
+    usage: dict[str, Any] | None = None,
+) -> None:
     FOLDER.begin(folder)
     checkpoints.write_weights(folder, 0, weights)
-    description = {"version": VERSION, "source": hidden(source), "family": model.family}
-    storage.write_json(
-        storage.join(folder, _NAME), description | {"architecture": asdict(model.arch)}
-    )
+    description: dict[str, Any] = {
+        "version": VERSION,
+        "source": hidden(source),
+        "family": model.family,
+    }
+    description |= {"architecture": asdict(model.arch), "usage": usage or {}}
+    storage.write_json(storage.join(folder, _NAME), description)
     FOLDER.finish(folder)
 
 
@@ -47,6 +56,11 @@ def describe(folder: str, source: str | None = None) -> Described | None:
     if source and hidden(source) != stored["source"]:
         return None
     return Described(stored.get("family", ""), Architecture.from_json(stored["architecture"]))
+
+
+def usage(folder: str) -> dict[str, Any]:
+    """The model's chat template and the like, which an export keeps. Version 2 has none."""
+    return storage.read_json(storage.join(folder, _NAME)).get("usage", {})
 
 
 def names(folder: str) -> list[str]:

@@ -32,7 +32,7 @@ class Evaluator:
     @torch.no_grad()
     def evaluate(self, step: int) -> Record:
         loader = self._trainer.loader(step)
-        model = self._trainer.engine.model.eval()
+        model = self._trainer.model_at(step).eval()
         record = self._held_out(loader)
         for name, questions in self._job.benchmarks.items():
             scores = ZERO_SHOT[name].scores(self._answer(questions, loader))

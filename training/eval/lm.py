@@ -19,6 +19,8 @@ from data_prep.tasks.settings import TaskSettings
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.encoder import load_encoder
 from training.data.order import Rows
+from training.export.importing import read_architecture
+from training.families import FAMILIES
 from training.inference.load import Pretraining, check_length, device_of, load_language_model
 from training.models.transformer import Transformer
 from training.progress import Reporter
@@ -48,6 +50,10 @@ def score(
         if "seq_len" in data.model_fields_set:
             seq_len = data.seq_len
         check_length(seq_len, model.arch)
+        if pretraining and "mask_documents" not in data.model_fields_set:
+            data = data.model_copy(update={"mask_documents": pretraining.mask_documents})
+        if data.mask_documents and not FAMILIES[read_architecture(name)[0]].masks_documents:
+            raise InputError("data.mask_documents works for the causal families and ModernBERT")
         data = data.model_copy(update={"seq_len": seq_len, "holdout": 0, "noised_copies": 1})
         tokenizers.save(draft, objective, run.tokenizer, name)
         vocabulary = tokenizers.vocabulary(run.tokenizer)
@@ -93,8 +99,9 @@ def _without_pairs(objective: Objective) -> Objective:
 
 def _as_in_training(model: Transformer, job: PrepJob) -> _Sums:
     rows = Rows(job.run.shards, job.run_here(), job.objective, 0)
-    task = pretraining_task(job.objective, job.vocabulary, job.data.seq_len)
-    size = max(1, _BATCH_TOKENS // job.data.seq_len)
+    data = job.data
+    task = pretraining_task(job.objective, job.vocabulary, data.seq_len, False, data.mask_documents)
+    size = max(1, _BATCH_TOKENS // data.seq_len)
     for start in range(0, rows.per_pass, size):
         batch = list(map(rows.train, range(start, min(start + size, rows.per_pass))))
         arrays, counts, _ = task.collate(batch, len(batch))

@@ -22,8 +22,11 @@ _Note = Callable[[str], None]
 
 def check_model(name: str, objective: Objective) -> None:
     """Refuse a model that cannot give this benchmark's probabilities."""
-    if objective.loss == "seq2seq_lm":
-        raise InputError(f"{name} cannot score an encoder-decoder. Fine-tune it for a task.")
+    if objective.loss == "seq2seq_lm" and not objective.closes:
+        raise InputError(
+            f"{name} cannot score an encoder-decoder that only restores its input, as BART and "
+            "MASS do. Fine-tune it for a task."
+        )
     if objective.loss == "masked_lm" and ZERO_SHOT[name].has_context:
         fitting = ", ".join(key for key, each in ZERO_SHOT.items() if not each.has_context)
         raise InputError(
@@ -66,6 +69,12 @@ def encode(
         if is_masked:
             cut += max(map(len, wholes)) > positions - 2
             options = [Continuation(wrapped(vocabulary, w[: positions - 2]), 1) for w in wholes]
+        elif objective.closes:  # the encoder reads the context, and the decoder each option
+            cut += len(context) >= positions
+            given = np.append(context, vocabulary.eos)[-positions:]
+            options = [
+                Continuation(np.append(given, w[len(context) :]), len(given)) for w in wholes
+            ]
         else:
             given = context if len(context) else np.array([vocabulary.eos], np.int32)
             joined = [np.append(given, whole[len(context) :]) for whole in wholes]

@@ -10,6 +10,7 @@ from data_prep.objectives.base import Vocabulary
 from data_prep.tokenizer import folder as tokenizers
 from training.architecture import Architecture
 from training.checkpoint import tensor_file
+from training.export import usage
 from training.export.card import model_card
 from training.export.model import TrainedModel
 from training.families import FAMILIES
@@ -45,9 +46,13 @@ def write(model: TrainedModel, folder: str) -> None:
     write_weights(family, model.arch, model.weight, folder)
     write_tokenizer(model.tokenizer, model.arch, folder)
     storage.write(storage.join(folder, CARD), model_card(model))
-    if model.generation:
-        storage.write_json(storage.join(folder, GENERATION), model.generation)
+    usage.add_to_tokenizer(model.usage, folder)
+    generation = model.generation or model.usage.get("generation")
+    if generation:
+        storage.write_json(storage.join(folder, GENERATION), generation)
     config = config_of(family, model.arch, tokenizers.vocabulary(model.tokenizer))
+    if "start" in model.usage:
+        config["bos_token_id"] = model.usage["start"][1]
     config["lacuna_family"] = model.trained_as
     if model.task_settings:
         config[TASK]["settings"] = model.task_settings
@@ -69,6 +74,7 @@ def config_of(family: Family, arch: Architecture, vocabulary: Vocabulary) -> dic
     }
     if config.get("is_encoder_decoder"):
         config["decoder_start_token_id"] = vocabulary.decoder_start
+    if family.forces_end:
         config["forced_eos_token_id"] = vocabulary.eos
     return config | _task_config(arch)
 

@@ -1,5 +1,6 @@
 """Reads a `transformers` folder or a hub model as an architecture and its weights."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ from safetensors.numpy import load_file
 from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.tasks.head import Head
-from training.architecture import Architecture
+from training.architecture import ACTIVATIONS, Architecture
 from training.export.huggingface import INDEX, PROBLEMS, SINGLE, TASK, TASK_VERSION, WITH_SOURCE
 from training.export.locate import located
 from training.families import FAMILIES
@@ -19,7 +20,11 @@ from training.families.base import Family
 from training.families.weight_mapping import to_ours
 
 _HEADS = ("head", "pair", "pooler", "output_bias", "task")
-_SAME_ACTIVATION = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new"}
+_SAME_ACTIVATION = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
+_SAME_MODEL = {"xlm-roberta": "roberta"}
+"""Architectures that compute what another does, from weights of the same names."""
+_NEUTRAL = {"quantization_config": None, "is_causal": True, "add_cross_attention": False}
+"""Options that any config may have, and of which Lacuna implements only these values."""
 
 
 def load_quietly(name: str, load: Callable[[Any, str], Any]) -> Any:
@@ -52,7 +57,7 @@ def read_model(name: str) -> tuple[str, Architecture]:
     exporter = FAMILIES[family].exporter(arch)
     ours = raw.get(TASK, {})
     storage.check_version(name, {"version": TASK_VERSION} | ours, TASK_VERSION)
-    classes = raw.get("architectures") or ()
+    classes = [name.replace("XLMRoberta", "Roberta") for name in raw.get("architectures") or ()]
     stock = (task for task, names in exporter.task_classes.items() if names.name in classes)
     task = ours.get("name") or next(stock, None)
     if not task:
@@ -77,18 +82,24 @@ def read_architecture(name: str) -> tuple[str, Architecture]:
 
 def _architecture(name: str, raw: dict[str, Any]) -> tuple[str, Architecture]:
     kind = str(raw.get("model_type")).removesuffix(WITH_SOURCE)
-    raw = raw | {"model_type": kind}
+    kind = _SAME_MODEL.get(kind, kind)
+    raw = copy.deepcopy(raw) | {"model_type": kind}  # a config changes the values that it is given
     fitting = [key for key, family in FAMILIES.items() if family.model_type == kind]
     if not fitting:
-        known = ", ".join(dict.fromkeys(family.model_type for family in FAMILIES.values()))
+        types = [*(family.model_type for family in FAMILIES.values()), *_SAME_MODEL]
+        known = ", ".join(dict.fromkeys(types))
         raise InputError(f"{name} has the architecture {kind!r}. These can be read: {known}.")
     family = raw["lacuna_family"] if raw.get("lacuna_family") in fitting else fitting[0]
     config = load_quietly(name, lambda hf, _: hf.AutoConfig.for_model(**raw).to_dict())
     config = {k: _SAME_ACTIVATION.get(v, v) if isinstance(v, str) else v for k, v in config.items()}
+    config = FAMILIES[family].as_written(config)
     arch = FAMILIES[family].from_config(config)
-    if arch.activation not in ("gelu", "gelu_new"):
-        raise InputError(f"{name} has the activation {arch.activation}; only GELU can be read")
-    for key, ours in FAMILIES[family].config(arch).items():
+    if arch.activation not in ACTIVATIONS:
+        known = ", ".join(ACTIVATIONS)
+        raise InputError(
+            f"{name} has the activation {arch.activation}. These can be read: {known}."
+        )
+    for key, ours in (FAMILIES[family].config(arch) | _NEUTRAL).items():
         # `attention_types` has many spellings, and `attention_layers` says the same.
         if config.get(key) not in (ours, None) and key != "attention_types":
             raise InputError(f"{name} has {key}={config[key]!r}; only {ours!r} can be read")
@@ -126,7 +137,7 @@ def read_weights(
         else:
             raise InputError(f"{name} lacks the weight {mapping.theirs[0]}")
     # A file may hold its own copies of tied tensors, and the model then computes with those.
-    if output and not np.array_equal(output.weight.detach().numpy(), weights["tokens"]):
+    if output and arch.tied and not output.weight.equal(model.get_input_embeddings().weight):
         raise InputError(f"{name}'s output projection is not tied to its embeddings")
     if output and "output_bias" in weights:
         weights["output_bias"] = output.bias.detach().numpy()

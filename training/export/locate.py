@@ -63,6 +63,6 @@ def _model_of(run: RunPaths) -> str:
 def _download(url: str) -> str:
     copy = tempfile.mkdtemp(dir=scratch.own())
     for file in storage.names(url):
-        if file.endswith((".json", ".txt", ".model", ".safetensors")):
+        if file.endswith((".json", ".txt", ".model", ".jinja", ".safetensors")):
             storage.copy(storage.join(url, file), storage.join(copy, file))
     return copy

@@ -1,7 +1,7 @@
 """What every export format is given."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from training.architecture import Architecture
@@ -39,3 +39,5 @@ class TrainedModel:
     """The lengths with which a fine-tuned model's examples were encoded."""
     generation: dict[str, Any] | None = None
     """The search settings of a model that was fine-tuned to write."""
+    usage: dict[str, Any] = field(default_factory=dict)
+    """How the model that it began from is prompted: see `usage.py`."""

@@ -1,20 +1,39 @@
 """The model families. Each is its objectives, an architecture and a `transformers` class."""
 
 from data_prep.objectives.base import Objective
-from training.families import albert, bart, bert, distilbert, gpt1, gpt2, gpt3, mass, roberta, xlnet
+from training.families import (
+    albert,
+    bart,
+    bert,
+    distilbert,
+    gpt1,
+    gpt2,
+    gpt3,
+    llama,
+    mass,
+    modernbert,
+    qwen3,
+    roberta,
+    t5,
+    xlnet,
+)
 from training.families.base import Family
 
 FAMILIES: dict[str, Family] = {
     "gpt1": gpt1.Gpt1(),
     "gpt2": gpt2.Gpt2(),
     "gpt3": gpt3.Gpt3(),
+    "llama": llama.Llama(),
+    "qwen3": qwen3.Qwen3(),
     "bert": bert.Bert(),
     "roberta": roberta.Roberta(),
     "albert": albert.Albert(),
     "distilbert": distilbert.Distilbert(),
+    "modernbert": modernbert.ModernBert(),
     "xlnet": xlnet.Xlnet(),
     "bart": bart.Bart(),
     "mass": mass.Mass(),
+    "t5": t5.T5(),
 }
 
 

@@ -25,6 +25,7 @@ class Bart(Family):
     }
     writes = ("summarize", "translate")
     source_layers = 2
+    forces_end = True
     model_type = "bart"
     model_class = "BartForConditionalGeneration"
     auto_class = "AutoModelForSeq2SeqLM"

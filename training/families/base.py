@@ -24,6 +24,8 @@ class TaskClass(NamedTuple):
     output: str
     pooler: str | None = None
     bias: bool = True
+    body: str | None = None
+    """What the body's weights' names start with, where that is not as in pretraining."""
 
 
 def token_classes(stem: str) -> dict[str, TaskClass]:
@@ -58,6 +60,12 @@ class Family(ABC):
     """The family of its students, where that is another one."""
     fills_masks = False
     """Whether `lacuna generate` fills masks with it, and does not call `transformers`."""
+    masks_documents = False
+    """Whether it takes `data.mask_documents`."""
+    dropout: float | None = None
+    """The default for fine-tuning and distilling it, where that is not `model.dropout`'s."""
+    keeps_usage = False
+    """Whether a model that is continued keeps its chat template and generation settings."""
 
     layout: Style
     """Which special tokens surround a task's texts."""
@@ -71,7 +79,12 @@ class Family(ABC):
     language_tags = False
     """Whether it is told by a tag which language to translate into."""
 
+    forces_end = False
+    """Whether a text that reaches its greatest length is given an end token."""
+
     model_type: str
+    body = ""
+    """What the names of the body's weights start with, for the families that ask `body_of`."""
     model_class: str
     auto_class: str
     """The `transformers` Auto class that loads an export."""
@@ -101,6 +114,11 @@ class Family(ABC):
         shapes = arch.shapes()
         return (mapping for mapping in mappings if mapping.ours in shapes)
 
+    def body_of(self, arch: Architecture) -> str:
+        """What the names of the body's weights start with in the class that holds the model."""
+        own = self.task_classes[arch.head.task].body if arch.head and arch.outputs else None
+        return self.body if own is None else own
+
     def class_of(self, arch: Architecture) -> str | None:
         """The `transformers` class that holds the whole model, if there is one."""
         if arch.head and arch.outputs:
@@ -126,9 +144,13 @@ class Family(ABC):
 
     def config(self, arch: Architecture) -> Config:
         """The keys of `config.json` that decide what the model computes."""
-        config = {"vocab_size": arch.vocab_size, "tie_word_embeddings": True}
+        config = {"vocab_size": arch.vocab_size, "tie_word_embeddings": arch.tied}
         config |= {key: getattr(arch, field) for key, field in self.config_fields.items()}
         return {**config, **self.fixed_config}
+
+    def as_written(self, config: Config) -> Config:
+        """A config that `transformers` has loaded, in the spelling of the method above."""
+        return config
 
     def from_config(self, config: Config) -> Architecture:
         """The architecture nearest to a `config.json`. Its `config` shows whether they differ."""
@@ -151,3 +173,11 @@ def common_fields(model: ModelSettings, vocabulary: Vocabulary) -> dict[str, Any
         "positions": model.max_positions,
         "dropout": model.dropout,
     }
+
+
+def rotary_problem(model: ModelSettings) -> str | None:
+    """A message, if the heads cannot take rotary positions."""
+    if (model.head_size or model.hidden // model.heads) % 2:
+        size = "model.head_size" if model.head_size else "model.hidden over model.heads"
+        return f"{size} must be even, since rotary positions turn pairs of values"
+    return None

@@ -18,6 +18,8 @@ SIZE_FIELDS = {
 
 class Gpt2(Family):
     objectives = (NextToken,)
+    masks_documents = True
+    keeps_usage = True
     layout = "delimited"
     task_classes = decoder_classes("GPT2")
     writes = ("summarize",)

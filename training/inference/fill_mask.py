@@ -11,7 +11,7 @@ from data_prep.tokenizer.folder import fitted
 from training.inference.load import LanguageModel, device_of
 from training.models.transformer import Transformer
 
-_MASK = re.compile(r"\s*(?:<mask>|\[MASK\])")
+MASK = re.compile(r"\s*(?:<mask>|\[MASK\])")
 _OPEN = -1
 """Stands for a mask among the ids."""
 
@@ -22,7 +22,7 @@ def fill(loaded: LanguageModel, text: str, new_tokens: int, temperature: float) 
     model, draft, objective, _ = loaded
     tokenizer, _, vocabulary = fitted(draft, objective)
     ids = [vocabulary.tags[0] if vocabulary.tags else vocabulary.bos]
-    for part in _MASK.split(text):
+    for part in MASK.split(text):
         ids += [*tokenizer.encode(part, add_special_tokens=False).ids, _OPEN]
     ids.pop()  # no mask follows the last part
     if _OPEN not in ids:

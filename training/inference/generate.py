@@ -1,14 +1,16 @@
 """`lacuna generate`: tries a model on one text."""
 
+import operator
 from typing import Any
 
 import torch
 
 from data_prep.errors import InputError
+from data_prep.objectives.spans import SENTINELS
 from data_prep.tasks.settings import TaskSettings
 from training.export.importing import load_quietly, read_model
 from training.families import FAMILIES
-from training.inference.fill_mask import fill
+from training.inference.fill_mask import MASK, fill
 from training.inference.load import Pretraining, load_language_model
 from training.inference.predict import Predictor
 from training.tasks.registry import TASKS
@@ -31,6 +33,8 @@ def generate(
     new_tokens = max_new_tokens or _NEW_TOKENS
     if FAMILIES[family].fills_masks:
         return fill(load_language_model(name, pretraining), text, new_tokens, temperature)
+    if arch.buckets:
+        return _write_spans(name, text, new_tokens, temperature)
     return _write(name, text, new_tokens, temperature)
 
 
@@ -63,13 +67,39 @@ def _write(name: str, text: str, new_tokens: int, temperature: float) -> str:
         new_tokens = min(new_tokens, positions - length)
     if not fits:
         raise InputError(f"the text has {length} tokens, too many for {positions} positions")
-    search = (
-        {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    return tokenizer.decode(_search(model, ids, new_tokens, temperature), skip_special_tokens=True)
+
+
+def _write_spans(name: str, text: str, new_tokens: int, temperature: float) -> str:
+    """T5 writes a span for each mask. It answers a text that has none, as Flan-T5 has learnt to."""
+    tokenizer, model = load_quietly(name, _load_in_transformers)
+    parts = MASK.split(text)
+    if len(parts) > len(SENTINELS):
+        raise InputError(f"the text has {len(parts) - 1} masks, and T5 takes {len(SENTINELS) - 1}")
+    prompt = parts[0] + "".join(map(operator.add, SENTINELS, parts[1:]))
+    written = _search(
+        model, torch.tensor([tokenizer(prompt)["input_ids"]]), new_tokens, temperature
     )
-    output = model.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, **search
+    if len(parts) == 1:
+        return tokenizer.decode(written, skip_special_tokens=True)
+    spans: dict[int, list[int]] = {each: [] for each in tokenizer.convert_tokens_to_ids(SENTINELS)}
+    span: list[int] = []
+    for token in written:
+        if token in spans:
+            span = [] if spans[token] else spans[token]  # only its first answer counts
+        else:
+            span.append(token)
+    given = (tokenizer(part, add_special_tokens=False)["input_ids"] for part in parts)
+    pieces = [piece for pair in zip(given, spans.values(), strict=False) for piece in pair][:-1]
+    return tokenizer.decode(
+        [token for piece in pieces for token in piece], skip_special_tokens=True
     )
-    return tokenizer.decode(output[0], skip_special_tokens=True)
+
+
+def _search(model: Any, ids: torch.Tensor, new_tokens: int, temperature: float) -> list[int]:
+    how = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    mask = torch.ones_like(ids)
+    return model.generate(ids, attention_mask=mask, max_new_tokens=new_tokens, **how)[0].tolist()
 
 
 def _load_in_transformers(hf: Any, folder: str) -> tuple[Any, Any]:

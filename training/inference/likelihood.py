@@ -13,7 +13,7 @@ from training.inference import prefix_trees
 from training.kernels.vocabulary import Logits
 from training.models.transformer import Transformer
 from training.question import Continuation
-from training.tasks.base import Arrays, Inputs, at_positions
+from training.tasks.base import Arrays, Inputs, at_positions, ids_and_mask, padded, token_mask
 
 _BATCH_TOKENS = 2048
 _CHUNK_LOGITS = 1 << 24
@@ -90,6 +90,36 @@ def _whole(texts: Sequence[Continuation], vocabulary: Vocabulary) -> Iterator[Ar
         }
 
 
+def _source_and_target(texts: Sequence[Continuation], vocabulary: Vocabulary) -> Iterator[Arrays]:
+    """A decoder row for each text. Its context is encoded once for all rows that share it."""
+    order = sorted(range(len(texts)), key=lambda index: (texts[index].start, index))
+    size = max(1, _BATCH_TOKENS // max((len(text.ids) for text in texts), default=1))
+    for first in range(0, len(order), size):
+        owners = order[first : first + size]
+        batch = [texts[owner] for owner in owners]
+        numbers: dict[tuple[int, ...], int] = {}
+        read = [numbers.setdefault(tuple(ids[:start]), len(numbers)) for ids, start in batch]
+        contexts = list(map(np.array, numbers))
+        targets = [ids[start:] for ids, start in batch]
+        width = max(1, *map(len, targets))
+        shifted = [np.append(vocabulary.decoder_start, target)[: len(target)] for target in targets]
+        is_target = token_mask(targets, len(batch), width)
+        yield ids_and_mask(contexts, len(contexts), max(map(len, contexts)), 0) | {
+            "contexts": np.array(read),
+            "decoder_ids": padded(shifted, len(batch), width, 0),
+            "positions": np.flatnonzero(is_target),
+            "sources": np.arange(is_target.sum()),
+            "targets": np.concatenate(targets).astype(np.int64),
+            "owners": np.repeat(owners, is_target.sum(1)),
+        }
+
+
+def _decoder_states(model: Transformer, inputs: Inputs) -> Tensor:
+    mask, contexts = inputs.get("mask"), inputs["contexts"]
+    encoded = model.encode(inputs["ids"], mask)[contexts]
+    return model.decode(inputs["decoder_ids"], encoded, None if mask is None else mask[contexts])
+
+
 def _tree_states(model: Transformer, inputs: Inputs) -> Tensor:
     ids, depths, mask, ends = (inputs[name] for name in ("ids", "depths", "mask", "ends"))
     return model.decode(ids, positions=depths, mask=mask, branch_ends=ends)
@@ -108,6 +138,7 @@ def _left_to_right_states(model: Transformer, inputs: Inputs) -> Tensor:
 SCORERS = {
     "causal_lm": Scorer(lambda texts, _: prefix_trees.batches(texts, _BATCH_TOKENS), _tree_states),
     "masked_lm": Scorer(_masked_in_turn, _masked_states),
+    "seq2seq_lm": Scorer(_source_and_target, _decoder_states),
     "permutation_lm": Scorer(_whole, _left_to_right_states),
 }
 """By the name of the loss that the model was trained with."""

@@ -19,6 +19,7 @@ class Pretraining(NamedTuple):
 
     objective: Objective
     seq_len: int
+    mask_documents: bool = False
 
 
 class LanguageModel(NamedTuple):
@@ -45,11 +46,12 @@ def load_language_model(name: str, pretraining: Pretraining | None) -> LanguageM
     family, arch = read_architecture(name)
     if not pretraining:
         objective: Any = FAMILIES[family].objectives[0]
-        seq_len = 512 if FAMILIES[family].relative_positions else min(arch.positions, 1024)
+        seq_len = 512 if arch.relative else min(arch.positions, 1024)
         pretraining = Pretraining(objective(), seq_len)
-    return LanguageModel(load_model(name, family, arch), tokenizers.from_path(name), *pretraining)
+    model, draft = load_model(name, family, arch), tokenizers.from_path(name)
+    return LanguageModel(model, draft, pretraining.objective, pretraining.seq_len)
 
 
 def check_length(seq_len: int, arch: Architecture) -> None:
-    if seq_len > arch.positions:
+    if not arch.takes(seq_len):
         raise InputError(f"data.seq_len is above the model's {arch.positions} positions")

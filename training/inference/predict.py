@@ -54,12 +54,14 @@ class Predictor:
         if task.unanswerable is not None:
             head = replace(head, unanswerable=task.unanswerable)
 
-        stored = dict(read_config(name).get(TASK, {}).get("settings", {}))
+        config = read_config(name)
+        stored = dict(config.get(TASK, {}).get("settings", {}))
         trained_len = stored.pop("seq_len", None)
         seq_len = seq_len or trained_len or min(TASKS[wanted].scoring_len, arch.positions)
         check_length(seq_len, arch)
         settings = TaskSettings.model_validate(stored | task.model_dump(exclude_unset=True))
-        tokenizer = layout.unchanged(tokenizers.from_path(located(name)))
+        draft = tokenizers.from_path(located(name))
+        tokenizer = layout.unchanged(draft, config.get("decoder_start_token_id"))
         source = source_tokenizer(name) if arch.source_layers else None
         encoder = encoder_for(arch, tokenizer, source, settings, seq_len)
         search = _search(name, task, encoder.target_len) if writes else None

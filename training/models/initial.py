@@ -53,5 +53,5 @@ def _normal(bits: np.ndarray) -> np.ndarray:
 def _deviation(arch: Architecture, name: str) -> float:
     if arch.pre_norm and name.endswith("_out_weight"):
         # Nothing normalises the residual path, so what is added to it shrinks with the depth.
-        return STD / math.sqrt(2 * arch.decoder_layers)
+        return STD / math.sqrt(2 * (arch.decoder_layers or arch.encoder_layers))
     return STD

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from training.architecture import Architecture
+from training.architecture import Architecture, Stack
 
-_WIDTHS = ("hidden", "heads", "ffn")
+_WIDTHS = ("hidden", "heads", "query_width", "key_width", "ffn", "gated")
 
 
 def like_teacher(student: Architecture, teacher: Architecture) -> Architecture:
@@ -14,7 +14,12 @@ def like_teacher(student: Architecture, teacher: Architecture) -> Architecture:
     return replace(
         student,
         vocab_size=teacher.vocab_size,
+        decoder_layers=student.decoder_layers if teacher.decoder_layers else 0,
         activation=teacher.activation,
+        local_rope_base=teacher.local_rope_base,
+        buckets=teacher.buckets,
+        max_distance=teacher.max_distance,
+        mean_pooling=teacher.mean_pooling,
         position_offset=teacher.position_offset,
         source_layers=teacher.source_layers,
         source_vocab_size=teacher.source_vocab_size,
@@ -27,6 +32,21 @@ def chosen_layers(teacher: int, student: int) -> list[int]:
     return [int(layer + 0.5) for layer in np.linspace(0, teacher - 1, student)]
 
 
+def kept_layers(student: Architecture, teacher: Architecture, stack: Stack) -> list[int]:
+    """Those layers, but where local ones have their own rotary base, the nearest of each's kind."""
+    chosen = chosen_layers(teacher.stacks[stack], student.stacks[stack])
+    if not teacher.local_rope_base:
+        return chosen
+
+    def nearest(ours: int, near: int) -> int:
+        def distance(theirs: int) -> tuple[bool, int]:
+            return teacher.is_local(theirs) != student.is_local(ours), abs(theirs - near)
+
+        return min(range(teacher.stacks[stack]), key=distance)
+
+    return [nearest(ours, near) for ours, near in enumerate(chosen)]
+
+
 def can_copy(student: Architecture, teacher: Architecture) -> bool:
     return all(getattr(student, key) == getattr(teacher, key) for key in _WIDTHS)
 
@@ -36,8 +56,8 @@ def copied(
 ) -> dict[str, np.ndarray]:
     """The student's first weights: each of the teacher's that it has a place for."""
     names = {name: name for name in student.outer_shapes()}
-    for stack, layers in student.stacks.items():
-        for ours, theirs in enumerate(chosen_layers(teacher.stacks[stack], layers)):
+    for stack in student.stacks:
+        for ours, theirs in enumerate(kept_layers(student, teacher, stack)):
             for name in student.layer_shapes(stack):
                 names[f"{stack}.{ours}.{name}"] = f"{stack}.{theirs}.{name}"
     shapes = student.shapes()

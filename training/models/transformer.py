@@ -5,6 +5,8 @@ as its `forward` runs. Weights start at zero; the engine fills them.
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -14,10 +16,13 @@ from torch import Tensor, nn
 
 from training.architecture import Architecture, Shapes, Stack
 from training.kernels import vocabulary
+from training.kernels.attention import Documents
 from training.kernels.dropout import dropout
 from training.models.references import saved_by_reference
 from training.nn.attention import Context, KVCache, tree_mask
 from training.nn.block import block
+from training.nn.buckets import bucket_bias
+from training.nn.layer_context import base_of, layer_contexts
 from training.nn.locality import distance_penalty
 from training.nn.mlp import activate
 from training.nn.norm import normalize
@@ -26,6 +31,7 @@ from training.nn.positions import add_positions
 from training.nn.projection import Weights, project
 from training.nn.recompute import recomputed, repeated_part
 from training.nn.relative import relate
+from training.nn.rotary import rotation_at
 from training.parallel.slices import local_shapes
 from training.parallel.tensor import ALONE, TensorGroup
 
@@ -61,6 +67,7 @@ class Transformer(_WeightOwner):
         self._group = group
         self.arch = arch
         self.dropout = arch.dropout
+        self.rope_base = arch.rope_base
         self.locality = 0.0
         """The strength of the encoder's distance penalty in training."""
         self._compiled = compiled
@@ -83,6 +90,7 @@ class Transformer(_WeightOwner):
         mask: Tensor | None,
         segments: Tensor | None = None,
         wanted: Tensor | None = None,
+        documents: Documents | None = None,
     ) -> Tensor:
         """[batch, length] ids, and a mask that is false at padding, to [batch, length, hidden].
 
@@ -92,37 +100,59 @@ class Transformer(_WeightOwner):
             return _at(self._content(ids, mask, segments), wanted)
         if self.arch.source_layers:
             x = self._embed("source", F.embedding(ids, self.weights["source_tokens"]))
-            x = self._encode("source", x, mask, None)
+            x = self._encode("source", x, mask, None, None)
         else:
             x = self._tokens(ids)
-        return self._encode("encoder", self._embed("encoder", x, None, segments), mask, wanted)
+        x = self._embed("encoder", x, None, segments)
+        return self._encode("encoder", x, mask, wanted, documents)
 
     def _encode(
-        self, stack: Stack, x: Tensor, mask: Tensor | None, wanted: Tensor | None
+        self,
+        stack: Stack,
+        embedded: Tensor,
+        mask: Tensor | None,
+        wanted: Tensor | None,
+        documents: Documents | None,
     ) -> Tensor:
-        packing = self._packing(mask)
-        context = Context(False, self._encoder_mask(x, mask, None), packing=packing)
-        last_mask = context.mask if wanted is None else self._encoder_mask(x, mask, wanted)
-        x = pack(x, packing)
-        *layers, last = self._layers(stack)
-        for layer in layers:
+        arch, packing, layers = self.arch, self._packing(mask), self._layers(stack)
+        common = Context(
+            False, self._encoder_mask(embedded, mask, None), documents=documents, packing=packing
+        )
+        contexts = layer_contexts(common, len(layers), _count(embedded), self.rope_base, arch)
+        x, last = pack(embedded, packing), contexts[-1]
+        for layer, context in zip(layers[:-1], contexts, strict=False):
             x = layer(self._run_block, x, context)
-        if wanted is None:
-            return unpack(last(self._run_block, x, context), packing)
-        context = context._replace(mask=last_mask, keys=x, packing=None, key_packing=packing)
-        return last(self._run_block, _at(unpack(x, packing), wanted), context)
+        if wanted is None or last.window or documents or arch.buckets:  # these need all queries
+            x = self._finish(stack, layers[-1](self._run_block, x, last))
+            return _at(unpack(x, packing), wanted)
+        base = base_of(len(layers) - 1, self.rope_base, arch)
+        last = last._replace(
+            mask=self._encoder_mask(embedded, mask, wanted),
+            keys=x,
+            rotation=rotation_at(wanted, base, arch) if base else None,
+            key_rotation=last.rotation,
+            packing=None,
+            key_packing=packing,
+        )
+        x = layers[-1](self._run_block, _at(unpack(x, packing), wanted), last)
+        return self._finish(stack, x)
 
     def _encoder_mask(self, x: Tensor, mask: Tensor | None, wanted: Tensor | None) -> Tensor | None:
-        if not (self.training and self.locality):
+        """The padding, with any bias of the scores."""
+        length = x.shape[1]
+        biases = [self._bucket_bias("encoder", length, length)] if self.arch.buckets else []
+        if self.training and self.locality:
+            queries = _count(x)[None] if wanted is None else wanted
+            biases.append(self._penalty(queries[:, None, :, None] - _count(x)))
+        if not biases:
             return _over_keys(mask)
-        keys = torch.arange(x.shape[1], device=x.device)
-        queries = keys[None] if wanted is None else wanted
-        penalty = self._penalty(queries[:, None, :, None] - keys).to(x.dtype)
-        return (
-            penalty
-            if mask is None
-            else penalty + torch.where(mask, 0, -torch.inf).to(x.dtype)[:, None, None]
-        )
+        if mask is not None:
+            biases.append(torch.where(mask, 0, -torch.inf)[:, None, None])
+        return reduce(torch.add, biases).to(x.dtype)
+
+    def _bucket_bias(self, stack: Stack, queries: int, keys: int) -> Tensor:
+        table = self.weights[f"{stack}_buckets"]
+        return bucket_bias(table, queries, keys, stack == "decoder", self.arch.max_distance)
 
     def _penalty(self, offsets: Tensor) -> Tensor:
         return distance_penalty(offsets, self.locality, self.arch.heads, self._group)
@@ -136,28 +166,34 @@ class Transformer(_WeightOwner):
         mask: Tensor | None = None,
         pasts: Sequence[KVCache] = (),
         branch_ends: Tensor | None = None,
+        documents: Documents | None = None,
     ) -> Tensor:
         """The decoder's states. No token sees the padding after it, so `mask` only saves work.
 
         With `branch_ends`, a row is a tree, in which a token is seen only before that position.
         """
         packing, key_packing = self._packing(mask), self._packing(encoded_mask)
+        positions = _count(ids) if positions is None else positions
         x = pack(self._embed("decoder", self._tokens(ids), positions), packing)
-        context = Context(True, packing=packing, key_packing=key_packing)
+        context = Context(True, documents=documents, packing=packing, key_packing=key_packing)
+        if self.arch.buckets:
+            keys = int(positions[-1]) + 1 if pasts else ids.shape[1]
+            bias = self._bucket_bias("decoder", ids.shape[1], keys)
+            context = context._replace(causal=False, mask=bias.to(x.dtype))
         if encoded is not None:
             encoded = self._group.fan_out(pack(encoded, key_packing))
             context = context._replace(encoded=encoded, encoded_mask=_over_keys(encoded_mask))
-        for number, layer in enumerate(self._layers("decoder")):
-            window = self.arch.window if number % 2 else None
-            cache = pasts[number] if pasts else None
-            own = context._replace(window=window, cache=cache)
-            if branch_ends is not None and positions is not None:
-                own = own._replace(causal=False, window=None)
-                own = own._replace(mask=tree_mask(branch_ends, positions, window, x.dtype))
-            x = layer(self._run_block, x, own)
-        if self.arch.pre_norm:
-            x = normalize(x, self.weights, "decoder_norm", self.arch)
-        return unpack(x, packing)
+        layers = self._layers("decoder")
+        contexts = layer_contexts(context, len(layers), positions, self.rope_base, self.arch)
+        for layer, own, cache in zip_longest(layers, contexts, pasts):
+            if branch_ends is not None:
+                tree = tree_mask(branch_ends, positions, own.window, x.dtype)
+                own = own._replace(causal=False, window=None, mask=tree)
+            x = layer(self._run_block, x, own._replace(cache=cache))
+        return unpack(self._finish("decoder", x), packing)
+
+    def _finish(self, stack: Stack, x: Tensor) -> Tensor:
+        return normalize(x, self.weights, f"{stack}_norm", self.arch) if self.arch.pre_norm else x
 
     def _content(self, ids: Tensor, mask: Tensor | None, segments: Tensor | None) -> Tensor:
         """XLNet as an encoder: all tokens have the first turn, and there is no query."""
@@ -202,8 +238,10 @@ class Transformer(_WeightOwner):
 
     def output(self, states: Tensor) -> vocabulary.Logits:
         weights = self.weights
-        table, bias = weights["tokens"], weights.get("output_bias")
-        logits = vocabulary.Logits(self._head(states), table, bias, self._group)
+        table = weights["tokens" if self.arch.tied else "output_tokens"]
+        logits = vocabulary.Logits(
+            self._head(states), table, weights.get("output_bias"), self._group
+        )
         return logits.cut_at(self.arch.vocab_size)
 
     def token_logits(self, states: Tensor) -> Tensor:
@@ -212,6 +250,7 @@ class Transformer(_WeightOwner):
 
     def task_logits(self, states: Tensor) -> Tensor:
         assert self.arch.head
+        states = self._head(states)
         if self.arch.head.pooler:
             states = getattr(torch, self.arch.head.pooler)(project(states, self.weights, "pooler"))
         return project(dropout(states, self._p), self.weights, "task").float()
@@ -239,7 +278,7 @@ class Transformer(_WeightOwner):
 
     def _tokens(self, ids: Tensor) -> Tensor:
         # A sparse gradient is added into the output projection's, and needs no table of its own.
-        is_sparse = ids.is_cpu and not self.arch.outputs
+        is_sparse = ids.is_cpu and self.arch.tied and not self.arch.outputs
         table, group = self.weights["tokens"], self._group
         if group.size == 1:
             return F.embedding(ids, table, sparse=is_sparse)
@@ -256,7 +295,8 @@ class Transformer(_WeightOwner):
         segments: Tensor | None = None,
     ) -> Tensor:
         arch, weights = self.arch, self.weights
-        x = add_positions(x, weights[f"{stack}_positions"], positions, arch)
+        if arch.learns_positions:
+            x = add_positions(x, weights[f"{stack}_positions"], positions, arch)
         if arch.segment_types:
             table = weights["segments"]
             x = x + (table[0] if segments is None else F.embedding(segments, table))
@@ -290,6 +330,11 @@ def with_weights(arch: Architecture, weights: dict[str, np.ndarray]) -> Transfor
     tensors = {name: torch.from_numpy(weight) for name, weight in weights.items()}
     model.load_state_dict(tensors, strict=False, assign=True)
     return model.requires_grad_(False)
+
+
+def _count(batch: Tensor) -> Tensor:
+    """The positions along a batch's second axis."""
+    return torch.arange(batch.shape[1], device=batch.device)
 
 
 def _at(x: Tensor, wanted: Tensor | None) -> Tensor:

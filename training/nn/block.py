@@ -28,7 +28,12 @@ def until_last_projection(
 
 
 def _attend(x: Tensor, weights: Weights, context: Context, arch: Architecture, p: float) -> Tensor:
+    if arch.pre_norm and context.keys is not None:
+        context = context._replace(keys=normalize(context.keys, weights, "self_norm", arch))
     rest = weights, context, arch, p
+    if arch.embedding_norm and context.is_first:
+        x = normalize(x, weights, "self_norm", arch)
+        return dropout_add(self_attention(x, *rest), x, p)
     x = _residual(x, lambda x: self_attention(x, *rest), weights, "self_norm", arch, p)
     if context.encoded is None:
         return x

@@ -10,12 +10,19 @@ from training.parallel.tensor import TensorGroup
 
 
 def activate(x: Tensor, arch: Architecture) -> Tensor:
-    return F.gelu(x, approximate="tanh" if arch.activation == "gelu_new" else "none")
+    if arch.activation.startswith("gelu"):
+        return F.gelu(x, approximate="tanh" if arch.activation == "gelu_new" else "none")
+    return F.silu(x) if arch.activation == "silu" else F.relu(x)
 
 
 def widen(x: Tensor, weights: Weights, arch: Architecture, p: float, group: TensorGroup) -> Tensor:
     """[batch, length, hidden] to this worker's part of [batch, length, ffn]."""
-    inner = activate(project(group.fan_out(x), weights, "ffn_in"), arch)
+    x = group.fan_out(x)
+    if arch.gated:
+        gates, values = project(x, weights, "ffn_gated").chunk(2, -1)
+        inner = activate(gates, arch) * values
+    else:
+        inner = activate(project(x, weights, "ffn_in"), arch)
     return dropout(inner, p, group) if arch.ffn_dropout else inner
 
 

@@ -1,12 +1,15 @@
-"""Layer normalisation."""
+"""LayerNorm and RMSNorm."""
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from training.architecture import Architecture
+from training.kernels.rms_norm import rms_norm
 from training.nn.projection import Weights
 
 
 def normalize(x: Tensor, weights: Weights, name: str, arch: Architecture) -> Tensor:
-    weight, bias = weights[f"{name}_weight"], weights[f"{name}_bias"]
-    return F.layer_norm(x, x.shape[-1:], weight, bias, arch.eps)
+    weight = weights[f"{name}_weight"]
+    if arch.rms_norm:
+        return rms_norm(x, weight, arch.eps)
+    return F.layer_norm(x, x.shape[-1:], weight, weights.get(f"{name}_bias"), arch.eps)

@@ -1,4 +1,4 @@
-"""Learned position embeddings. XLNet's relative positions are in `relative`."""
+"""Learned position embeddings. The other kinds are in `rotary`, `buckets` and `relative`."""
 
 import torch
 import torch.nn.functional as F

@@ -37,4 +37,5 @@ def recomputed(
         return x, F.linear(inner, weights["ffn_out_weight"])
 
     x, output = checkpoint(projected, x, use_reentrant=False)
-    return dropout_add(context.group.sum(output) + weights["ffn_out_bias"], x, p)
+    output = context.group.sum(output)
+    return dropout_add(output + weights["ffn_out_bias"] if arch.biases else output, x, p)

@@ -9,15 +9,16 @@ import math
 from training.architecture import Architecture, Shapes, matrices_in
 from training.region import Slice
 
-_VOCABULARY = ("tokens", "output_bias")
-_BY_OUTPUTS = ("self_qkv_", "cross_q_", "cross_kv_", "ffn_in_")
+_VOCABULARY = ("tokens", "output_tokens", "output_bias")
+_BY_HEADS = ("encoder_buckets", "decoder_buckets")
+_BY_OUTPUTS = ("self_qkv_", "self_q_", "self_kv_", "cross_q_", "cross_kv_", "ffn_in_", "ffn_gated_")
 _BY_INPUTS = ("self_out_weight", "cross_out_weight", "ffn_out_weight")
 
 
 def split_axis(name: str) -> int | None:
     """The axis along which a weight is split, or None if every worker holds all of it."""
     name = name.rpartition(".")[2].removeprefix("shared_")
-    if name in _VOCABULARY or name.startswith(_BY_OUTPUTS):
+    if name in _VOCABULARY or name in _BY_HEADS or name.startswith(_BY_OUTPUTS):
         return 0
     return 1 if name in _BY_INPUTS else None
 
@@ -56,7 +57,8 @@ def problem(arch: Architecture, workers: int) -> str | None:
     key = f"cluster.tensor_parallel={workers}"
     if arch.relative:
         return f"{key} does not work for XLNet, whose attention is not split. Use train.zero=3."
-    for name, size in {"heads": arch.heads, "ffn": arch.ffn}.items():
+    sizes = {"heads": arch.heads, "kv_heads": arch.kv_heads or arch.heads, "ffn": arch.ffn}
+    for name, size in sizes.items():
         if size % workers:
             return f"{key} must divide model.{name}={size}, since each worker takes an equal part."
     if (workers - 1) * math.ceil(arch.vocab_size / workers) >= arch.vocab_size:

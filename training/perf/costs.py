@@ -27,9 +27,14 @@ def _flops(arch: Architecture, predicted: float, seq_len: int) -> float:
     total = 0.0
     for stack, layers in arch.stacks.items():
         own = (name for name in shapes if name.startswith((f"{stack}.0.", "shared_")))
-        weights = sum(math.prod(shapes[name]) for name in own if not is_norm_or_bias(name))
-        attentions = 2 if stack == "decoder" and arch.encoder_layers else 1
-        total += layers * (6 * weights + 12 * attentions * arch.hidden * seq_len)
+        weights: float = sum(math.prod(shapes[name]) for name in own if not is_norm_or_bias(name))
+        if stack == "decoder" and arch.encoder_layers:  # it reads the targets alone
+            over_source = math.prod(shapes["decoder.0.cross_kv_weight"])
+            weights = over_source + predicted * (weights - over_source)
+            keys = predicted * (1 + predicted) * seq_len
+        else:
+            keys = seq_len
+        total += layers * (6 * weights + 12 * arch.query_width * keys)
     width = arch.embedding or arch.hidden
     head = width * (arch.outputs or arch.vocab_size + (arch.hidden if arch.masked_head else 0))
     return total + 6 * (predicted * head + (arch.embedding or 0) * arch.hidden)
@@ -37,5 +42,5 @@ def _flops(arch: Architecture, predicted: float, seq_len: int) -> float:
 
 def recomputed_share(arch: Architecture) -> float:
     """What activation checkpointing adds to both passes: a forward pass, less a last projection."""
-    layer = 4 * arch.hidden + 2 * arch.ffn
+    layer = 2 * (arch.query_width + arch.key_width) + (3 if arch.gated else 2) * arch.ffn
     return (1 - arch.ffn / layer if arch.pre_norm else 1) / 3

@@ -43,9 +43,15 @@ class Peak(NamedTuple):
         return self.state + self.activations + self.buffers
 
 
-def holds_scores(device: str, dropout: float, learns_in_bf16: bool, keys: int) -> bool:
-    """Whether attention is unfused: on a CPU, the fused one lacks dropout and is slow in bf16."""
-    return device == "cpu" and bool(dropout or (learns_in_bf16 and keys <= _MOST_KEYS))
+def holds_scores(
+    device: str, dropout: float, learns_in_bf16: bool, keys: int, learns_bias: bool
+) -> bool:
+    """Whether attention is unfused.
+
+    On a CPU, the fused one has no dropout, gives a bias no gradient, and is slow in bf16.
+    """
+    is_slow = learns_in_bf16 and keys <= _MOST_KEYS
+    return device == "cpu" and bool(dropout or learns_bias or is_slow)
 
 
 @dataclass(frozen=True)
@@ -182,13 +188,15 @@ class Worker:
         mask = (width if self.device == "cpu" else 1) if arch.dropout else 0
         # Each sublayer keeps its input, that of its norm, and its dropout's mask.
         sublayer = (2 * width + mask) * arch.hidden
-        inner = 4 * width * arch.hidden
-        if holds_scores(self.device, arch.dropout, self.precision == "bf16", self.seq_len):
+        copies = 2 + bool(arch.rope_base) + arch.qk_norm  # of the queries, and of the keys
+        inner = copies * width * (arch.query_width + arch.key_width)
+        is_bf16, learns_bias = self.precision == "bf16", bool(arch.buckets)
+        if holds_scores(self.device, arch.dropout, is_bf16, self.seq_len, learns_bias):
             inner += width * (3 if arch.dropout else 1) * arch.heads * self.seq_len
         if arch.relative:
             inner += width * 6 * arch.heads * self.seq_len
         attention = sublayer + inner // parts
-        ffn = (2 * width + (mask if arch.ffn_dropout else 0)) * arch.ffn
+        ffn = ((4 if arch.gated else 2) * width + (mask if arch.ffn_dropout else 0)) * arch.ffn
         layer = attention + sublayer + ffn // parts
         whole = self.layers - self.recomputed_layers
         crossing = arch.decoder_layers if arch.encoder_layers else 0

@@ -18,7 +18,8 @@ from training.tasks.registry import TASKS
 def task_without_teacher(job: TrainJob, vocabulary: Vocabulary, all_positions: bool) -> Task:
     if job.arch.head:
         return TASKS[job.arch.head.task].loss(job.arch, vocabulary, job.seq_len)
-    return pretraining_task(job.objective, vocabulary, job.seq_len, all_positions)
+    options = all_positions, job.mask_documents
+    return pretraining_task(job.objective, vocabulary, job.seq_len, *options)
 
 
 def task_of(

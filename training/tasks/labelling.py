@@ -31,6 +31,13 @@ def joined(parts: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.int64), *parts])
 
 
+def _mean(states: Tensor, mask: Tensor | None) -> Tensor:
+    """[batch, length, hidden] to [batch, 1, hidden], without the padding."""
+    if mask is None:
+        return states.mean(1, keepdim=True)
+    return (states * mask[..., None]).sum(1, keepdim=True) / mask.sum(1)[:, None, None]
+
+
 @dataclass(frozen=True)
 class Labelling:
     arch: Architecture
@@ -69,14 +76,16 @@ class Labelling:
         return arrays
 
     def _decoder_ids(self, ids: np.ndarray) -> np.ndarray:
-        """The input shifted right, as in BART's `transformers` classes."""
-        return np.insert(ids[:, :-1], 0, self.vocabulary.eos, 1)
+        """The input shifted right, as in the `transformers` classes of BART and T5."""
+        return np.insert(ids[:, :-1], 0, self.vocabulary.decoder_start, 1)
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
         ids = inputs["ids"]
         mask = inputs.get("mask")
         if not model.arch.encoder_layers:
             return model.decode(ids, mask=mask)
+        if model.arch.mean_pooling and "wanted" in inputs:
+            return _mean(model.encode(ids, mask), mask)
         encoded = model.encode(ids, mask, inputs.get("segments"), inputs.get("wanted"))
         if not model.arch.decoder_layers:
             return encoded

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_prep.objectives.base import IGNORED, Row, Vocabulary
+from training.kernels.attention import Documents
 from training.models.transformer import Transformer
 from training.tasks.base import (
     WIDTHS,
@@ -24,11 +25,34 @@ from training.tasks.base import (
     width_of,
 )
 
+_LEAST_STARTS = 64
+
 
 def _targets(labels: np.ndarray) -> Arrays:
     """The `targets` among padded labels, and their `positions` in the flattened batch."""
     positions = np.flatnonzero(labels != IGNORED)
     return {"positions": positions, "targets": labels.ravel()[positions]}
+
+
+def _documents(is_first: np.ndarray, mask: np.ndarray | None) -> Arrays:
+    """Where the documents lie, given the [batch, length] tokens that begin one within a row."""
+    is_first[:, 0] = True
+    if mask is not None:  # all of a row's padding is one document
+        is_first[:, 1:] = np.where(mask[:, 1:], is_first[:, 1:], mask[:, :-1])
+    starts = np.flatnonzero(is_first)
+    numbers = is_first.cumsum().reshape(is_first.shape) - 1
+    room = max(_LEAST_STARTS, 1 << len(starts).bit_length())  # each new size is compiled anew
+    return {
+        "documents": numbers,
+        "document_starts": padded([starts], 1, room, is_first.size)[0].astype(np.int32),
+        "document_positions": np.arange(is_first.size).reshape(is_first.shape) - starts[numbers],
+    }
+
+
+def _documents_in(inputs: Inputs) -> Documents | None:
+    if "documents" not in inputs:
+        return None
+    return Documents(inputs["documents"], inputs["document_starts"])
 
 
 @dataclass(frozen=True)
@@ -39,6 +63,7 @@ class _TokenLoss:
     vocabulary: Vocabulary
     seq_len: int
     widths: int = WIDTHS
+    mask_documents: bool = False
 
     @property
     def terms(self) -> dict[str, float]:
@@ -75,10 +100,14 @@ class CausalLM(_TokenLoss):
         inputs, targets = self._inputs_and_targets(rows)
         arrays = self._ids(inputs, size)
         arrays |= _targets(padded(targets, size, arrays["ids"].shape[1], IGNORED))
+        if self.mask_documents:  # an end token is the next document's first input
+            arrays |= _documents(arrays["ids"] == self.vocabulary.eos, arrays.get("mask"))
         return MicroBatch(arrays, [len(arrays["targets"])], sum(map(len, inputs)))
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
-        return model.decode(inputs["ids"], mask=inputs.get("mask"))
+        positions, mask = inputs.get("document_positions"), inputs.get("mask")
+        documents = _documents_in(inputs)
+        return model.decode(inputs["ids"], positions=positions, mask=mask, documents=documents)
 
 
 class Seq2SeqLM(_TokenLoss):
@@ -112,7 +141,7 @@ class MaskedLM(_TokenLoss):
         wanted = [np.append(0, np.flatnonzero(target[1:] != IGNORED) + 1) for target in targets]
         labels = [target[positions] for target, positions in zip(targets, wanted, strict=True)]
         slots = width_of(wanted, self.seq_len, self.widths)
-        arrays = self._ids(inputs, size) | _targets(padded(labels, size, slots, IGNORED))
+        arrays = self._inputs(inputs, size) | _targets(padded(labels, size, slots, IGNORED))
         arrays["wanted"] = padded(wanted, size, slots, 0)
         if self.objective.pairs:
             originals = [row["original"] for row in rows]
@@ -122,8 +151,16 @@ class MaskedLM(_TokenLoss):
             arrays["labels"] = padded([row["label"] for row in rows], size, 1, IGNORED)[:, 0]
         return self._batch(arrays, rows)
 
+    def _inputs(self, sequences: Sequence[np.ndarray], size: int) -> Arrays:
+        arrays = self._ids(sequences, size)
+        if not self.mask_documents:
+            return arrays
+        follows_end = np.roll(arrays["ids"] == self.vocabulary.eos, 1, 1)
+        return arrays | _documents(follows_end, arrays.get("mask"))
+
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
-        return model.encode(inputs["ids"], *map(inputs.get, ("mask", "segments", "wanted")))
+        mask, segments, wanted = map(inputs.get, ("mask", "segments", "wanted"))
+        return model.encode(inputs["ids"], mask, segments, wanted, _documents_in(inputs))
 
 
 class MaskedLMAtAllPositions(MaskedLM):
@@ -131,7 +168,7 @@ class MaskedLMAtAllPositions(MaskedLM):
 
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
         inputs, targets = self._inputs_and_targets(rows)
-        arrays = self._ids(inputs, size)
+        arrays = self._inputs(inputs, size)
         width = arrays["ids"].shape[1]
         labels = padded(targets, size, width, IGNORED)
         others = token_mask(inputs, size, width) & (labels == IGNORED)
@@ -183,7 +220,11 @@ _AT_ALL_POSITIONS = LOSSES | {"masked_lm": MaskedLMAtAllPositions}
 
 
 def pretraining_task(
-    objective: Any, vocabulary: Vocabulary, seq_len: int, all_positions: bool = False
+    objective: Any,
+    vocabulary: Vocabulary,
+    seq_len: int,
+    all_positions: bool = False,
+    mask_documents: bool = False,
 ) -> Task:
     losses: dict[str, Any] = _AT_ALL_POSITIONS if all_positions else LOSSES
-    return losses[objective.loss](objective, vocabulary, seq_len)
+    return losses[objective.loss](objective, vocabulary, seq_len, WIDTHS, mask_documents)

@@ -1,0 +1,50 @@
+"""How a published model is prompted. A model that continues it is exported with the same."""
+
+import json
+from typing import Any
+
+from data_prep.io import storage
+from data_prep.tokenizer import folder as tokenizers
+
+Usage = dict[str, Any]
+"""Any of `chat_template`, `generation`, `start` (a token and its id) and `post_processor`."""
+
+_NOT_SETTINGS = ("transformers_version", "_from_model_config")
+
+
+def read(hf: Any, folder: str) -> Usage:
+    """Read it with `transformers`, from a folder or a hub name."""
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    usage = {"chat_template": tokenizer.chat_template}
+    find = hf.utils.cached_file
+    file = find(folder, "generation_config.json", _raise_exceptions_for_missing_entries=False)
+    if file:
+        settings = storage.read_json(file).items()
+        usage["generation"] = {key: value for key, value in settings if key not in _NOT_SETTINGS}
+    # Lacuna's rows begin a document with the end token alone, but prompts keep their own start.
+    if tokenizer.bos_token and tokenizer.bos_token != tokenizer.eos_token:
+        usage["start"] = [tokenizer.bos_token, tokenizer.bos_token_id]
+    if tokenizer("")["input_ids"]:
+        usage["post_processor"] = json.loads(tokenizer.backend_tokenizer.to_str())["post_processor"]
+    return {key: value for key, value in usage.items() if value}
+
+
+def add_to_tokenizer(usage: Usage, folder: str) -> None:
+    """Change an exported tokenizer's files."""
+    keys = {}
+    templates = usage.get("chat_template")
+    if isinstance(templates, dict):
+        keys["chat_template"] = [{"name": k, "template": v} for k, v in templates.items()]
+    elif templates:
+        keys["chat_template"] = templates
+    if "start" in usage:
+        keys["bos_token"] = usage["start"][0]
+    _update(storage.join(folder, tokenizers.CONFIG), keys)
+    if "post_processor" in usage:
+        template = {"post_processor": usage["post_processor"]}
+        _update(storage.join(folder, tokenizers.PIPELINE), template)
+
+
+def _update(url: str, keys: dict[str, Any]) -> None:
+    if keys:
+        storage.write_json(url, storage.read_json(url) | keys)

@@ -1,0 +1,130 @@
+"""Llama: a causal decoder with rotary positions, RMSNorm, SwiGLU and grouped queries."""
+
+from dataclasses import replace
+
+from data_prep.objectives.base import Vocabulary
+from data_prep.objectives.causal import NextToken
+from training.architecture import HIGH_FREQUENCY, LOW_FREQUENCY, Architecture
+from training.families.base import (
+    Config,
+    Family,
+    TaskClass,
+    common_fields,
+    decoder_classes,
+    rotary_problem,
+)
+from training.families.weight_mapping import Mappings, WeightMapping, module
+from training.settings import ModelSettings
+
+_USUAL_ROPE_POSITIONS = 8192
+
+
+def llama_classes(stem: str) -> dict[str, TaskClass]:
+    return decoder_classes(stem) | {
+        "tag": TaskClass(f"{stem}ForTokenClassification", "score"),
+        "qa": TaskClass(f"{stem}ForQuestionAnswering", "qa_outputs", body="transformer."),
+    }
+
+
+class Llama(Family):
+    objectives = (NextToken,)
+    own_keys = ("kv_heads", "head_size", "tied", "rope_base", "rope_factor", "rope_positions")
+    relative_positions = True
+    masks_documents = True
+    dropout = 0
+    keeps_usage = True
+    layout = "delimited"
+    task_classes = llama_classes("Llama")
+    writes = ("summarize",)
+    model_type = "llama"
+    body = "model."
+    model_class = "LlamaForCausalLM"
+    auto_class = "AutoModelForCausalLM"
+    config_fields = {
+        "num_hidden_layers": "decoder_layers",
+        "hidden_size": "hidden",
+        "num_attention_heads": "heads",
+        "num_key_value_heads": "kv_heads",
+        "head_dim": "head_size",
+        "intermediate_size": "ffn",
+        "max_position_embeddings": "positions",
+        "hidden_act": "activation",
+        "rms_norm_eps": "eps",
+        "tie_word_embeddings": "tied",
+    }
+    fixed_config = {"attention_bias": False, "mlp_bias": False, "rope_interleaved": False}
+    dropouts = ("attention_dropout",)
+    rope_base = 10_000.0
+
+    def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
+        return Architecture(
+            **common_fields(model, vocabulary),
+            decoder_layers=model.layers,
+            pre_norm=True,
+            rms_norm=True,
+            biases=False,
+            activation="silu",
+            gated=True,
+            kv_heads=model.kv_heads or model.heads,
+            head_size=model.head_size or model.hidden // model.heads,
+            tied=model.tied is not False,
+            rope_base=model.rope_base or self.rope_base,
+            rope_factor=model.rope_factor,
+            rope_positions=(model.rope_positions or _USUAL_ROPE_POSITIONS)
+            if model.rope_factor
+            else None,
+        )
+
+    def problem(self, model: ModelSettings) -> str | None:
+        if model.rope_positions and not model.rope_factor:
+            return "model.rope_positions needs model.rope_factor"
+        if model.hidden % model.heads and self.model_type == "llama":
+            return "Llama's model.hidden must be a multiple of model.heads. Qwen3's need not be."
+        return rotary_problem(model)
+
+    def config(self, arch: Architecture) -> Config:
+        scaling: Config = {"rope_type": "default"}
+        if arch.rope_factor:
+            scaling = {
+                "rope_type": "llama3",
+                "factor": arch.rope_factor,
+                "low_freq_factor": LOW_FREQUENCY,
+                "high_freq_factor": HIGH_FREQUENCY,
+                "original_max_position_embeddings": arch.rope_positions,
+            }
+        return super().config(arch) | {
+            "rope_parameters": scaling | {"rope_theta": arch.rope_base},
+            # Programs that are older than `transformers` 5 read these two instead.
+            "rope_theta": arch.rope_base,
+            "rope_scaling": scaling if arch.rope_factor else None,
+        }
+
+    def as_written(self, config: Config) -> Config:
+        rope = {key: value for key, value in config["rope_parameters"].items() if key != "type"}
+        return config | {"rope_parameters": rope}
+
+    def from_config(self, config: Config) -> Architecture:
+        rope = config["rope_parameters"]
+        arch = replace(super().from_config(config), rope_base=float(rope["rope_theta"]))
+        if rope["rope_type"] != "llama3":
+            return arch
+        positions = rope["original_max_position_embeddings"]
+        return replace(arch, rope_factor=float(rope["factor"]), rope_positions=positions)
+
+    def pretraining_mappings(self, arch: Architecture) -> Mappings:
+        body = self.body_of(arch)
+        yield WeightMapping("tokens", (f"{body}embed_tokens.weight",))
+        yield WeightMapping("output_tokens", ("lm_head.weight",))
+        yield from module("decoder_norm", f"{body}norm")
+        for layer in range(arch.decoder_layers):
+            ours, theirs = f"decoder.{layer}", f"{body}layers.{layer}"
+            own, mlp = f"{theirs}.self_attn", f"{theirs}.mlp"
+            for parts in ("qkv", "q", "kv"):
+                yield from module(f"{ours}.self_{parts}", *(f"{own}.{x}_proj" for x in parts))
+            yield from module(f"{ours}.query_norm", f"{own}.q_norm")
+            yield from module(f"{ours}.key_norm", f"{own}.k_norm")
+            yield from module(f"{ours}.self_out", f"{own}.o_proj")
+            yield from module(f"{ours}.self_norm", f"{theirs}.input_layernorm")
+            yield from module(f"{ours}.ffn_gated", f"{mlp}.gate_proj", f"{mlp}.up_proj")
+            yield from module(f"{ours}.ffn_out", f"{mlp}.down_proj")
+            yield from module(f"{ours}.ffn_norm", f"{theirs}.post_attention_layernorm")

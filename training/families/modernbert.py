@@ -1,0 +1,120 @@
+"""ModernBERT: a pre-norm encoder with rotary positions and GeGLU, whose layers are mostly local."""
+
+from dataclasses import replace
+
+from data_prep.objectives.base import Vocabulary
+from data_prep.objectives.masked import FullSentences
+from data_prep.tasks.head import Head
+from training.architecture import Architecture
+from training.families.base import Config, Family, TaskClass, common_fields, rotary_problem
+from training.families.weight_mapping import Mappings, WeightMapping, module
+from training.settings import ModelSettings
+
+_GLOBAL, _LOCAL = "full_attention", "sliding_attention"
+_TASKS = {
+    "classify": "SequenceClassification",
+    "choice": "MultipleChoice",
+    "tag": "TokenClassification",
+    "qa": "QuestionAnswering",
+}
+
+
+class ModernBert(Family):
+    objectives = (FullSentences,)
+    own_keys = ("window", "global_every", "rope_base")
+    relative_positions = True
+    fills_masks = True
+    masks_documents = True
+    dropout = 0
+    layout = "segments"
+    task_classes = {
+        task: TaskClass(f"ModernBertFor{name}", "classifier") for task, name in _TASKS.items()
+    }
+    model_type = "modernbert"
+    model_class = "ModernBertForMaskedLM"
+    auto_class = "AutoModelForMaskedLM"
+    config_fields = {
+        "num_hidden_layers": "encoder_layers",
+        "hidden_size": "hidden",
+        "num_attention_heads": "heads",
+        "intermediate_size": "ffn",
+        "max_position_embeddings": "positions",
+        "classifier_activation": "activation",
+        "hidden_activation": "activation",
+        "norm_eps": "eps",
+        "local_attention": "window",
+        "global_attn_every_n_layers": "global_every",
+    }
+    fixed_config = {
+        **dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), False),
+        "decoder_bias": True,
+    }
+    dropouts = ("embedding_dropout", "attention_dropout", "mlp_dropout", "classifier_dropout")
+
+    def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
+        return Architecture(
+            **common_fields(model, vocabulary),
+            encoder_layers=model.layers,
+            pre_norm=True,
+            embedding_norm=True,
+            biases=False,
+            gated=True,
+            window=model.window or 128,
+            global_every=model.global_every or 3,
+            rope_base=model.rope_base or 160_000.0,
+            local_rope_base=10_000.0,
+            masked_head=True,
+            mean_pooling=True,
+        )
+
+    def problem(self, model: ModelSettings) -> str | None:
+        return rotary_problem(model)
+
+    def with_head(self, arch: Architecture, head: Head) -> Architecture:
+        """Its task classes keep the layer and the norm of the masked head."""
+        return replace(super().with_head(arch, head), masked_head=True)
+
+    def config(self, arch: Architecture) -> Config:
+        bases = {_GLOBAL: arch.rope_base, _LOCAL: arch.local_rope_base}
+        layers = range(arch.encoder_layers)
+        return super().config(arch) | {
+            "layer_types": [_LOCAL if arch.is_local(layer) else _GLOBAL for layer in layers],
+            "rope_parameters": {
+                kind: {"rope_type": "default", "rope_theta": base} for kind, base in bases.items()
+            },
+            "classifier_pooling": "mean" if arch.mean_pooling else "cls",
+            # Programs that are older than `transformers` 5 read these two instead.
+            "global_rope_theta": arch.rope_base,
+            "local_rope_theta": arch.local_rope_base,
+        }
+
+    def as_written(self, config: Config) -> Config:
+        every = [*config["layer_types"], _GLOBAL].index(_GLOBAL, 1)
+        return {"global_attn_every_n_layers": every} | config
+
+    def from_config(self, config: Config) -> Architecture:
+        bases = {
+            kind: float(each["rope_theta"]) for kind, each in config["rope_parameters"].items()
+        }
+        return replace(
+            super().from_config(config),
+            rope_base=bases[_GLOBAL],
+            local_rope_base=bases[_LOCAL],
+            mean_pooling=config["classifier_pooling"] == "mean",
+        )
+
+    def pretraining_mappings(self, arch: Architecture) -> Mappings:
+        yield WeightMapping("tokens", ("model.embeddings.tok_embeddings.weight",))
+        yield from module("encoder_norm", "model.final_norm")
+        for layer in range(arch.encoder_layers):
+            ours, theirs = f"encoder.{layer}", f"model.layers.{layer}"
+            norm = f"{theirs}.attn_norm" if layer else "model.embeddings.norm"
+            yield from module(f"{ours}.self_norm", norm)
+            yield from module(f"{ours}.self_qkv", f"{theirs}.attn.Wqkv")
+            yield from module(f"{ours}.self_out", f"{theirs}.attn.Wo")
+            yield from module(f"{ours}.ffn_norm", f"{theirs}.mlp_norm")
+            yield from module(f"{ours}.ffn_gated", f"{theirs}.mlp.Wi")
+            yield from module(f"{ours}.ffn_out", f"{theirs}.mlp.Wo")
+        yield from module("head", "head.dense")
+        yield from module("head_norm", "head.norm")
+        yield WeightMapping("output_bias", ("decoder.bias",))
