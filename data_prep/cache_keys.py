@@ -10,6 +10,7 @@ from dataclasses import asdict
 from typing import Any
 
 from data_prep import seeds
+from data_prep.io import storage
 from data_prep.objectives.base import Objective, Vocabulary
 from data_prep.objectives.custom import noiser_checksum
 from data_prep.readers.sources import Source
@@ -72,16 +73,24 @@ def of_shards(
         "noiser": noiser and noiser_checksum(noiser),
         "seed": seed,
         "vocabulary": {k: v for k, v in asdict(vocabulary).items() if v not in (None, ())},
-    }
+    } | _edition(data)
+
+
+def _edition(data: DataSettings) -> Inputs:
+    """Editions 1 and 2 prepare alike."""
+    return {"edition": data.edition} if data.edition >= 3 else {}
 
 
 def _text(sources: list[Source], data: DataSettings, ignored: Collection[str] = ()) -> Inputs:
     """All that decides which documents are read and kept."""
     names = {*READING, *CLEANING}.difference(ignored)
+    changed = {name: value for name, value in _changed(data).items() if name in names}
+    if data.filter_files:
+        changed["filter_files"] = list(map(storage.sha256, data.filter_files))
     return {
         "readers": READERS_VERSION,
         "sources": _files(sources),
-        "data": {name: value for name, value in _changed(data).items() if name in names},
+        "data": changed | _edition(data),
         "max_record_chars": data.max_record_chars if data.on_error == "skip" else None,
         "weights": data.weights,
     }

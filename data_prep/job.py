@@ -6,6 +6,7 @@ from typing import NamedTuple
 from data_prep.corpus import clean_tokens
 from data_prep.corpus.build import Corpus
 from data_prep.corpus.clean_tokens import Index
+from data_prep.corpus.key import is_finished, tokens_key
 from data_prep.errors import InputError, RunError
 from data_prep.io import storage
 from data_prep.io.run_paths import RunPaths
@@ -15,7 +16,7 @@ from data_prep.readers.sources import Source, expand
 from data_prep.settings import DataSettings
 from data_prep.shards.build import Sharding
 from data_prep.shards.manifest import Manifest
-from data_prep.steps import Step
+from data_prep.steps import Step, WorkDir
 from data_prep.tokenizer import folder as tokenizers
 
 
@@ -26,9 +27,33 @@ class Progress(NamedTuple):
     items: int
 
 
+class Errors(NamedTuple):
+    """Workers leave their errors here for the driver, since runners mangle exceptions."""
+
+    work_dir: WorkDir
+
+    def clear(self) -> None:
+        self.work_dir.forget("bad-input")
+        self.work_dir.forget("error")
+
+    def report(self, error: Exception) -> None:
+        is_known = isinstance(error, InputError | RunError | OSError)
+        name = "bad-input" if isinstance(error, InputError) else "error"
+        storage.write_json(self.work_dir / name, hidden(str(error) if is_known else repr(error)))
+
+    def raise_bad_input(self) -> None:
+        if storage.exists(self.work_dir / "bad-input"):
+            raise InputError(storage.read_json(self.work_dir / "bad-input"))
+
+    def latest(self) -> str | None:
+        """The last of the other errors, which the runner may have got over."""
+        url = self.work_dir / "error"
+        return storage.read_json(url) if storage.exists(url) else None
+
+
 @dataclass
 class PrepJob:
-    """It is pickled to a runner's workers once `begin` has been called."""
+    """The driver's view of the work. Only its steps and its `errors` go to a runner's workers."""
 
     sources: list[Source]
     data: DataSettings
@@ -57,11 +82,12 @@ class PrepJob:
             if list(map(storage.public, self.data.paths)) != index.paths:
                 weights = index.weights
         else:
-            corpus = self._corpus()
-            key = corpus.key
             self.bytes = sum(source.size for source in self.sources)
-            self.steps = corpus.begin()
-            finish_tokens = corpus.finish
+            inputs = self.sources, self._excluded(), self.data, self._languages(), self.seed
+            key = tokens_key(*inputs, self.run)
+            if not is_finished(self.run, key):
+                corpus = Corpus.begin(key, *inputs, self.run)
+                self.steps, finish_tokens = corpus.steps(), corpus.finish
         self._sharding = Sharding(
             self.prepared or self.run.tokens,
             key,
@@ -76,22 +102,20 @@ class PrepJob:
         if self.steps:  # making this plan is what finishes the tokens
             self._sharding.work_dir.forget("done/plan-select")
         self.steps += self._sharding.begin(finish_tokens)
-        self._sharding.work_dir.forget("error")
+        self.errors = Errors(self._sharding.work_dir)
+        self.errors.clear()
         return self.steps
 
-    def _corpus(self) -> Corpus:
-        data = self.data
-        excluded = []
-        for pattern in data.exclude:
-            excluded += expand(pattern, "data.exclude", None, self.run.url, lambda _: None)
-        languages = None
-        if self.objective.uses_sentences or not tokenizers.is_lossless(self.run.tokenizer):
-            languages = [self.objective.language(n, data.language) for n in range(len(data.paths))]
-        return Corpus(self.sources, excluded, data, languages, self.seed, self.run)
+    def _excluded(self) -> list[Source]:
+        found = (
+            expand(p, "data.exclude", None, self.run.url, lambda _: None) for p in self.data.exclude
+        )
+        return [file for files in found for file in files]
 
-    @property
-    def _error(self) -> str:
-        return self._sharding.work_dir / "error"
+    def _languages(self) -> list[str] | None:
+        if not self.objective.uses_sentences and tokenizers.is_lossless(self.run.tokenizer):
+            return None
+        return [self.objective.language(n, self.data.language) for n in range(len(self.data.paths))]
 
     def run_here(self) -> Manifest:
         """Do all of the work in this process, for a corpus too small to be worth a runner."""
@@ -100,19 +124,9 @@ class PrepJob:
                 step.do(item)
         return self.finish()
 
-    def report(self, error: Exception) -> None:
-        """Leave a worker's error where the driver finds it: runners mangle exceptions."""
-        known = isinstance(error, InputError | RunError | OSError)
-        storage.write_json(
-            self._error,
-            [isinstance(error, InputError), hidden(str(error) if known else repr(error))],
-        )
-
     def progress(self) -> Progress:
-        """How far the job is. Raises the error that a worker reported."""
-        if storage.exists(self._error):
-            users_fault, message = storage.read_json(self._error)
-            raise InputError(message) if users_fault else RunError(f"data prep failed: {message}")
+        """How far the job is. Raises if a worker has found bad input, which no retry mends."""
+        self.errors.raise_bad_input()
         tallies = {each: each.tally() for each in {step.work_dir for step in self.steps}}
         for number, step in reversed(list(enumerate(self.steps))):
             done, planned = tallies[step.work_dir]

@@ -2,12 +2,14 @@
 
 import codecs
 import locale
+import re
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator, model_validator
 
 from data_prep.errors import InputError
 from data_prep.filters import FILTERS
+from data_prep.rules import rule_of
 
 _ISO_639_1 = """
 aa ab ae af ak am an ar as av ay az ba be bg bi bm bn bo br bs ca ce ch co cr cs cu cv cy da de dv
@@ -50,7 +52,15 @@ _FILTER_KEYS: dict[str, Any] = {
 }
 READING = ("format", "text_field", "text_unit", "encoding", "separator", "quotes", "on_error")
 """The keys that decide which documents are read."""
-CLEANING = ("repair", *_FILTER_KEYS, "dedup", "exclude")
+CLEANING = (
+    "repair",
+    "languages",
+    "language_threshold",
+    "filters",
+    *_FILTER_KEYS,
+    "dedup",
+    "exclude",
+)
 """The keys that decide which of them are kept, and in what form."""
 
 
@@ -64,15 +74,20 @@ class Weighted(Settings):
 class _InputSettings(Settings):
     """The keys of `data` that say which files are read, and how."""
 
+    edition: int = Field(1, exclude=True)  # the recipe's, and no key of this section
     input: str | list[str | Weighted] | None = None
     """The corpus: a file, folder, glob or fsspec URL; or a list of them, or of `{path, weight}`."""
+    root: str | None = None
+    """Where the paths in a `.paths` list start from; the list's own folder or one above if null."""
     prepared: str | None = None
     """Another run, in place of `input`: its shards if they fit, else its clean tokens."""
     train: str | None = None
     """A task's examples to learn from: a file, folder or glob."""
     valid: str | None = None
     """A task's examples to score on; a `holdout` share of `train` when null."""
-    format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "wet", "tar"] = "auto"
+    format: Literal[
+        "auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "wet", "html", "tar"
+    ] = "auto"
     """Of the files, or of the members of archives."""
     text_field: str = Field("text", min_length=1)
     """The text's field or column: a name, a dotted path, or a number if there is no header.
@@ -97,6 +112,12 @@ class _InputSettings(Settings):
     """A longer record is a bad one. Plain text has no limit."""
     repair: bool = False
     """Mend garbled Unicode, drop control characters, and compose accents (NFC)."""
+    languages: list[str] = Field([])
+    """Keep only documents that are identified as one of these languages, such as `en,de`."""
+    language_threshold: float = Field(0.65, ge=0, lt=1)
+    """The probability above which a document counts as being in a language."""
+    filters: list[dict[str, Any]] = Field([])
+    """Quality rules, in order: each a name, `{name: NAME, SETTING: VALUE}` or `file.py:name`."""
 
 
 if TYPE_CHECKING:
@@ -155,6 +176,22 @@ class DataSettings(_FilterSettings):
     def _one_or_more(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value or []
 
+    @field_validator("filters", mode="before")
+    @classmethod
+    def _rules(cls, value: Any) -> Any:
+        entries = [value] if isinstance(value, dict) else listed(value)
+        if not isinstance(entries, list):
+            raise ValueError("should be a list, as in [gopher_quality, c4]")
+        return [rule_of(entry).model_dump(exclude_defaults=True) for entry in entries]
+
+    @field_validator("languages")
+    @classmethod
+    def _language_codes(cls, codes: list[str]) -> list[str]:
+        for code in (each.partition("-")[0] for each in codes):
+            if not (code in _ISO_639_1.split() or re.fullmatch("[a-z]{3}", code)):
+                raise ValueError("should list ISO 639 codes in lower case, such as en,de,zh")
+        return codes
+
     @field_validator("separator")
     @classmethod
     def _one_character(cls, value: str | None) -> str | None:
@@ -169,8 +206,13 @@ class DataSettings(_FilterSettings):
             kind.model_validate(dict(self))
         return self
 
-    _lists = field_validator("label_field", "options_field", mode="before")(listed)
+    _lists = field_validator("label_field", "options_field", "languages", mode="before")(listed)
     _quotes = field_validator("quotes", mode="before")(auto_or_bool)
+
+    @property
+    def filter_files(self) -> list[str]:
+        """The user's files that the rules need."""
+        return [rule.needed_file for rule in map(rule_of, self.filters) if rule.needed_file]
 
     @property
     def paths(self) -> list[str]:

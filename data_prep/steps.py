@@ -43,13 +43,17 @@ class WorkDir:
     def forget(self, name: str) -> None:
         storage.remove(self / name)  # noqa: TID251 - this folder is named by a hash of our own
 
+    def forget_files(self) -> None:
+        """Delete all but the markers, by which progress is told."""
+        list(ranges.each(self.forget, list(storage.sizes(self.folder)), self.folder))
+
     def result(self, name: str) -> Any:
         return storage.read_json(self / f"done/{name}")
 
     def results(self, step: str, items: list[Any]) -> list[Any]:
         return list(ranges.each(lambda item: self.result(f"{step}-{item}"), items, self.folder))
 
-    @lru_cache(8)  # noqa: B019
+    @lru_cache(16)  # noqa: B019
     def plan(self, step: str) -> dict[str, Any]:
         return self.result(f"plan-{step}")
 
@@ -70,6 +74,8 @@ class Step:
     make_plan: Callable[[], dict[str, Any]]
     """Gives the `items` and what they share. It is called once all earlier steps are done."""
     work: Callable[[Any], Any]
+    consumes: str | None = None
+    """The name of a work file that is deleted once an item is done, with `{}` for the item."""
 
     def items(self) -> list[Any]:
         self.work_dir.once(f"plan-{self.name}", self.make_plan)
@@ -77,3 +83,5 @@ class Step:
 
     def do(self, item: Any) -> None:
         self.work_dir.once(f"{self.name}-{item}", lambda: self.work(item))
+        if self.consumes:
+            self.work_dir.forget(self.consumes.format(item))

@@ -10,7 +10,7 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
 from apache_beam.runners.runner import create_runner
 
-from data_prep.beam import dask, embedded
+from data_prep.beam import dask, embedded, remote
 from data_prep.beam.graph import build
 from data_prep.errors import InputError, RunError
 from data_prep.job import PrepJob, Progress
@@ -19,6 +19,7 @@ from data_prep.shards.manifest import Manifest
 _EMBEDDED = "FnApiRunner"
 _DASK = "apache_beam.runners.dask.dask_runner.DaskRunner"
 _ALIASES = {"direct": _EMBEDDED, "dask": _DASK}
+_LONGEST_PAUSE_S = 60
 
 
 def run(
@@ -27,6 +28,7 @@ def run(
     options: Sequence[str],
     show: Callable[[Progress], None],
     environment: dict[str, str] | None = None,
+    note: Callable[[str], None] = lambda _: None,
 ) -> Manifest:
     """Run a job to its end.
 
@@ -35,43 +37,66 @@ def run(
     """
     parsed = parse_options(options, processes)
     job.begin()
-    finished: Future[None] = Future()
-
-    def execute() -> None:
-        try:
-            with beam.Pipeline(options=parsed) as pipeline:
-                build(pipeline, job)
-            finished.set_result(None)
-        except BaseException as error:
-            finished.set_exception(error)
-
-    if parsed.view_as(StandardOptions).runner == _DASK:
+    pipeline = beam.Pipeline(options=parsed)
+    build(pipeline, job)
+    runner = parsed.view_as(StandardOptions).runner
+    if is_remote(parsed):
+        with remote.submitted(pipeline, note) as wait_for_it:
+            _watch(job, wait_for_it, lambda: None, show)
+        return job.finish()
+    if runner == _DASK:
         watching = dask.watched(parsed.get_all_options(), job.run.tokenizer)
     else:
         watching = embedded.watched(environment or {})
     with watching as trouble:
-        # A daemon, because the embedded runner cannot be cancelled.
-        threading.Thread(target=execute, daemon=True).start()
-        pause = 0.0
-        while not wait([finished], timeout=0.2 + pause).done:
-            began = time.monotonic()
-            cause = trouble()
-            now = job.progress()
-            show(now)
-            if cause and not job.is_done(now):
-                raise RunError(
-                    f"{cause}, with {now.done} of {now.items} {now.title}. "
-                    "The same command goes on from there."
-                )
-            pause = min(20 * (time.monotonic() - began), 10)
+        _watch(job, lambda: pipeline.run().wait_until_finish(), trouble, show)
+    return job.finish()
+
+
+def is_remote(options: PipelineOptions) -> bool:
+    runner = options.view_as(StandardOptions).runner
+    return runner not in (_EMBEDDED, _DASK) and "direct" not in runner.lower()
+
+
+def _watch(
+    job: PrepJob,
+    until_done: Callable[[], None],
+    trouble: Callable[[], str | None],
+    show: Callable[[Progress], None],
+) -> None:
+    """Show the job's progress while another thread waits for it. Raises unless it gets done."""
+    finished: Future[None] = Future()
+
+    def execute() -> None:
+        try:
+            until_done()
+            finished.set_result(None)
+        except BaseException as error:
+            finished.set_exception(error)
+
+    # A daemon, because the embedded runner cannot be cancelled.
+    threading.Thread(target=execute, daemon=True).start()
+    pause = 0.0
+    while not wait([finished], timeout=0.2 + pause).done:
+        began = time.monotonic()
+        cause = trouble()
         now = job.progress()
         show(now)
-        error = finished.exception()
-        if error:
-            raise RunError(f"Beam failed: {error!r:.500}. The same command goes on.") from error
-        if not job.is_done(now):
-            raise RunError(f"the Beam runner ended with {now.done} of {now.items} {now.title}")
-    return job.finish()
+        if cause and not job.is_done(now):
+            raise RunError(
+                f"{cause}, with {now.done} of {now.items} {now.title}. "
+                "The same command goes on from there."
+            )
+        pause = min(20 * (time.monotonic() - began), _LONGEST_PAUSE_S)
+    now = job.progress()
+    show(now)
+    error = finished.exception()
+    if error and (reported := job.errors.latest()):
+        raise RunError(f"data prep failed: {reported}") from error
+    if error:
+        raise RunError(f"Beam failed: {error!r:.500}. The same command goes on.") from error
+    if not job.is_done(now):
+        raise RunError(f"the Beam runner ended with {now.done} of {now.items} {now.title}")
 
 
 def parse_options(options: Sequence[str], processes: int) -> PipelineOptions:

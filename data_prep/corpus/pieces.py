@@ -2,16 +2,15 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from data_prep import cleaning
+from data_prep.cleaning import Cleaning
 from data_prep.corpus.clean_tokens import DOCUMENT, WORD
 from data_prep.corpus.sentences import mark_sentences
 from data_prep.corpus.stats import KEPT, CorpusStats
-from data_prep.filters import Filter, dedup, words
+from data_prep.filters import dedup, words
 from data_prep.settings import DataSettings
 from data_prep.tokenizer.encoder import Encoder, Lossless
 
@@ -24,6 +23,8 @@ class Document(NamedTuple):
     number: int
     """Its line or row, within the part of the file that was read."""
     text: str
+    url: str | None = None
+    language: str | None = None
 
 
 class Samples:
@@ -60,19 +61,14 @@ class Cleaner:
     seed: int
     encoder: Encoder
     word_starts: np.ndarray
-    evaluation: np.ndarray | None
-
-    @cached_property
-    def _filters(self) -> list[Filter]:
-        return cleaning.filters_for(self.data, self.evaluation)
+    clean: Cleaning
 
     def __call__(self, documents: list[Document], languages: dict[int, str] | None) -> Cleaned:
         """Sentences are marked if each file's language is given."""
         kept, bands, dropped = [], [], []
         for document in documents:
-            if self.data.repair:
-                document = document._replace(text=cleaning.repaired(document.text))
-            reason = cleaning.first_reason(document.text, self._filters)
+            text, reason = self.clean(document.text, document.url, document.language)
+            document = document._replace(text=text)
             if reason:
                 dropped.append((reason, document))
                 continue

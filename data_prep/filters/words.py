@@ -7,17 +7,30 @@ from functools import lru_cache
 
 import numpy as np
 
-# Where a script has no spaces, each character stands for a word.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+# In Chinese and Japanese, each character stands for a word.
+_CHARACTERS = "\u3040-\u30ff\u3400-\u9fff"
+# Thai, Lao, Burmese and Khmer have no spaces either, but a word takes several letters.
+_LETTERS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
+_UNSPACED = _CHARACTERS + _LETTERS
+_PHRASE = re.compile(f"([{_LETTERS}]+)")
 # Python takes the vowel signs of India's scripts for punctuation.
-_WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]+|[\u0900-\u0963\u0966-\u0dff])+")
+_WORD = re.compile(rf"[{_CHARACTERS}]|(?:[^\W{_UNSPACED}]+|[\u0900-\u0963\u0966-\u0dff])+")
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 @lru_cache(1)  # several filters ask for the same document's
 def word_hashes(text: str) -> np.ndarray:
-    words = _WORD.findall(text.lower())
+    parts = [text.lower()] if text.isascii() else _PHRASE.split(text.lower())
+    words = _WORD.findall(parts[0])
+    for phrase, rest in zip(parts[1::2], parts[2::2], strict=True):
+        words += [*_by_dictionary(phrase), *_WORD.findall(rest)]
     return scrambled(np.fromiter(map(zlib.crc32, map(str.encode, words)), np.uint64, len(words)))
+
+
+def _by_dictionary(phrase: str) -> list[str]:
+    from icu4py.breakers import WordBreaker
+
+    return [word for word in WordBreaker(phrase, "und") if word[0].isalnum()]
 
 
 def scrambled(values: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from data_prep.errors import InputError
-from data_prep.io import storage
+from data_prep.io import ranges, storage
 
 UNFINISHED = ".lacuna-unfinished"
 """Marks a folder as Lacuna's until its index file, which is written last, can do so."""
@@ -148,8 +148,9 @@ class Folder:
 
     @staticmethod
     def _delete(url: str, paths: list[str]) -> None:
-        for path in paths:
-            storage.remove(storage.join(url, path))
+        # The first may be the index and the last the mark, so only those between go at once.
+        for some in (paths[:1], paths[1:-1], paths[1:][-1:]):
+            list(ranges.each(storage.remove, [storage.join(url, path) for path in some], url))
         storage.remove_empty_folders(url, set(map(posixpath.dirname, paths)) - {""})
 
 

@@ -26,6 +26,10 @@ class Record(NamedTuple):
     """Its file within an archive."""
     fields: dict[str, Any] | None = None
     """All of its fields, if the reading has `names` and the file is not plain text."""
+    url: str | None = None
+    """The address of the page that it is from."""
+    language: str | None = None
+    """Its main language, if a crawl has labelled it."""
 
     def place(self, url: str) -> str:
         """Where it stands, for a message."""

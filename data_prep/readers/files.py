@@ -10,11 +10,12 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, BinaryIO
 
 from data_prep.errors import InputError
 from data_prep.io import scratch, storage
+from data_prep.io.download import Download
 from data_prep.readers.base import HEAD_BYTES, Stream
 
 if sys.version_info >= (3, 14):
@@ -96,6 +97,8 @@ class _Range(io.RawIOBase):
         self._url = url
         self._start = self._at = start
         self._end = end
+        self._most = HEAD_BYTES
+        """The first request is small, since it may be the only one."""
 
     def readable(self) -> bool:
         return True
@@ -108,7 +111,8 @@ class _Range(io.RawIOBase):
         return self._at - self._start
 
     def readinto(self, buffer: Any) -> int:
-        end = min(self._at + len(buffer), self._end)
+        end = min(self._at + min(len(buffer), self._most), self._end)
+        self._most = _REMOTE_READ
         chunk = storage.read(self._url, self._at, end) if self._at < end else b""
         buffer[: len(chunk)] = chunk
         self._at += len(chunk)
@@ -126,7 +130,7 @@ def buffered(file: Any) -> Stream:
 @contextmanager
 def opened(url: str, start: int = 0, end: int | None = None) -> Iterator[Stream]:
     if is_web(url):  # a web server need not serve ranges, so its files are read as streams
-        with storage.call(url, lambda fs, path: fs.open(path, "rb", block_size=0)) as file:
+        with closing(Download(url)) as file:
             yield buffered(file)
     else:
         part = _Range(url, start, storage.size(url) if end is None else end)

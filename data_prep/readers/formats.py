@@ -7,6 +7,7 @@ import re
 from data_prep.errors import InputError
 from data_prep.readers import files
 from data_prep.readers.base import HEAD_BYTES, Reading
+from data_prep.settings import DataSettings
 
 _NAMED = {
     **dict.fromkeys([".txt", ".text", ".md", ".rst", ""], "text"),
@@ -16,6 +17,8 @@ _NAMED = {
     **dict.fromkeys([".tar", ".tgz", ".txz", ".tbz2", ".tzst"], "tar"),
     **{".json": "json", ".wet": "wet", ".zip": "zip"},
 }
+_PAGES = {".warc": "wet", **dict.fromkeys([".html", ".htm", ".xhtml"], "html")}
+"""These count from edition 3 on. Before it, a folder leaves them out, and HTML is plain text."""
 _MARKED = {
     rb"PAR1\x15|PAR1\x00": "parquet",
     rb"PK(\x03\x04|\x05\x06)": "zip",
@@ -41,14 +44,35 @@ def extension(url: str) -> str:
     return posixpath.splitext(_PACKED.sub("", name.lower()))[1]
 
 
-def is_usual(url: str) -> bool:
+def _named(url: str, data: DataSettings | None) -> str | None:
+    """The format that a file's name stands for."""
+    takes_pages = data and (data.edition >= 3 or data.format == "html")
+    return _NAMED.get(extension(url)) or (_PAGES.get(extension(url)) if takes_pages else None)
+
+
+def is_usual(url: str, data: DataSettings | None) -> bool:
     """Whether a file that was only found in a folder or archive is taken for part of the corpus."""
-    return extension(url) in _NAMED
+    return bool(_named(url, data))
 
 
-def holds_records(url: str) -> bool:
+def is_page(url: str) -> bool:
+    return extension(url) in _PAGES
+
+
+def holds_records(url: str, data: DataSettings) -> bool:
     """Whether a file is named as anything that is read but plain text."""
-    return _NAMED.get(extension(url), "text") != "text"
+    return _named(url, data) not in ("text", None)
+
+
+def may_be_split(url: str) -> bool:
+    """Whether its name leaves it possible that several workers read parts of it."""
+    kind = (_NAMED | _PAGES).get(extension(url), "text")
+    return kind in ("text", "jsonl", "json", "parquet") and not is_compressed(url)
+
+
+def is_compressed(url: str) -> bool:
+    """Whether its name says so."""
+    return bool(_PACKED.search(url.lower()))
 
 
 def describes_data(url: str, among_records: bool) -> bool:
@@ -77,14 +101,14 @@ def binary(name: str, head: bytes, reading: Reading) -> str | None:
             f"{reading.url} is a Git LFS or git-annex pointer, and not the data that it stands "
             "for. Fetch that with `git lfs pull` or `git annex get`."
         )
-    for mark, kind in _MARKED.items():
+    for mark, marked in _MARKED.items():
         if re.match(mark, head):
-            return kind
+            return marked
     given = reading.data.format
-    kind = _NAMED.get(extension(name), "text") if given == "auto" else given
+    kind = _named(name, reading.data) if given == "auto" else given
     if kind in _MARKED.values() and head and kind != "tar":
         raise InputError(f"{reading.url} is damaged, or is not a {kind} file. Set data.format.")
-    return "tar" if kind == "tar" and head else None
+    return kind if kind in ("tar", "html") and head else None
 
 
 def sample_of(head: bytes, encoding: str) -> str:
@@ -129,4 +153,4 @@ def _by_content(sample: str, lines: list[str], has_extension: bool, reading: Rea
 
 def is_packed(url: str) -> bool:
     """Whether its name says that a file is compressed."""
-    return bool(_PACKED.search(url.lower())) or extension(url) in (".zip", ".tgz", ".parquet")
+    return is_compressed(url) or extension(url) in (".zip", ".tgz", ".parquet")

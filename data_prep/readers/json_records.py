@@ -92,7 +92,15 @@ def _records(value: Any, raw: Record, reading: Reading) -> Iterator[Record]:
     except ValueError as error:
         yield raw._replace(problem=str(error))
     else:
-        yield from (Record(raw.number, each) for each in found)
+        url = url_in(value) if isinstance(value, dict) else None
+        yield from (Record(raw.number, each, url=url) for each in found)
+
+
+def url_in(record: dict[str, Any]) -> str | None:
+    """The address of a record's page, where C4, FineWeb and Dolma keep it."""
+    inner = record.get("metadata")
+    url = record.get("url") or (inner.get("url") if isinstance(inner, dict) else None)
+    return url if isinstance(url, str) else None
 
 
 def _inner(value: Any) -> list[Any]:

@@ -40,7 +40,8 @@ def read(file: BinaryIO, reading: Reading, first: int, end: int | None) -> Itera
                 f"{reading.url}: no column is named {field!r}; it has {listing(names)}. "
                 "Set data.text_field."
             )
-        names = [names[column]]
+        wants_url = reading.data.filters and "url" in names and names[column] != "url"
+        names = [names[column], *(["url"] if wants_url else [])]
         reading.found["field"] = field
     groups = range(table.num_row_groups)
     for index in groups[first:end]:
@@ -62,7 +63,7 @@ def _records(number: int, row: dict[str, Any], reading: Reading) -> list[Record]
         return [Record(number, "", unit="row", fields=row)]
     if reading.everything:
         return [Record(number, each, unit="row") for each in json_records.strings(row)]
-    [(name, value)] = row.items()
+    name, value = next(iter(row.items()))
     limit = reading.data.max_record_chars
     try:
         if isinstance(value, bytes):
@@ -74,4 +75,4 @@ def _records(number: int, row: dict[str, Any], reading: Reading) -> list[Record]
             raise ValueError(text.too_large(limit))
     except ValueError as error:
         return [Record(number, str(value)[:limit], str(error), "row")]
-    return [Record(number, found, unit="row")]
+    return [Record(number, found, unit="row", url=json_records.url_in(row))]

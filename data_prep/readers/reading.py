@@ -4,7 +4,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from data_prep.errors import InputError
-from data_prep.readers import archives, files, formats, json_records, parquet, tables, text, wet
+from data_prep.readers import (
+    archives,
+    files,
+    formats,
+    html,
+    json_records,
+    parquet,
+    spans,
+    tables,
+    text,
+    warc,
+)
 from data_prep.readers.base import NoTextError, Reading, Record, Stream
 from data_prep.readers.spans import WHOLE, Span, next_record
 
@@ -37,7 +48,9 @@ def _read(stream: Stream, name: str, reading: Reading, depth: int) -> Iterator[R
         with files.seekable(stream) as file:
             yield from parquet.read(file, reading, *WHOLE)
     elif kind == "wet":
-        yield from wet.read(stream, reading)
+        yield from warc.read(stream, reading)
+    elif kind == "html":
+        yield from html.read(stream, reading)
     elif kind:
         members = archives.of_tar(stream) if kind == "tar" else archives.of_zip(stream, reading.url)
         yield from _read_members(members, reading, depth)
@@ -74,7 +87,7 @@ def _read_members(
     for name, file in archives.without_metadata(members, reading):
         inner = replace(reading, url=f"{reading.url}, {name}", data=data, found={})
         try:
-            if not (formats.is_usual(name) or name.endswith(f".{data.text_field}")):
+            if not (formats.is_usual(name, data) or name.endswith(f".{data.text_field}")):
                 raise lacking
             for record in _read(files.buffered(file), name, inner, depth + 1):
                 yield record._replace(member=", ".join(filter(None, [name, record.member])))
@@ -94,9 +107,13 @@ def _read_members(
 
 def _read_span(stream: Stream, reading: Reading, span: Span) -> Iterator[Record]:
     head = files.head_of(stream)
-    if formats.binary(reading.url, head, reading):
-        reading.found["format"] = "parquet"
-        yield from parquet.read(stream, reading, *span)
+    kind = spans.splittable_format(reading, head)
+    if not kind:  # its name has promised too much, so the first span stands for all of it
+        yield from () if span[0] else _read(stream, reading.url, reading, 0)
+        return
+    if kind == "parquet":
+        reading.found["format"] = kind
+        yield from parquet.read(stream, reading, *spans.row_groups(reading, stream, span))
         return
     start = next_record(reading, head, *span)
     if start is not None and span[1] is not None:

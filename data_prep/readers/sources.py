@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from data_prep import seeds
 from data_prep.errors import InputError
 from data_prep.filters.empty import is_blank
-from data_prep.io import storage
-from data_prep.readers import folders, formats, spans
+from data_prep.io import ranges, storage
+from data_prep.readers import folders, formats, path_lists, spans
 from data_prep.readers.base import NoTextError, Reading, Record
 from data_prep.readers.reading import records
 from data_prep.readers.spans import WHOLE, Span
@@ -17,6 +18,9 @@ from data_prep.settings import DataSettings
 PART_BYTES = 6 << 20
 """A file is split into parts of this size, where its format allows."""
 _MAX_PARTS = 20_000
+_MOST_OPENED = 8
+"""So many of a folder's tables and archives are opened to see if they have text. From edition 3 on,
+that is left to the workers for the rest."""
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,13 @@ class Source:
     entry: int = 0
     """Which entry of `data.input` named it."""
     span: Span = WHOLE
+    may_lack_text: bool = False
+    """Whether it is left out, and no error, if it turns out to hold no text."""
 
     def records(self, reading: Reading) -> Iterator[Record]:
         """A bad record is an error, unless `data.on_error` is `skip`: then it is yielded."""
         documents = 0
-        for record in records(reading, self.span):
+        for record in self._records(reading):
             if record.problem and reading.data.on_error == "stop":
                 number = record.number + spans.lines_before(reading, self.span)
                 raise InputError(
@@ -49,8 +55,20 @@ class Source:
                 if documents == self.limit:
                     return
 
+    def _records(self, reading: Reading) -> Iterator[Record]:
+        try:
+            yield from records(reading, self.span)
+        except NoTextError:
+            if not self.may_lack_text:
+                raise
+
     def documents(self, data: DataSettings) -> Iterator[str]:
         return (r.text for r in self.records(Reading(self.url, data)) if is_document(r))
+
+
+def spread(sources: list[Source]) -> Iterator[Source]:
+    """All of them, in a fixed order of which any beginning is spread over the whole."""
+    return (sources[seeds.permuted(n, len(sources), "spread")] for n in range(len(sources)))
 
 
 def is_document(record: Record) -> bool:
@@ -106,6 +124,8 @@ def expand(
     """
     try:
         kind = storage.kind(pattern)
+        if kind == "file" and data and path_lists.is_list(pattern):
+            return _listed(pattern, data)
         if kind == "file":
             formats.check_name(pattern)
             info = storage.call(pattern, lambda fs, path: fs.info(path))
@@ -121,19 +141,26 @@ def expand(
             f"{outputs[0]}. If these are your data, move them or choose another out."
         )
 
-    has_records = not data or any(formats.holds_records(file.url) for file in listed)
-    files, descriptions, unusual = [], [], []
+    has_records = not data or any(formats.holds_records(file.url, data) for file in listed)
+    files, descriptions = [], []
+    unusual: list[str] = []
+    pages: list[str] = []
     lacking = InputError(f"{key}: {pattern} matches no file that is named as text")
+    opened = 0
     for url, info, is_named in listed:
         if formats.describes_data(url, has_records):
             descriptions.append(url)
             continue
         if is_named:
             formats.check_name(url)
-        elif not formats.is_usual(url):
-            unusual.append(url)
+        elif not formats.is_usual(url, data):
+            (pages if data and formats.is_page(url) else unusual).append(url)
             continue
         elif data and formats.may_lack_text(url):
+            opened += 1
+            if opened > _MOST_OPENED and data.edition >= 3:
+                files.append(replace(_source(url, info), may_lack_text=True))
+                continue
             try:
                 next(records(Reading(url, data)), None)
             except NoTextError as error:
@@ -145,12 +172,24 @@ def expand(
         (outputs, "where Lacuna writes its own"),
         (descriptions, "that describe the data"),
         (unusual, "not named as a format that is read (a glob takes any name)"),
+        (pages, "of web pages, which a recipe reads from edition=3 on"),
     ):
         if urls:
             note(f"Left out {len(urls):,} file(s) {why}, such as {urls[0]}.")
     if not files:
         raise lacking
     return files
+
+
+def _listed(url: str, data: DataSettings) -> list[Source]:
+    def look_up(file: str) -> Source:
+        try:
+            return _source(file, storage.call(file, lambda fs, path: fs.info(path)))
+        except FileNotFoundError:
+            raise InputError(f"{url} lists {file}, which does not exist") from None
+
+    urls = path_lists.urls_in(url, data)
+    return list(ranges.each(look_up, urls, urls[0]))
 
 
 def _source(url: str, info: dict[str, Any]) -> Source:

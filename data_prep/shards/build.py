@@ -190,7 +190,8 @@ class Sharding:
         split, copy, number = name.removesuffix(".tar").split("-")
         objective = self.objective if split == "train" else self.objective.for_scoring()
         key = (self.seed, split, int(copy))
-        numbered = shard_windows(self._planned[0][split], int(number), objective.wants_other, *key)
+        windows, edition = self._planned[0][split], self.data.edition
+        numbered = shard_windows(windows, int(number), objective.wants_other, edition, *key)
         if objective.online:
             rows = (online.to_row(window) for _, window in numbered)
             widths = online.widths(objective, self.data.seq_len)

@@ -4,17 +4,23 @@ from collections.abc import Iterable
 
 from data_prep.objectives import online
 from data_prep.objectives.base import Objective
-from data_prep.readers.formats import is_packed
+from data_prep.readers.formats import is_packed, is_page
 from data_prep.readers.sources import Source
 from data_prep.settings import DataSettings
 
 _BYTES_PER_TOKEN = 4.2  # in English text
 _COMPRESSION = 2.7
+_MAIN_TEXT = 0.05
+"""Its share of a web page, very roughly."""
 
 
 def tokens(files: Iterable[Source]) -> int:
-    text = sum(file.size * (_COMPRESSION if is_packed(file.url) else 1) for file in files)
-    return round(text / _BYTES_PER_TOKEN)
+    return round(sum(map(_text_bytes, files)) / _BYTES_PER_TOKEN)
+
+
+def _text_bytes(file: Source) -> float:
+    unpacked = file.size * (_COMPRESSION if is_packed(file.url) else 1)
+    return unpacked * (_MAIN_TEXT if is_page(file.url) else 1)
 
 
 def rows(tokens: int, objective: Objective, seq_len: int) -> int:

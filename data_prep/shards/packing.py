@@ -15,6 +15,9 @@ _MIN_SHARD_TOKENS = 1 << 20
 _MAX_SHARD_TOKENS = 1 << 24
 _WANTED_SHARDS = 64
 _READS_PER_SHARD = 4096
+LARGE_TOKENS = 1 << 28
+"""Up to here, a worker copies the token files to its disk, where small reads cost little."""
+_READS_PER_LARGE_SHARD = 64
 
 
 def shard_count(windows: Windows) -> int:
@@ -24,12 +27,18 @@ def shard_count(windows: Windows) -> int:
     return min(windows.rows, -(-total // tokens))
 
 
+def reads_per_shard(tokens: int, edition: int) -> int:
+    """The runs that a shard is made of, in a split of so many tokens."""
+    return _READS_PER_LARGE_SHARD if edition >= 3 and tokens > LARGE_TOKENS else _READS_PER_SHARD
+
+
 def shard_windows(
-    windows: Windows, shard: int, with_others: bool, *key: int | str
+    windows: Windows, shard: int, with_others: bool, edition: int, *key: int | str
 ) -> list[tuple[int, Window]]:
     """A shard's windows in their stored order, each with its number in the split."""
     shards = shard_count(windows)
-    run_rows = -(-windows.rows // (shards * _READS_PER_SHARD))
+    reads = reads_per_shard(windows.rows * windows.stride, edition)
+    run_rows = -(-windows.rows // (shards * reads))
     runs = -(-windows.rows // run_rows)
     slots = np.arange(shard * runs // shards, (shard + 1) * runs // shards)
     firsts = np.sort(seeds.all_permuted(slots, runs, *key, "runs")) * run_rows

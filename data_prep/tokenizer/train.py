@@ -4,7 +4,7 @@ import io
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,7 +14,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from data_prep import cleaning
 from data_prep.errors import InputError
-from data_prep.readers.sources import Source
+from data_prep.readers.base import Reading
+from data_prep.readers.sources import Source, is_document, spread
 from data_prep.settings import DataSettings, TokenizerSettings
 from data_prep.tokenizer.convert import SCORE_GRID
 from data_prep.tokenizer.folder import Draft, from_pieces
@@ -22,15 +23,56 @@ from data_prep.tokenizer.special import USUAL
 
 # Unigram training gives other ids on another thread count, so the count is fixed.
 _THREADS = 16
-# The sample is spread over up to this many times its size, read from the start of each file.
+# A small corpus's sample is spread over up to this many times its size, from each file's start.
 _READ_AHEAD = 16
+_SMALL_BYTES = 1 << 25
+_PLACES = 16
+_Lines = Callable[[Source], Iterator[str]]
 # SentencePiece drops lines above 4,192 bytes; these pieces stay below that in any script.
 _PIECE_OF_LINE = re.compile(r"[^\n]{1,1000}(?=[ \n]|\Z)|[^\n]{1,1000}")
 
 
 def sample(sources: list[Source], data: DataSettings, chars: int) -> list[str]:
-    """About `chars` characters of distinct lines, with some from every file."""
-    weights = data.weights
+    """About `chars` characters of distinct lines."""
+    is_small = len(sources) <= _PLACES and sum(source.size for source in sources) <= _SMALL_BYTES
+    clean = cleaning.Cleaning(data)
+    take = _from_every_file if is_small or data.edition < 3 else _from_some_files
+    lines = take(sources, data.weights, chars, lambda source: _lines(source, data, clean))
+    if not lines:
+        raise InputError("the cleaning options drop every document. Loosen them, or add text.")
+    return lines
+
+
+def _from_some_files(
+    sources: list[Source], weights: list[float] | None, chars: int, lines_of: _Lines
+) -> list[str]:
+    """The starts of files from all over each entry of `data.input`. Nothing more is read."""
+    entries: dict[int, list[Source]] = {}
+    for source in sources:
+        entries.setdefault(source.entry, []).append(source)
+    shares = {
+        entry: weights[entry] if weights else sum(source.size or chars for source in own)
+        for entry, own in entries.items()
+    }
+    lines: dict[str, None] = {}
+    for entry, own in entries.items():
+        left = chars * shares[entry] / sum(shares.values())
+        places = min(len(own), math.ceil(_PLACES * left / chars))
+        for number, source in enumerate(spread(own)):
+            rest = left - left / max(1, places - number)
+            for line in lines_of(source):
+                left -= 0 if line in lines else len(line)
+                lines[line] = None
+                if left <= rest:
+                    break
+            if left <= 0:
+                break
+    return list(lines)
+
+
+def _from_every_file(
+    sources: list[Source], weights: list[float] | None, chars: int, lines_of: _Lines
+) -> list[str]:
     totals = Counter[int]()
     for source in sources:
         totals[source.entry if weights else 0] += source.size
@@ -40,7 +82,7 @@ def sample(sources: list[Source], data: DataSettings, chars: int) -> list[str]:
         share *= weights[source.entry] / sum(weights) if weights else 1
         quota = _READ_AHEAD * chars * share if source.size else chars
         lines = []
-        for line in _lines(source, data):
+        for line in lines_of(source):
             lines.append(line)
             quota -= len(line)
             if quota <= 0:
@@ -50,7 +92,7 @@ def sample(sources: list[Source], data: DataSettings, chars: int) -> list[str]:
     with ThreadPoolExecutor(8) as pool:
         heads = list(pool.map(head, sources))
     if not any(heads):
-        raise InputError("the cleaning options drop every document. Loosen them, or add text.")
+        return []
     share = min(1, chars / sum(len(line) for lines in heads for line in lines))
     chosen = (
         lines[int(i / share)]
@@ -61,14 +103,11 @@ def sample(sources: list[Source], data: DataSettings, chars: int) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
-def _lines(source: Source, data: DataSettings) -> Iterator[str]:
-    filters = cleaning.filters_for(data)
-    for document in source.documents(data):
-        document = cleaning.repaired(document) if data.repair else document
-        if cleaning.first_reason(document, filters):
-            continue
-        for match in _PIECE_OF_LINE.finditer(document):
-            yield match[0]
+def _lines(source: Source, data: DataSettings, clean: cleaning.Cleaning) -> Iterator[str]:
+    for record in filter(is_document, source.records(Reading(source.url, data))):
+        text, reason = clean(record.text, record.url, record.language)
+        if not reason:
+            yield from (match[0] for match in _PIECE_OF_LINE.finditer(text))
 
 
 def _sample_chars(settings: TokenizerSettings) -> int:

@@ -56,17 +56,35 @@ def finetune(
     _run(defaults.derive(defaults.task_tree(task, overrides or ())), as_json)
 
 
-def prepare(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
+def prepare(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    sample: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Only show what cleaning does to N documents."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
     """Make the tokenizer and the shards. Options after -- go to Beam."""
+    from pipeline import process
     from pipeline.display import Display
     from pipeline.resolve import defaults
     from pipeline.resolve.run import resolve
+    from pipeline.stages import funnel
     from pipeline.stages import run as stages
 
     words, display = overrides or [], Display()
     first_option = next((n for n, word in enumerate(words) if word.startswith("-")), len(words))
-    resolved = resolve(defaults.load(recipe, words[:first_option]), display)
-    answer_json(stages.prepare(resolved, words[first_option:], display), as_json)
+    loaded = defaults.load(recipe, words[:first_option])
+    if not sample:
+        answer_json(
+            stages.prepare(resolve(loaded, display), words[first_option:], display), as_json
+        )
+        return
+    found = funnel.of_sample(loaded, sample, display)
+    answer_json(found, as_json)
+    if not as_json:
+        process.answer(funnel.describe(found))
 
 
 def train(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:

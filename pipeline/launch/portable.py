@@ -11,6 +11,8 @@ import yaml
 
 from data_prep.errors import InputError
 from data_prep.io import storage
+from data_prep.objectives.custom import SUBMITTED
+from data_prep.settings import DataSettings
 from pipeline.launch.job_bundle import RECIPE
 from pipeline.recipe import chain
 from pipeline.recipe.files import Tree, read_tree
@@ -124,6 +126,10 @@ def _make_portable(tree: Tree, sent: list[Path]) -> None:
     if train.get("phases"):
         phases = validate(TrainSettings, train, "train.").model_dump()["phases"]
         train["phases"] = [each | {"input": _absolute(each["input"], True)} for each in phases]
+    data = tree.get("data") or {}
+    if data.get("filters"):
+        rules = validate(DataSettings, {"filters": data["filters"]}, "data.").filters
+        data["filters"] = [_send_rule(rule, sent) for rule in rules]
     noiser = (tree.get("objective") or {}).get("noiser")
     if noiser:
         tree["objective"]["noiser"] = _send_noiser(noiser, sent)
@@ -136,6 +142,17 @@ def _absolute(value: Any, always: bool) -> Any:
     if isinstance(value, dict):
         return value | {"path": _absolute(value["path"], always)}
     return storage.absolute(value) if value and (always or os.path.exists(value)) else value
+
+
+def _send_rule(rule: dict[str, Any], sent: list[Path]) -> dict[str, Any]:
+    """Add a user's own rule to `sent`, and name it by its place in the job's working folder."""
+    file, _, function = rule["name"].rpartition(":")
+    if not (file and storage.is_local(file)):
+        return rule
+    if not os.path.isfile(file):
+        raise InputError(f"data.filters: {file} is not a file")
+    sent.append(Path(file))
+    return {"name": f"{SUBMITTED}/{Path(file).name}:{function}"}
 
 
 def _send_noiser(noiser: str, sent: list[Path]) -> str:

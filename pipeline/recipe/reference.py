@@ -4,6 +4,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
+from data_prep.rules import RULES
 from pipeline.recipe.schema import SECTIONS, Recipe
 from training.families import FAMILIES
 
@@ -44,6 +45,9 @@ def page() -> str:
         use = f"The default of {own}" + (f"; it also fits {others}." if others else ".")
         name = kind.model_fields["name"].default
         parts.append(f"## objective.name: {name}\n\n{use}\n\n{_table(kind, 'objective.')}")
+    for name, rule in RULES.items():
+        english = " It is made for English." if rule.for_english else ""
+        parts.append(f"## data.filters: {name}\n\n{rule.__doc__}{english}\n\n{_table(rule, '')}")
     return "\n".join(parts)
 
 

@@ -35,9 +35,10 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "resume": ResumeSettings,
 }
 PATH_KEYS = (
-    *("data.input", "data.prepared", "data.exclude", "data.train", "data.valid"),
+    *("data.input", "data.root", "data.prepared", "data.exclude", "data.train", "data.valid"),
     *("tokenizer.path", "model.init", "teacher"),
 )
+LATEST_EDITION = 3
 NO_TEACHER = "teacher is not set. Add teacher=MODEL: a run's folder, a model's, or a hub name."
 
 
@@ -46,7 +47,7 @@ class Recipe(Settings):
     """The run's folder; `runs/` and the recipe's name by default."""
     seed: int = 0
     """Decides the holdout, the noise, the order, the first weights and dropout."""
-    edition: int = Field(1, ge=1, le=3)
+    edition: int = Field(1, ge=1, le=LATEST_EDITION)
     """The edition of the shipped recipes and of the random draws. A run keeps its own."""
     teacher: str | None = None
     """Train a student of this run, `transformers` folder or hub name."""
@@ -90,7 +91,7 @@ def scoring_settings(
     if list(tree) != ["data", "task"] or not all(isinstance(each, dict) for each in tree.values()):
         raise InputError("only keys of data and task can be set here, as in data.text_field=body")
     _check_keys(tree, {"data": DataSettings, "task": TaskSettings})
-    data = validate(DataSettings, tree["data"], "data.")
+    data = validate(DataSettings, tree["data"] | {"edition": LATEST_EDITION}, "data.")
     return data, validate(TaskSettings, tree["task"] | own, "task.")
 
 
@@ -124,6 +125,7 @@ def from_tree(tree: Tree) -> Recipe:
         raise InputError(f"model.family {problem}. The families are {', '.join(FAMILIES)}.")
     parts = {name: validate(kind, tree[name], f"{name}.") for name, kind in sections.items()}
     recipe = validate(Recipe, tree | parts, "")
+    recipe = recipe.changed("data", edition=recipe.edition)
     _check_family(recipe)
     return recipe if recipe.model.init else check_lengths(recipe)
 
@@ -163,6 +165,10 @@ def _check_family(recipe: Recipe) -> None:
     problem = None if recipe.model.init else recipe.family.problem(recipe.model)
     if problem:
         raise InputError(problem)
+    if recipe.task.name and (recipe.data.filters or recipe.data.languages):
+        raise InputError(
+            "data.filters and data.languages clean a corpus, and not a task's examples"
+        )
     for name in recipe.train.benchmarks:
         if name not in ZERO_SHOT:
             raise InputError(f"train.benchmarks has {name!r}, and takes {', '.join(ZERO_SHOT)}")
@@ -187,7 +193,7 @@ def _check_keys(tree: Tree, sections: dict[str, type[BaseModel]]) -> None:
         for name in Recipe.model_fields
         if name not in sections and not name.startswith("imported")
     ]
-    known += [f"{name}.{key}" for name, kind in sections.items() for key in kind.model_fields]
+    known += [f"{name}.{key}" for name, kind in sections.items() for key in _keys_of(kind)]
     for key, _ in _flatten(tree):
         section, _, last = key.rpartition(".")
         if key in known or (section == "objective" and section not in sections):
@@ -198,8 +204,12 @@ def _check_keys(tree: Tree, sections: dict[str, type[BaseModel]]) -> None:
         if owners:
             hint = f" It works for {', '.join(owners)}."
         elif not hint and section in sections:
-            hint = f" Here {section} has {', '.join(sections[section].model_fields) or 'no keys'}."
+            hint = f" Here {section} has {', '.join(_keys_of(sections[section])) or 'no keys'}."
         raise InputError(f"unknown key {key}.{hint}")
+
+
+def _keys_of(section: type[BaseModel]) -> list[str]:
+    return [key for key, field in section.model_fields.items() if not field.exclude]
 
 
 def _families_with(key: str) -> list[str]:

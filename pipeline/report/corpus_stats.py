@@ -1,13 +1,19 @@
 """Shows what a manifest says of the corpus: what was read, dropped and kept."""
 
+import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rich.table import Table
 from rich.text import Text
 
+from data_prep.cleaning import OTHER_LANGUAGE
+from data_prep.corpus import dropped
+from data_prep.corpus.stats import BAD
 from data_prep.io import storage
+from data_prep.rules import rule_of
+from data_prep.settings import DataSettings
 from data_prep.shards.manifest import Manifest
 from pipeline.run.folder import RunFolder
 
@@ -16,11 +22,38 @@ File = dict[str, Any]
 
 _MAX_GROUPS = 6
 _FORMATS = {"text": "plain text", "jsonl": "JSON Lines", "json": "JSON", "wet": "WET"}
+_FORMATS |= {"warc": "WARC, each page's main text", "html": "HTML, its main text"}
+_AFTER_RULES = ("empty", "too_", "repetitive", "evaluation", "exact_", "near_", "mix")
 
 
-def lines(entry: dict[str, Any]) -> Iterator[tuple[str, int | None, int]]:
+def in_order(reasons: Iterable[str], data: DataSettings) -> list[str]:
+    """The reasons for dropping, in the order in which a document meets them."""
+    rules = [f"{rule_of(entry).label}:" for entry in data.filters]
+    starts = [BAD, OTHER_LANGUAGE, *rules, *_AFTER_RULES, ""]
+    return sorted(
+        reasons, key=lambda reason: (list(map(reason.startswith, starts)).index(True), reason)
+    )
+
+
+def worded(reason: str) -> str:
+    rule, _, why = reason.rpartition(":")
+    return why.replace("_", " ") + (f" ({rule})" if rule else "")
+
+
+def dropped_examples(run: RunFolder, data: DataSettings, most: int) -> dict[str, list[File]]:
+    """Up to so many of the documents that were dropped for each reason."""
+    url = storage.join(run.dropped, dropped.SAMPLE)
+    found = list(map(json.loads, storage.read(url).splitlines())) if storage.exists(url) else []
+    return {
+        worded(reason): [entry for entry in found if entry["reason"] == reason][:most]
+        for reason in in_order({entry["reason"] for entry in found}, data)
+    }
+
+
+def lines(entry: dict[str, Any], data: DataSettings) -> Iterator[tuple[str, int | None, int]]:
     """What became of one entry of `data.input`: a label, documents and tokens."""
-    reasons = {f"dropped: {name.replace('_', ' ')}": c for name, c in entry["dropped"].items()}
+    names = in_order(entry["dropped"], data)
+    reasons = {f"dropped: {worded(name)}": entry["dropped"][name] for name in names}
     for label, counts in {"read": entry["read"], **reasons, "kept": entry["kept"]}.items():
         yield label, counts["documents"], counts["tokens"]
     if "weight" in entry:
@@ -28,7 +61,7 @@ def lines(entry: dict[str, Any]) -> Iterator[tuple[str, int | None, int]]:
         yield label, None, entry["mixed_tokens"]
 
 
-def table(manifest: Manifest) -> Table:
+def table(manifest: Manifest, data: DataSettings) -> Table:
     shown = Table(box=None, pad_edge=False)
     shown.add_column("Source", overflow="fold")
     shown.add_column("", no_wrap=True)
@@ -36,7 +69,7 @@ def table(manifest: Manifest) -> Table:
         shown.add_column(name, justify="right", no_wrap=True)
     for entry in manifest.inputs:
         source = entry["path"]
-        for label, documents, tokens in lines(entry):
+        for label, documents, tokens in lines(entry, data):
             count = "" if documents is None else f"{documents:,}"
             shown.add_row(Text(source), label, count, f"{tokens:,}")
             source = ""
@@ -69,7 +102,7 @@ def notes(manifest: Manifest, run: RunFolder) -> Iterator[str]:
         if entry.get("times", 0) > 4:
             yield f"For its weight, {entry['path']} is repeated {entry['times']:,.0f} times a pass."
     if reasons:
-        counted = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in reasons.items())
+        counted = ", ".join(f"{n:,} {worded(name)}" for name, n in reasons.items())
         where = f" See {run.show(run.dropped)}." if storage.exists(run.dropped) else ""
         yield f"Dropped: {counted}.{where}"
 

@@ -114,7 +114,7 @@ def show(run: RunFolder, found: list[Example], console: Console) -> None:
             console.print(Text.assemble((f"{name:9}", "bold"), *styled))
     console.rule("Corpus")
     if manifest.inputs:
-        console.print(corpus_stats.table(manifest))
+        console.print(corpus_stats.table(manifest, run.recipe().data))
     for note in corpus_stats.notes(manifest, run):
         console.print(note, markup=False)
     sources = manifest.read_sources(run.shards)

@@ -95,8 +95,10 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
         "restarts": [step for _, step, kind, _ in happened if kind == "start"][1:],
         "manifest": manifest,
         "corpus_stats": [
-            (e["path"], list(corpus_stats.lines(e))) for e in (manifest.inputs if manifest else [])
+            (e["path"], list(corpus_stats.lines(e, recipe.data)))
+            for e in (manifest.inputs if manifest else [])
         ],
+        "dropped": corpus_stats.dropped_examples(run, recipe.data, _EXAMPLES),
         "examples": examples.marked(run, examples.examples(run, _EXAMPLES)) if manifest else [],
     }
 

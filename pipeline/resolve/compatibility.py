@@ -1,5 +1,6 @@
 """Which recipes may go on with a run that has begun."""
 
+import posixpath
 import re
 from typing import Any
 
@@ -95,6 +96,8 @@ def _matters(key: str, old: Any, new: Any, stored: Recipe, run: RunFolder) -> bo
         return False  # the default of runs whose shards have version 1
     if key == "objective.noiser" and old and new:  # its file may lie elsewhere on another machine
         return _noiser_name(old) != _noiser_name(new)
+    if key == "data.filters":  # likewise
+        return list(map(_without_folders, old)) != list(map(_without_folders, new))
     if key in PATH_KEYS and old and new:
         return _locations(old) != _locations(new)
     return not key.startswith(_FREE)
@@ -118,6 +121,10 @@ def _skips_other_records(stored: Recipe, limit: int, run: RunFolder) -> bool:
 
 def _noiser_name(noiser: str) -> str:
     return re.split(r"[/.]", noiser.replace(".py:", ":"))[-1]
+
+
+def _without_folders(rule: dict[str, Any]) -> dict[str, Any]:
+    return rule | {key: posixpath.basename(rule[key]) for key in ("name", "file") if key in rule}
 
 
 def _locations(value: Any) -> list[tuple[str, float | None]]:

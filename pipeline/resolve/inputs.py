@@ -115,6 +115,7 @@ def _listed(recipe: Recipe, run: RunFolder) -> Inputs:
         "data.train": partial(matching, data.train),
         "data.valid": partial(matching, data.valid),
         "data.exclude": partial(matching, *data.exclude),
+        "data.filters": partial(matching, *data.filter_files),
         "model.init": partial(model, recipe.model.init),
         "teacher": partial(model, recipe.teacher),
     }

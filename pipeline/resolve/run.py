@@ -1,7 +1,9 @@
 """Resolves a recipe against its folder, once, and makes every check that needs no long work."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from data_prep import cleaning
 from data_prep.errors import InputError
 from data_prep.objectives.custom import load_noiser
 from data_prep.readers.sources import Source, expand, find_files, find_sources
@@ -163,7 +165,19 @@ def _corpus(recipe: Recipe, run: RunFolder, display: Display) -> list[Source]:
         return []
     for pattern in recipe.data.exclude:
         expand(pattern, "data.exclude", None, run.url, display.note)
+    check_cleaning(recipe.data, display.note)
     return find_sources(recipe.data, run.url, display.note)
+
+
+def check_cleaning(data: DataSettings, note: Callable[[str], None]) -> None:
+    """Load the rules and try them, so that a missing file or library is named at once."""
+    if data.filters or data.languages:
+        cleaning.Cleaning(data)("A short text.")
+    if names := cleaning.english_rules(data):
+        note(
+            f"These rules are made for English, so documents in other languages pass them: "
+            f"{', '.join(names)}. Set data.languages to drop those."
+        )
 
 
 def _check_inputs(

@@ -74,7 +74,7 @@ def run_job(job: PrepJob, options: Sequence[str], display: Display) -> Manifest:
             update(done, 1000 * len(job.steps), remark)
 
         processes = job.data.processes or host.cores()
-        return beam_runner().run(job, processes, options, show, _WORKER_ENVIRONMENT)
+        return beam_runner().run(job, processes, options, show, _WORKER_ENVIRONMENT, display.note)
 
 
 def _warnings(manifest: Manifest, run: RunFolder) -> Iterator[str]:

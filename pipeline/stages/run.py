@@ -26,9 +26,15 @@ from training.trackers import metrics
 
 def prepare(resolved: ResolvedRun, beam_options: Sequence[str], display: Display) -> dict[str, Any]:
     if beam_options:
-        from data_prep.beam.runner import parse_options
+        from data_prep.beam import remote, runner
 
-        parse_options(beam_options, 1)  # a mistake in them must be found before any work
+        options = runner.parse_options(beam_options, 1)  # a mistake must be found before any work
+        if runner.is_remote(options):
+            _, _, objective, _ = resolved.preparation
+            for phase in resolved.training.phases:
+                remote.check_paths(
+                    options.get_all_options(), phase.data, objective, resolved.folder.shown
+                )
     with _opened(resolved, display):
         manifest = _shards(resolved, beam_options, display)
         _complete(resolved, beam_options, display)

@@ -9,9 +9,8 @@ import pytest
 from pytest import approx
 
 from data_prep import cache_keys
-from data_prep.corpus import build
+from data_prep.corpus import build, duplicates
 from data_prep.errors import InputError
-from data_prep.filters import dedup
 from data_prep.readers import sources
 from data_prep.settings import DataSettings
 from data_prep.shards.tars import read_block
@@ -87,7 +86,8 @@ def test_repair_mends_what_is_broken_and_no_more(made, tmp_path):
 
 def test_near_duplicates_are_found_in_any_piece_and_bucket(made, monkeypatch, texts):
     monkeypatch.setattr(build, "PIECE_CHARS", 50_000)
-    monkeypatch.setattr(dedup, "KEYS_IN_BUCKET", 4000)
+    monkeypatch.setattr(duplicates, "_PIECES_IN_BUCKET", 2)
+    monkeypatch.setattr(duplicates, "KEYS_IN_BUCKET", 4000)
     rng, words = random.Random(0), " ".join(texts).split()
     originals = [
         [*words[:15], *rng.choices(words, k=rng.choice([35, 85, 285]))] for _ in range(600)

@@ -68,6 +68,13 @@ def test_shards_are_the_same_on_any_runner(lacuna, here, tmp_path, command, caps
         assert tree_bytes(tmp_path / "a" / part) == tree_bytes(tmp_path / "b" / part) != {}
 
 
+def test_containers_are_not_given_this_machines_files(here, tmp_path, corpus):
+    runner = ["--", "--runner=FlinkRunner", "--flink_master=127.0.0.1:1"]
+    refused = here("prepare", "gpt2-tiny", f"data.input={corpus}", "out=a", *runner, status=2)
+    assert "out=a is on this machine" in refused.stderr
+    assert not (tmp_path / "a").exists()
+
+
 @pytest.fixture
 def noiser(tmp_path):
     """The recipe key for the noiser that the documentation shows."""

@@ -87,7 +87,7 @@ def _scores_every_byte(job: PrepJob, documents: int) -> bool:
     if job.objective.loss != "causal_lm":
         return job.objective.loss == "permutation_lm"
     kept = Manifest.load(job.run.shards).documents
-    return kept == documents and not (job.data.repair or job.data.weights)
+    return kept == documents and not (job.data.repair or job.data.filters or job.data.weights)
 
 
 def _without_pairs(objective: Objective) -> Objective:

@@ -1,0 +1,39 @@
+"""Replaces e-mail addresses and public IP addresses by ones that are reserved for examples."""
+
+import ipaddress
+import re
+
+from data_prep.rules.base import Rule, Verdict
+
+_EMAIL = re.compile(r"(?<![\w.+%-])[\w.+%-]{1,64}@(?:[\w-]{1,63}\.){1,8}[A-Za-z]{2,63}", re.ASCII)
+_IP = re.compile(
+    r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\d)"
+    r"|(?<![\w:])[23][\da-fA-F]{3}(?::[\da-fA-F]{0,4}){2,7}(?![\w:])",
+    re.ASCII,
+)
+_MAY_HOLD_IP = re.compile(r"\.\d+\.\d|:[\da-fA-F]*:")
+_EXAMPLES = {4: "192.0.2.1", 6: "2001:db8::1"}
+
+
+class MaskAddresses(Rule):
+    """Masks addresses, and drops nothing."""
+
+    emails: bool = True
+    """Replace each e-mail address by `email@example.com`."""
+    ips: bool = True
+    """Replace each public IP address by `192.0.2.1` or `2001:db8::1`."""
+
+    def judge(self, text: str, url: str | None) -> Verdict:
+        if self.emails and "@" in text:
+            text = _EMAIL.sub("email@example.com", text)
+        if self.ips and _MAY_HOLD_IP.search(text):
+            text = _IP.sub(_masked, text)
+        return Verdict(text)
+
+
+def _masked(match: re.Match[str]) -> str:
+    try:
+        address = ipaddress.ip_address(match[0])
+    except ValueError:
+        return match[0]
+    return _EXAMPLES[address.version] if address.is_global else match[0]
