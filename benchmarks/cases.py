@@ -19,7 +19,7 @@ _PRETRAINED = [name for name in FAMILIES if name != "distilbert"]
 _SMALL = [
     *("model.layers=4", "model.hidden=256", "model.heads=4", "tokenizer.vocab_size=50000"),
     *("data.seq_len=128", "train.batch_size=16", "train.optimizer=adamw", "model.dropout=0.1"),
-    *("model.ffn=null", "train.locality_share=0"),
+    *("model.ffn=null", "train.locality_share=0", "train.matching_head=false"),
 ]
 _BASE = [
     *("model.layers=12", "model.hidden=768", "model.heads=12"),

@@ -1,11 +1,14 @@
 # A small BERT that trains in minutes on a laptop.
-edition: 2
+edition: 3
 data: {seq_len: 128, noised_copies: 2}
 tokenizer: {vocab_size: 8000}
 model: {family: bert, layers: 2, hidden: 128, heads: 4, dropout: 0}
+objective: {train_mask: 0.3, pair_weight: 3}
 train:
-  steps: 1200
+  steps: 2200
   batch_size: 16
+  locality_share: 0.6
+  matching_head: true
   optimizer: muon
   lr: 8.0e-3
   warmup_steps: 30

@@ -1,11 +1,12 @@
 # A small MASS that trains in minutes on a laptop.
-edition: 2
+edition: 3
 data: {seq_len: 64, noised_copies: 1}
 tokenizer: {vocab_size: 8000}
 model: {family: mass, layers: 2, hidden: 128, heads: 4, dropout: 0}
 train:
-  steps: 800
+  steps: 1200
   batch_size: 48
+  locality_share: 0.6
   optimizer: muon
   lr: 8.0e-3
   warmup_steps: 30

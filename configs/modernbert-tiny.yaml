@@ -7,6 +7,7 @@ objective: {train_mask: 0.3}
 train:
   steps: 1600
   batch_size: 16
+  locality_share: 0.3
   optimizer: muon
   lr: 8.0e-3
   warmup_steps: 30

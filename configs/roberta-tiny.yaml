@@ -1,11 +1,13 @@
 # A small RoBERTa that trains in minutes on a laptop.
-edition: 2
+edition: 3
 data: {seq_len: 128}
 tokenizer: {vocab_size: 8000, algorithm: byte_bpe}
 model: {family: roberta, layers: 2, hidden: 128, heads: 4, dropout: 0}
+objective: {train_mask: 0.3}
 train:
-  steps: 1200
+  steps: 2000
   batch_size: 16
+  locality_share: 0.6
   optimizer: muon
   lr: 8.0e-3
   warmup_steps: 30

@@ -6,6 +6,7 @@ model: {family: t5, layers: 2, hidden: 128, heads: 4, ffn: 352, gated: true, dro
 train:
   steps: 1200
   batch_size: 16
+  locality_share: 0.3
   optimizer: muon
   lr: 8.0e-3
   warmup_steps: 30

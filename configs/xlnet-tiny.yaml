@@ -1,11 +1,12 @@
 # A small XLNet that trains in minutes on a laptop.
-edition: 2
+edition: 3
 data: {seq_len: 128, noised_copies: 2}
 tokenizer: {vocab_size: 8000}
 model: {family: xlnet, layers: 2, hidden: 128, heads: 4, dropout: 0}
 train:
-  steps: 800
+  steps: 1000
   batch_size: 16
+  locality_share: 0.6
   optimizer: muon
   lr: 8.0e-3
   warmup_steps: 30

@@ -54,6 +54,7 @@ _PLAIN = {
     "train.eps": 1e-6,
     "train.checkpoint_every": 100,
     "train.eval_every": 100,
+    "train.locality_share": 0,
     "model.dropout": 0.1,
     "model.ffn": None,
 }

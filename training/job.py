@@ -81,6 +81,10 @@ class TrainJob:
         steps = self.train.locality_share * (self.schedule.first_steps or self.train.steps)
         return max(0.0, 1 - step / steps)
 
+    @property
+    def has_matching_head(self) -> bool:
+        return self.train.matching_head and self.objective.pairs and not self.init
+
     def first_row(self, step: int) -> int:
         """The position of a step's batch in its phase's shards. It counts the rows taken before."""
         phases = self._phases_until(step)

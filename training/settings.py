@@ -106,6 +106,8 @@ class TrainSettings(Settings):
     """The share of its peak to which the learning rate falls."""
     locality_share: float = Field(0, ge=0, le=1)
     """A new encoder attends to near tokens at first. That fades over this share of the steps."""
+    matching_head: bool = False
+    """A new BERT or ALBERT has a head that attends to equal tokens, which helps compare texts."""
     optimizer: Literal["adamw", "lamb", "muon"] = "adamw"
     """LAMB scales each matrix's Adam step to its norm. Muon orthogonalises the layers' steps."""
     muon_momentum: float = Field(0.95, ge=0, lt=1)

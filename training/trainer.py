@@ -124,6 +124,7 @@ class Trainer:
         model.dropout = phase.dropout
         model.rope_base = phase.rope_base or self.job.arch.rope_base
         model.locality = self.job.locality(step)
+        model.has_matching_head = self.job.has_matching_head
         return model
 
     def step(

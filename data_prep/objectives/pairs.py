@@ -16,6 +16,8 @@ from data_prep.objectives.masked import Masking
 class _Pairs(Masking):
     pairs: ClassVar[bool] = True
 
+    pair_weight: float = Field(1, ge=0)
+    """The weight of the pair's loss, beside 1 for the tokens'."""
     short: float = Field(0.1, ge=0, le=1)
     """The share of examples that are given a random, shorter length."""
 

@@ -12,6 +12,7 @@ from pipeline.recipe.files import (
     put,
     read_tree,
     without_inherited_shape,
+    without_inherited_tuning,
 )
 from pipeline.recipe.schema import with_sections
 
@@ -22,7 +23,7 @@ _OF_NEW_MODELS = ("model.", "tokenizer.", "objective.")
 
 def read(recipe: str, overrides: Sequence[str]) -> Tree | None:
     """Return `out` and each stage's complete keys, or None if the recipe has no stages."""
-    tree = read_tree(recipe, [word for word in overrides if word.startswith("edition=")])
+    tree = read_tree(recipe, [word for word in overrides if word.startswith(("edition=", "out="))])
     if "stages" not in tree:
         return None
     given = overridden({}, overrides)
@@ -43,7 +44,7 @@ def read(recipe: str, overrides: Sequence[str]) -> Tree | None:
         if not (_NAME.fullmatch(name) and isinstance(stage, dict) and isinstance(last, dict)):
             raise InputError(f"the stage {name!r} needs a plain name, and a recipe's keys")
         stage = dict(stage)
-        base = stage.pop("base", {})
+        base = without_inherited_tuning(stage.pop("base", {}), merged(common, stage, given, last))
         alone = with_sections(merged(base, stage, last))
         whole[name] = merged(
             base, _applicable(common, alone), stage, _applicable(given, alone), last

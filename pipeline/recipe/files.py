@@ -86,14 +86,24 @@ def nearest(word: str, known: Iterable[str]) -> str:
 def read_tree(recipe: str, overrides: Sequence[str]) -> Tree:
     """Read a recipe with its parents and overrides. A run keeps the edition it began with."""
     tree = _tree(recipe, overrides, "")
-    if "edition" not in tree or not isinstance(tree["out"], str):
+    if not ({"edition", "stages"} & set(tree) and isinstance(tree["out"], str)):
         return tree
-    stored = storage.join(tree["out"], RECIPE)
-    with suppress(OSError, InputError, RunError):  # who submits a job need not see its folder
-        if storage.exists(stored) and storage.read(stored).startswith(b"version: "):
-            tree["edition"] = parse(stored).get("edition", "1")
-    edition = str(overridden({"edition": tree["edition"]}, overrides)["edition"])
+    begun = _edition_of(tree["out"])
+    if "edition" not in tree:  # a chain, whose stages each bring their own
+        return _tree(recipe, overrides, begun or "")
+    edition = str(overridden({"edition": begun or tree["edition"]}, overrides)["edition"])
     return _tree(recipe, overrides, edition) | {"edition": edition}
+
+
+def _edition_of(out: str) -> str | None:
+    """That of the run in this folder, or the latest among its stages. None if there is no run."""
+    url = storage.join(out, RECIPE)
+    with suppress(OSError, InputError, RunError):  # who submits a job need not see its folder
+        if storage.exists(url) and storage.read(url).startswith(b"version: "):
+            stored = parse(url)
+            runs = [stored, *stored.get("stages", {}).values()]
+            return max(str(run.get("edition", "1")) for run in runs)
+    return None
 
 
 def _tree(recipe: str, overrides: Sequence[str], edition: str) -> Tree:
@@ -110,7 +120,7 @@ def _tree(recipe: str, overrides: Sequence[str], edition: str) -> Tree:
     if name == RECIPE and any(map(storage.exists, marks)):
         tree["out"] = folder or "."  # a run's own recipe means that run, wherever it is now
     tree.setdefault("out", f"runs/{posixpath.splitext(name)[0]}")
-    tree = overridden(tree, overrides)
+    tree = overridden(without_inherited_tuning(tree, overridden({}, overrides)), overrides)
     own = merged(parse(url))
     return without_inherited_shape(tree, overridden(own if _init_of(own) else {}, overrides))
 
@@ -125,6 +135,22 @@ def without_inherited_shape(tree: Tree, given: Tree) -> Tree:
         return tree
     inherited = set(SHAPE_KEYS) - set(given.get("model") or ())
     return tree | {"model": {k: v for k, v in tree["model"].items() if k not in inherited}}
+
+
+def without_inherited_tuning(tree: Tree, given: Tree) -> Tree:
+    """A `given` masking rate or family undoes what the recipe below has tuned for its own."""
+    objective, model = (
+        given[k] if isinstance(given.get(k), dict) else {} for k in ("objective", "model")
+    )
+    outdated = {"train_mask"} if "mask" in objective else set()
+    if isinstance(tree.get("model"), dict) and model.get("family") not in (
+        None,
+        tree["model"].get("family"),
+    ):
+        outdated = {"train_mask", "pair_weight"}
+    if not (outdated and isinstance(tree.get("objective"), dict)):
+        return tree
+    return tree | {"objective": {k: v for k, v in tree["objective"].items() if k not in outdated}}
 
 
 def overridden(tree: Tree, overrides: Sequence[str]) -> Tree:
@@ -182,7 +208,7 @@ def _read(url: str, children: tuple[str, ...], edition: str) -> Tree:
             if isinstance(stage, dict) and "extends" in stage:
                 stages[name] = stage = dict(stage)
                 stage["base"] = parent(stage)
-    return merged(tree, own)
+    return merged(without_inherited_tuning(tree, merged(own)), own)
 
 
 def merged(*trees: Tree) -> Tree:

@@ -209,7 +209,7 @@ def _check_keys(tree: Tree, sections: dict[str, type[BaseModel]]) -> None:
 
 
 def _keys_of(section: type[BaseModel]) -> list[str]:
-    return [key for key, field in section.model_fields.items() if not field.exclude]
+    return [key for key in section.model_fields if key != "edition"]  # which is the recipe's
 
 
 def _families_with(key: str) -> list[str]:

@@ -1,8 +1,9 @@
 import pytest
+import yaml
 
 from data_prep.errors import InputError
-from pipeline.recipe import reference
-from pipeline.recipe.files import shipped
+from pipeline.recipe import chain, reference
+from pipeline.recipe.files import read_tree, shipped
 from pipeline.resolve.defaults import load
 from tests.support import ROOT
 
@@ -44,7 +45,7 @@ def test_a_file_extends_its_neighbour_and_overrides_win(tmp_path):
         ("train.lr=nan", "train.lr cannot be 'nan'"),
         ("train.compile=perhaps", "auto, true or false"),
         ("train=3", "train is a section"),
-        ("model.family=llama", "The families are gpt"),
+        ("model.family=mamba", "The families are gpt"),
         ("objective.name=permutation", "It takes denoising or masked_span"),
         ("objective.ngram=2", "It works for bert, roberta, albert"),
         ("model.share=ffn", "works for albert"),
@@ -104,12 +105,30 @@ def test_a_run_keeps_the_edition_that_it_began_with(tmp_path):
     (tmp_path / "mine.yaml").write_text("extends: gpt3-tiny")
     mine, words = str(tmp_path / "mine.yaml"), [f"out={tmp_path / 'run'}", "train.steps=9"]
     new, old = load(mine, words), load(mine, [*words, "edition=1"])
-    assert (new.edition, new.train.optimizer) == (2, "muon")
+    assert (new.edition, new.train.optimizer) == (3, "muon")
     assert (old.train.optimizer, old.train.lr, old.model.dropout) == ("adamw", 3e-3, 0.1)
     (tmp_path / "run").mkdir()
     for stored in (old.to_yaml().replace("edition: 1\n", ""), old.to_yaml()):
         (tmp_path / "run/recipe.yaml").write_text(stored)
         assert load(mine, words) == old
+
+
+def test_a_chain_keeps_the_recipes_that_it_began_with(tmp_path):
+    began = chain.read("chain-tiny", [f"out={tmp_path}"])
+    began["stages"]["pretrain"] = read_tree("bert-tiny", ["edition=2"])
+    del began["stages"]["pretrain"]["out"]
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump({"version": 1, **began}, sort_keys=False))
+    assert chain.read("chain-tiny", [f"out={tmp_path}"]) == began
+
+
+def test_a_masking_rate_or_a_family_undoes_a_recipes_tuning(tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: roberta-tiny\nobjective.mask: 0.4")
+    assert load("roberta-tiny").objective.predicted == 0.3
+    assert load("roberta-tiny", ["objective.mask=0.4"]).objective.predicted == 0.4
+    assert load(str(tmp_path / "mine.yaml")).objective.predicted == 0.4
+    both = ["objective.train_mask=0.5", "objective.mask=0.4"]
+    assert load("roberta-tiny", both).objective.predicted == 0.5
+    assert load("bert-tiny", ["model.family=gpt2"]).objective.name == "next_token"
 
 
 @pytest.mark.parametrize("edition", [1, 2])

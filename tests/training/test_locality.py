@@ -46,3 +46,19 @@ def test_a_split_model_has_the_same_penalty(new_run, pool):
     alone.train(pool(1))
     split.split(2).train(pool(2))
     assert split.column("grad_norm") == approx(alone.column("grad_norm"), rel=1e-4)
+
+
+def test_a_matching_head_starts_by_attending_to_equal_tokens_on_any_split(new_run, pool):
+    settings = {"model.hidden": 128, "model.heads": 4, "edition": 3}
+    alone, split = (new_run("bert", settings, steps=1, lr=0) for _ in range(2))
+    weights = alone.train(pool(1)).weights()
+    split.split(2).train(pool(4))
+    assert split.column("grad_norm") == approx(alone.column("grad_norm"), rel=1e-4)
+
+    model = their_model(alone.recipe.family, alone.job.arch, alone.manifest.vocabulary, weights)
+    model.set_attn_implementation("eager")
+    ids = torch.arange(10, 30).tile(1, 2)
+    attention = model(ids, output_attentions=True).attentions[0][0]
+    to_the_copy = attention.diagonal(20, 1, 2).mean(1).tolist()
+    assert to_the_copy[:3] == approx([1 / 40] * 3, rel=0.2)
+    assert to_the_copy[3] > 0.1

@@ -93,7 +93,7 @@ def _scores_every_byte(job: PrepJob, documents: int) -> bool:
 def _without_pairs(objective: Objective) -> Objective:
     """A pair task needs a whole corpus, so only the masked tokens are scored."""
     if objective.pairs:
-        return FullSentences(**objective.model_dump(exclude={"name", "short"}))
+        return FullSentences(**objective.model_dump(exclude={"name", "short", "pair_weight"}))
     return objective
 
 

@@ -8,10 +8,14 @@ import torch
 from data_prep import seeds
 from training.architecture import Architecture, is_norm_or_bias
 from training.job import TrainJob
-from training.region import Region
+from training.region import Region, Slice
 
 STD = 0.02
 _CHUNK = 1 << 16
+_MATCHING = 1.13
+"""The deviation of a matching head's queries and keys."""
+_BESIDE_TOKENS = 0.4
+"""With such a head, positions and segments start smaller, so that equal tokens look alike."""
 
 
 def initial_weight(arch: Architecture, name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
@@ -24,7 +28,29 @@ def initial_weight(arch: Architecture, name: str, shape: tuple[int, ...], seed: 
 
 
 def initial_values(job: TrainJob, name: str, region: Region) -> np.ndarray:
-    """One region of a new weight. From edition 3 on, nothing outside it is drawn."""
+    """One region of a new weight."""
+    if not job.has_matching_head:
+        return _drawn(job, name, region)
+    if name == job.arch.layer_weight("encoder", 0, "self_qkv_weight"):
+        whole = _with_matching_head(job, name)
+        return np.concatenate([whole[part.start : part.stop] for part in region.ranges()])
+    is_beside_tokens = name in ("encoder_positions", "segments")
+    return _drawn(job, name, region) * (_BESIDE_TOKENS if is_beside_tokens else 1)
+
+
+def _with_matching_head(job: TrainJob, name: str) -> np.ndarray:
+    """The last head's keys are its queries, so a token scores its own copies highest."""
+    arch = job.arch
+    size = math.prod(arch.shapes()[name])
+    whole = _drawn(job, name, Region(Slice.whole(size), 0, size))
+    queries, keys, _ = whole.reshape(3, arch.heads, -1)
+    queries[-1] *= _MATCHING / (STD * math.sqrt(arch.hidden))
+    keys[-1] = queries[-1]
+    return whole
+
+
+def _drawn(job: TrainJob, name: str, region: Region) -> np.ndarray:
+    """From edition 3 on, nothing outside the region is drawn."""
     if is_norm_or_bias(name):
         return initial_weight(job.arch, name, (region.size,), job.seed)
     if job.edition < 3:

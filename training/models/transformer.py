@@ -70,6 +70,7 @@ class Transformer(_WeightOwner):
         self.rope_base = arch.rope_base
         self.locality = 0.0
         """The strength of the encoder's distance penalty in training."""
+        self.has_matching_head = False
         self._compiled = compiled
         self._block = _compile(block) if compiled else block
         self._repeated = _compile(repeated_part(arch)) if compiled else repeated_part(arch)
@@ -155,7 +156,8 @@ class Transformer(_WeightOwner):
         return bucket_bias(table, queries, keys, stack == "decoder", self.arch.max_distance)
 
     def _penalty(self, offsets: Tensor) -> Tensor:
-        return distance_penalty(offsets, self.locality, self.arch.heads, self._group)
+        heads = self.arch.heads
+        return distance_penalty(offsets, self.locality, heads, self._group, self.has_matching_head)
 
     def decode(
         self,

@@ -67,7 +67,7 @@ class _TokenLoss:
 
     @property
     def terms(self) -> dict[str, float]:
-        return {"token": 1, "pair": 1} if self.objective.pairs else {"token": 1}
+        return {"token": 1} | ({"pair": self.objective.pair_weight} if self.objective.pairs else {})
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
         raise NotImplementedError

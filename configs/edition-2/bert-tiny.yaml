@@ -1,0 +1,21 @@
+# A small BERT that trains in minutes on a laptop.
+edition: 2
+data: {seq_len: 128, noised_copies: 2}
+tokenizer: {vocab_size: 8000}
+model: {family: bert, layers: 2, hidden: 128, heads: 4, dropout: 0}
+train:
+  steps: 1200
+  batch_size: 16
+  optimizer: muon
+  lr: 8.0e-3
+  warmup_steps: 30
+  decay: wsd
+  decay_share: 0.8
+  final_lr_share: 0.02
+  muon_momentum: 0.9
+  muon_scale: 0.08
+  beta1: 0.7
+  beta2: 0.995
+  eps: 1.0e-9
+  checkpoint_every: 500
+  eval_every: 500
