@@ -86,7 +86,7 @@ class Bench:
     def ours(self, family: str, algorithm: str, *overrides: str) -> tuple[float, int]:
         words = [f"data.input={self._folder}/corpus", f"out={self._folder}/out"]
         words += [f"tokenizer.path={self._tokenizer(algorithm) / tokenizers.PIECES}"]
-        words += ["edition=2"]  # later ones add a phase, whose shards are a second pass
+        words += ["train.phases=[]", "data.seq_len=512"] if family != "gpt" else []  # one pass
         words += ["data.noised_copies=1", f"data.processes={self._processes}", *overrides]
         seconds, peak, _ = measure(
             [sys.executable, "lacuna.py", "prepare", RECIPES[family], *words]

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.random import Generator
 from pydantic import Field
 
+from data_prep.objectives import bart_blocks, blocks
 from data_prep.objectives.base import Row, Vocabulary, Window, round_at_random, wrapped
 from data_prep.objectives.custom import Customizable
 
@@ -36,6 +37,10 @@ class Denoising(Customizable):
     @property
     def uses_sentences(self) -> bool:
         return self.permute > 0 and not self.noiser
+
+    @property
+    def noises_blocks(self) -> bool:
+        return not self.noiser
 
     def window(self, seq_len: int) -> tuple[int, int]:
         return seq_len - 2, seq_len - 2
@@ -69,11 +74,42 @@ class Denoising(Customizable):
         if self.infill:
             tokens = infill(tokens, tokens != eos, self.infill, self.span_mean, mask, rng)
         if self.mask:
-            tokens[(rng.random(len(tokens)) < self.mask) & (tokens != eos)] = mask
+            tokens[_by_chance(tokens, self.mask, [eos], rng)] = mask
         if self.delete:
-            doomed = (rng.random(len(tokens)) < self.delete) & (tokens != eos) & (tokens != mask)
-            tokens = tokens[~doomed]
+            tokens = tokens[~_by_chance(tokens, self.delete, [eos, mask], rng)]
         return tokens
+
+    def block(self, windows: list[Window], vocabulary: Vocabulary, rng: Generator) -> list[Row]:
+        windows = [window.without_edges(vocabulary.eos) for window in windows]
+        inputs = self._noise_block(windows, vocabulary, rng)
+        return [
+            {"original": wrapped(vocabulary, window.tokens), "input": wrapped(vocabulary, noised)}
+            for window, noised in zip(windows, inputs, strict=True)
+        ]
+
+    def _noise_block(
+        self, windows: list[Window], vocabulary: Vocabulary, rng: Generator
+    ) -> list[np.ndarray]:
+        eos, mask = vocabulary.eos, vocabulary.mask
+        assert mask is not None
+        tokens = np.concatenate([window.tokens for window in windows])
+        lengths = np.array([len(window.tokens) for window in windows])
+        documents = bart_blocks.document_starts(tokens == eos, lengths)
+        if self.permute:
+            sentences = np.concatenate([window.starts_sentence for window in windows])
+            tokens = bart_blocks.permute(tokens, documents, sentences, self.permute, rng)
+        if self.rotate:
+            tokens = bart_blocks.rotate(tokens, documents, self.rotate, rng)
+        if self.infill:
+            tokens, lengths = bart_blocks.infill(
+                tokens, lengths, tokens != eos, self.infill, self.span_mean, mask, rng
+            )
+        if self.mask:
+            tokens[_by_chance(tokens, self.mask, [eos], rng)] = mask
+        if self.delete:
+            kept = np.flatnonzero(~_by_chance(tokens, self.delete, [eos, mask], rng))
+            tokens, lengths = tokens[kept], blocks.counts_in_rows(kept, lengths)
+        return blocks.split(tokens, lengths)
 
     def input_and_target(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
         return row["input"], row["original"]
@@ -81,6 +117,10 @@ class Denoising(Customizable):
     def decoder_start(self, row: Row, vocabulary: Vocabulary) -> tuple[int, int]:
         """The decoder's first token, and its position."""
         return vocabulary.eos, 0
+
+
+def _by_chance(tokens: np.ndarray, chance: float, spared: list[int], rng: Generator) -> np.ndarray:
+    return (rng.random(len(tokens)) < chance) & ~np.isin(tokens, spared)
 
 
 def permute(tokens: np.ndarray, starts: np.ndarray, share: float, rng: Generator) -> np.ndarray:

@@ -111,6 +111,11 @@ class Objective(Settings):
         return False
 
     @property
+    def noises_blocks(self) -> bool:
+        """Whether `block` is faster than `row`. From edition 3 on, shards are then made by it."""
+        return False
+
+    @property
     def predicted(self) -> float:
         """The share of tokens that are targets."""
         return 1
@@ -155,6 +160,10 @@ class Objective(Settings):
 
     @abstractmethod
     def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row: ...
+
+    def block(self, windows: list[Window], vocabulary: Vocabulary, rng: Generator) -> list[Row]:
+        """The rows of several windows, from the same distribution as `row`."""
+        return [self.row(window, vocabulary, rng) for window in windows]
 
     @abstractmethod
     def input_and_target(self, row: Row) -> tuple[np.ndarray, np.ndarray]:

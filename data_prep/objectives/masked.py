@@ -1,5 +1,6 @@
 """The masked language model: RoBERTa's objective, and the core of BERT's and ALBERT's."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, Literal, Self
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.random import Generator
 from pydantic import Field
 
+from data_prep.objectives import blocks
 from data_prep.objectives.base import (
     Cut,
     CutAtSentences,
@@ -41,13 +43,41 @@ class Masking(CutAtSentences, Customizable):
     def predicted(self) -> float:
         return self.train_mask or self.mask
 
+    @property
+    def noises_blocks(self) -> bool:
+        return not self.noiser and self.unit == "token" and self.ngram == 1
+
     def for_scoring(self) -> Self:
         return self.model_copy(update={"train_mask": None})
 
     def widths(self, seq_len: int) -> dict[str, int]:
         return {"original": seq_len, "input": seq_len, "chosen": seq_len}
 
-    def masked(self, parts: list[Window], vocabulary: Vocabulary, rng: Generator) -> Row:
+    @abstractmethod
+    def arranged(self, window: Window, rng: Generator) -> tuple[list[Window], Row]:
+        """The segments of a window's row, and the row's fields that say how they were chosen."""
+
+    def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
+        parts, fields = self.arranged(window, rng)
+        return self._masked(parts, vocabulary, rng) | fields
+
+    def block(self, windows: list[Window], vocabulary: Vocabulary, rng: Generator) -> list[Row]:
+        arranged = [self.arranged(window, rng) for window in windows]
+        originals = [wrapped(vocabulary, *(p.tokens for p in parts)) for parts, _ in arranged]
+        tokens, lengths = np.concatenate(originals), np.array(list(map(len, originals)))
+        positions = np.flatnonzero(vocabulary.is_plain[tokens])
+        available = blocks.counts_in_rows(positions, lengths)
+        budgets = blocks.round_all_at_random(self.predicted * available, rng)
+        chosen = positions[blocks.pick(available, budgets, rng)]
+        inputs = blocks.split(with_masks(tokens, chosen, vocabulary, rng), lengths)
+        counts = blocks.counts_in_rows(chosen, lengths)
+        targets = blocks.split(chosen - blocks.starts_of(lengths).repeat(counts), counts)
+        return [
+            {"original": originals[n], "input": inputs[n], "chosen": targets[n]} | fields
+            for n, (_, fields) in enumerate(arranged)
+        ]
+
+    def _masked(self, parts: list[Window], vocabulary: Vocabulary, rng: Generator) -> Row:
         """The row of a start token, and each part with an end token after it."""
         original = wrapped(vocabulary, *(part.tokens for part in parts))
         plain = vocabulary.is_plain[original]
@@ -81,8 +111,8 @@ class FullSentences(Masking):
     def cuts(self, documents: Outlines, max_length: int, rng: Generator) -> Iterator[Cut]:
         return packed_sentences(documents, max_length)
 
-    def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
-        return self.masked([window], vocabulary, rng)
+    def arranged(self, window: Window, rng: Generator) -> tuple[list[Window], Row]:
+        return [window], {}
 
 
 def with_masks(

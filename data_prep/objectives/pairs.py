@@ -9,7 +9,7 @@ from numpy.random import Generator
 from pydantic import Field
 
 from data_prep.errors import InputError
-from data_prep.objectives.base import Cut, Outlines, Row, Vocabulary, Window, sentences
+from data_prep.objectives.base import Cut, Outlines, Row, Window, sentences
 from data_prep.objectives.masked import Masking
 
 
@@ -51,13 +51,13 @@ class _Pairs(Masking):
         if held > 1:
             yield Cut(first, held, document)
 
-    def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
+    def arranged(self, window: Window, rng: Generator) -> tuple[list[Window], Row]:
         middle = _middle(window, rng)
         parts = [window.part(slice(middle)), window.part(slice(middle, None))]
         is_false = rng.random() < 0.5
         if is_false:
             parts = self.falsified(parts[0], parts[1], window, rng)
-        return self.masked(parts, vocabulary, rng) | {"label": np.array([int(is_false)])}
+        return parts, {"label": np.array([int(is_false)])}
 
     @abstractmethod
     def falsified(self, a: Window, b: Window, whole: Window, rng: Generator) -> list[Window]:

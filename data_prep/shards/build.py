@@ -1,9 +1,8 @@
 """The steps from clean tokens to an objective's shards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -17,10 +16,11 @@ from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.io.run_paths import RunPaths
 from data_prep.objectives import online
-from data_prep.objectives.base import CutAtSentences, Objective, Vocabulary
+from data_prep.objectives.base import CutAtSentences, Objective, Row, Vocabulary
 from data_prep.settings import DataSettings
 from data_prep.shards import selection
 from data_prep.shards.manifest import FOLDER, Manifest
+from data_prep.shards.noising import in_blocks, row_by_row
 from data_prep.shards.packing import shard_count, shard_windows
 from data_prep.shards.stream import SPLITS, Extent, Stream, joined, sentence_lengths
 from data_prep.shards.tars import Shard, write_shard
@@ -193,16 +193,11 @@ class Sharding:
         windows, edition = self._planned[0][split], self.data.edition
         numbered = shard_windows(windows, int(number), objective.wants_other, edition, *key)
         if objective.online:
-            rows = (online.to_row(window) for _, window in numbered)
+            rows: Iterable[Row] = (online.to_row(window) for _, window in numbered)
             widths = online.widths(objective, self.data.seq_len)
         else:
-            rngs = seeds.generators([example for example, _ in numbered], *key, "noise")
-            if not objective.noisy:  # making a generator takes longer than making such a row
-                rngs = repeat(next(rngs))
-            rows = (
-                objective.row(window, self.vocabulary, rng)
-                for (_, window), rng in zip(numbered, rngs, strict=False)
-            )
+            noise = in_blocks if edition >= 3 and objective.noises_blocks else row_by_row
+            rows = noise(objective, numbered, self.vocabulary, *key, "noise")
             widths = objective.widths(self.data.seq_len)
         limit = max(self.vocabulary.size, self.data.seq_len)  # rows hold ids and positions
         return asdict(write_shard(self.run.shards, name, rows, widths, limit))
