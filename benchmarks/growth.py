@@ -2,15 +2,19 @@
 
 Run it as `python -m benchmarks.growth s3://BUCKET [--files N] [--file-kb N] [KEY=VALUE…]`. It
 counts, and does not time. The workers' steps run in this process, one after another.
+
+`--shrink N` divides every size by which work is cut up, so that a corpus has the pieces, buckets
+and shards of one N times as large.
 """
 
 import argparse
+import importlib
 import json
 import tracemalloc
 import uuid
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,18 +24,28 @@ import numpy as np
 import s3fs
 
 from data_prep.beam.graph import build
-from data_prep.io import scratch, storage
+from data_prep.io import ranges, scratch, storage
 from data_prep.job import PrepJob
 from data_prep.readers.sources import find_sources
 from data_prep.shards import manifest
 from pipeline.cli.sample import write_sample
+from pipeline.diagnostics.plan import Hardware, plan
 from pipeline.display import Display
 from pipeline.resolve.defaults import load
+from pipeline.resolve.run import preview
 from pipeline.resolve.settings import Preparation
 from pipeline.run.folder import RunFolder
 from pipeline.stages.prepare import make_tokenizer
 
 _DOCUMENT_WORDS = 600
+_SIZES = {
+    "readers.sources": ["PART_BYTES"],
+    "corpus.listing": ["_GATHERED_BYTES"],
+    "corpus.build": ["PIECE_CHARS", "LARGE_BYTES"],
+    "corpus.duplicates": ["KEYS_IN_BUCKET"],
+    "shards.packing": ["_MIN_SHARD_TOKENS", "_MAX_SHARD_TOKENS", "LARGE_TOKENS"],
+    "io.ranges": ["COPIED_BYTES"],
+}
 
 
 def _write_corpus(folder: str, files: int, size: int) -> None:
@@ -65,11 +79,23 @@ def _counting(counts: Counter[str]) -> Iterator[None]:
         yield
 
 
+def shrunk(times: int) -> ExitStack:
+    """Within this, parts, pieces, buckets and shards are so many times smaller."""
+    stack = ExitStack()
+    for name, sizes in _SIZES.items():
+        module = importlib.import_module(f"data_prep.{name}")
+        stack.enter_context(
+            mock.patch.multiple(module, **{size: getattr(module, size) // times for size in sizes})
+        )
+    return stack
+
+
 def measure(folder: str, files: int, size: int, keys: list[str]) -> dict[str, int]:
     _write_corpus(f"{folder}/text", files, size)
     own = [f"data.input={folder}/text", f"out={folder}/run", "data.dedup=near"]
     recipe = load("llama-tiny", [*own, "tokenizer.vocab_size=1000", *keys])
     run = RunFolder.at(recipe.out)
+    planned = plan(*preview(recipe), Hardware())["preparation"]
     driver, workers = Counter[str](), Counter[str]()
     tracemalloc.start()
     with _counting(driver):
@@ -81,13 +107,15 @@ def measure(folder: str, files: int, size: int, keys: list[str]) -> dict[str, in
     tracemalloc.stop()
     pipeline = beam.Pipeline("FnApiRunner")
     build(pipeline, job)
-    work_bytes = 0
+    work_bytes = all_bytes = 0
     for step in steps:
-        with _counting(workers):
+        with _counting(workers), mock.patch.object(ranges, "_copied", 0):  # as on a new worker
             for item in step.items():
                 step.do(item)
-        sizes = storage.call(run.url, lambda fs, path: fs.du(path, total=False))
+        stored = storage.call(run.url, lambda fs, path: fs.find(path, detail=True))
+        sizes = {name: file["size"] for name, file in stored.items()}
         work_bytes = max(work_bytes, sum(n for name, n in sizes.items() if "/.work/" in name))
+        all_bytes = max(all_bytes, sum(sizes.values()))
     with _counting(driver):
         job.finish()
     return {
@@ -99,6 +127,9 @@ def measure(folder: str, files: int, size: int, keys: list[str]) -> dict[str, in
         "graph_bytes": pipeline.to_runner_api().ByteSize(),
         "manifest_bytes": storage.size(storage.join(run.shards, manifest.NAME)),
         "peak_work_bytes": work_bytes,
+        "peak_storage_bytes": all_bytes,
+        "planned_storage_bytes": planned["peak_storage_bytes"],
+        "planned_requests": planned["requests"],
     }
 
 
@@ -108,11 +139,13 @@ def main() -> None:
     parser.add_argument("keys", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--files", type=int, default=40, help="in the smaller corpus")
     parser.add_argument("--file-kb", type=int, default=500)
-    arguments = parser.parse_args()
+    parser.add_argument("--shrink", type=int, default=1)
+    arguments = parser.parse_intermixed_args()
     folder = storage.join(arguments.bucket, f"lacuna-growth-{uuid.uuid4().hex}")
     files, size = arguments.files, 1000 * arguments.file_kb
     try:
-        found = [measure(f"{folder}/{n}", n * files, size, arguments.keys) for n in (1, 10)]
+        with shrunk(arguments.shrink):
+            found = [measure(f"{folder}/{n}", n * files, size, arguments.keys) for n in (1, 10)]
     finally:
         storage.call(folder, lambda fs, path: fs.rm(path, recursive=True))
     growth = {name: round(found[1][name] / found[0][name], 2) for name in found[0]}

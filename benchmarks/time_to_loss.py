@@ -14,33 +14,15 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import lacuna
-from benchmarks import trainer_script
+from benchmarks import held_out, trainer_script
 from data_prep.io.run_paths import RunPaths
-from data_prep.readers.sources import find_sources
-from data_prep.settings import DataSettings
-from pipeline.display import Display
 from pipeline.launch.capacity import ALLOCATOR
-from pipeline.recipe.schema import scoring_settings
-from training.eval.lm import score
 
 _RATES = (0.001, 0.003, 0.006)
 
 
-def _split(corpus: str, work: Path) -> None:
-    """Hold out every hundredth document from both sides."""
-    data = DataSettings.model_validate({"input": corpus})
-    texts = (
-        text for source in find_sources(data, str(work), print) for text in source.documents(data)
-    )
-    with open(work / "train.jsonl", "w") as train, open(work / "held-out.jsonl", "w") as held_out:
-        for number, text in enumerate(texts, 1):
-            print(json.dumps({"text": text}), file=train if number % 100 else held_out)
-
-
 def _loss(model: str, work: Path) -> float:
-    keys = [f"data.seq_len={trainer_script.SEQ_LEN}"]
-    data, task = scoring_settings("lm", str(work / "held-out.jsonl"), keys)
-    return round(score("lm", model, data, task, Display())["loss"], 3)
+    return round(held_out.scores(model, work)["loss"], 3)
 
 
 def _trainer(work: Path, like: str, lr: float, seconds: float) -> dict[str, float]:
@@ -71,12 +53,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600, help="for each of the Trainer's runs")
     arguments = parser.parse_args()
     work = arguments.work
-    mark = work / ".time-to-loss"
-    if not mark.exists() and any(work.glob("*")):
-        parser.error(f"{work} holds other files. Name a new folder.")
-    work.mkdir(parents=True, exist_ok=True)
-    mark.touch()
-    _split(arguments.corpus, work)
+    held_out.split(arguments.corpus, work)
     os.environ.update(ALLOCATOR)
     keys = dict(word.split("=", 1) for word in arguments.keys)
     out = work / "lacuna"

@@ -31,7 +31,15 @@ _PIECE_DOCUMENTS = 1 << 16
 LARGE_BYTES = 1 << 35
 """From edition 3 on, a larger corpus has pieces of four times the size, and so fewer requests."""
 _MANY_PARTS = 128
-"""A part that is a smaller share of the corpus holds nobody up, so its reader tokenizes it all."""
+
+
+def piece_chars(corpus_bytes: int, edition: int) -> int:
+    return PIECE_CHARS * (4 if edition >= 3 and corpus_bytes > LARGE_BYTES else 1)
+
+
+def is_minor(part_bytes: int, corpus_bytes: int) -> bool:
+    """Whether a part is so small that it holds nobody up, and its reader may tokenize it all."""
+    return _MANY_PARTS * part_bytes < corpus_bytes
 
 
 @dataclass(frozen=True)
@@ -108,8 +116,8 @@ class Corpus:
     def _read(self, number: int) -> dict[str, Any]:
         """Cut a part into pieces. Tokenize the last, and store the others for any worker."""
         part = self.listing.part(number)
-        is_minor = _MANY_PARTS * sum(source.size for _, source in part) < self.listing.size
-        scale = 4 if self.data.edition >= 3 and self.listing.size > LARGE_BYTES else 1
+        tokenizes_all = is_minor(sum(source.size for _, source in part), self.listing.size)
+        most_chars = piece_chars(self.listing.size, self.data.edition)
         held: list[Document] = []
         pieces = [f"{number:06d}-00000"]
         tokenized = {}
@@ -124,8 +132,8 @@ class Corpus:
                     if record.problem:
                         bad.add(file, record)
                         continue
-                    if chars >= scale * PIECE_CHARS or len(held) == _PIECE_DOCUMENTS:
-                        if is_minor:
+                    if chars >= most_chars or len(held) == _PIECE_DOCUMENTS:
+                        if tokenizes_all:
                             tokenized[pieces[-1]] = self._tokenize(pieces[-1], held, part)
                         else:
                             storage.write(self.work_dir / f"{pieces[-1]}.text", _dump(held))

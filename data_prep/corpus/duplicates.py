@@ -20,7 +20,7 @@ from data_prep.shuffle import Shuffle
 from data_prep.steps import Step, WorkDir
 
 KEYS_IN_BUCKET = 1 << 22
-_PIECES_IN_BUCKET = 32
+PIECES_IN_BUCKET = 32
 _OPENING_TOKENS = 500
 _HALF = np.uint64(32)
 _LOW_HALF = np.uint64(2**32 - 1)
@@ -93,7 +93,7 @@ class Duplicates:
     def _plan_judging(self) -> dict[str, Any]:
         buckets, pieces = self._keys.buckets, len(self._keys.plan["pieces"])
         found = sum(self.work_dir.results("search", list(range(buckets))))
-        side = shuffle.side_for(max(-(-found // KEYS_IN_BUCKET), -(-pieces // _PIECES_IN_BUCKET)))
+        side = shuffle.side_for(max(-(-found // KEYS_IN_BUCKET), -(-pieces // PIECES_IN_BUCKET)))
         return {"inputs": buckets, "side": side}
 
     def _found_in(self, bucket: int) -> np.ndarray:

@@ -29,7 +29,7 @@ class Listing:
     @classmethod
     def write(cls, url: str, sources: list[Source]) -> "Listing":
         files = {file: n for n, file in enumerate(dict.fromkeys(source.url for source in sources))}
-        parts = _gathered(sources)
+        parts = gathered(sources)
         lines = [
             json.dumps([(files[s.url], hidden(s.url), *astuple(s)[1:]) for s in part]) + "\n"
             for part in parts
@@ -60,7 +60,7 @@ class Listing:
         return part
 
 
-def _gathered(sources: list[Source]) -> list[list[Source]]:
+def gathered(sources: list[Source]) -> list[list[Source]]:
     """The sources in groups: small neighbouring files are read by one worker."""
     parts: list[list[Source]] = []
     held = _GATHERED_BYTES

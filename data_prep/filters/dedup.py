@@ -11,10 +11,10 @@ REASONS = ("", "exact_duplicate", "near_duplicate")
 # Texts whose word 3-grams have a Jaccard similarity s share a band with a chance of
 # 1 - (1 - s^10)^20: 99.9% at 0.89, which 2% of changed words leave, and 2% at 0.5.
 _SHINGLE = 3
-_BANDS = 20
+BANDS = 20
 _ROWS = 10
-_FACTORS = (words.scrambled(np.arange(_BANDS * _ROWS, dtype=np.uint64)) | 1).astype(np.uint32)
-_MIXERS = words.scrambled(np.arange(_BANDS * _ROWS, dtype=np.uint64) + 999).reshape(_BANDS, -1) | 1
+_FACTORS = (words.scrambled(np.arange(BANDS * _ROWS, dtype=np.uint64)) | 1).astype(np.uint32)
+_MIXERS = words.scrambled(np.arange(BANDS * _ROWS, dtype=np.uint64) + 999).reshape(BANDS, -1) | 1
 
 
 def text_hash(text: str, seed: int) -> int:
@@ -31,5 +31,5 @@ def band_keys(hashes: np.ndarray) -> np.ndarray:
         np.multiply.outer(shingles[start : start + 512], _FACTORS).min(0)
         for start in range(0, len(shingles), 512)
     ]
-    signature = np.min(least, axis=0).astype(np.uint64).reshape(_BANDS, _ROWS)
+    signature = np.min(least, axis=0).astype(np.uint64).reshape(BANDS, _ROWS)
     return words.scrambled((signature * _MIXERS).sum(1, dtype=np.uint64))

@@ -15,7 +15,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _AT_ONCE = 32
-_COPIED_BYTES = 1 << 30
+COPIED_BYTES = 1 << 30
 """Remote files are copied to the local disk up to this much; the rest are read where they are."""
 
 _lock = threading.Lock()
@@ -59,9 +59,9 @@ def _local(url: str) -> str | None:
     global _copied
     if storage.is_local(url):
         return storage.absolute(url)
-    if _copied <= _COPIED_BYTES:
+    if _copied <= COPIED_BYTES:
         _copied += storage.size(url)
-    if _copied > _COPIED_BYTES:
+    if _copied > COPIED_BYTES:
         return None
     path = storage.join(scratch.own(), uuid.uuid4().hex)
     storage.copy(url, path)

@@ -1,6 +1,7 @@
 """What every reader is given, and what it yields."""
 
 import io
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -55,6 +56,8 @@ class Reading:
     names: tuple[str, ...] = ()
     """For a task's file: the names that a header may have. With any, records come with their
     `fields`, and plain text comes line by line."""
+    position: Callable[[], int] = int
+    """Gives the number of unpacked bytes that have been read so far."""
 
     def leave_out(self, member: str, count: int = 1) -> None:
         """Count members of an archive that are not read, and keep the first one's name."""

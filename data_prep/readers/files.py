@@ -31,7 +31,7 @@ _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.BZ2File,
     rb"\xfd7zXZ\x00": lzma.LZMAFile,
 }
-_REMOTE_READ = 1 << 23
+REMOTE_READ = 1 << 23
 MAX_RATIO = 500
 FREE_BYTES = 1 << 27
 """Only so many bytes in a row may be compressed by more than `MAX_RATIO`."""
@@ -46,6 +46,9 @@ class _Raw(io.RawIOBase):
 
     def readable(self) -> bool:
         return True
+
+    def tell(self) -> int:
+        return self.bytes_read
 
     def readinto(self, buffer: Any) -> int:
         filled = 0
@@ -112,7 +115,7 @@ class _Range(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         end = min(self._at + min(len(buffer), self._most), self._end)
-        self._most = _REMOTE_READ
+        self._most = REMOTE_READ
         chunk = storage.read(self._url, self._at, end) if self._at < end else b""
         buffer[: len(chunk)] = chunk
         self._at += len(chunk)
@@ -134,7 +137,7 @@ def opened(url: str, start: int = 0, end: int | None = None) -> Iterator[Stream]
             yield buffered(file)
     else:
         part = _Range(url, start, storage.size(url) if end is None else end)
-        yield io.BufferedReader(part, HEAD_BYTES if storage.is_local(url) else _REMOTE_READ)
+        yield io.BufferedReader(part, HEAD_BYTES if storage.is_local(url) else REMOTE_READ)
 
 
 def head_of(stream: Stream) -> bytes:
@@ -153,6 +156,16 @@ def unpacked(stream: Stream, url: str = "the file") -> Stream:
             break
         stream = buffered(_Unpacking(stream, kind, url))
     return stream
+
+
+def expansion(url: str) -> float:
+    """The bytes that each byte of a file's start unpacks to."""
+    with opened(url) as stream:
+        kind = compression(head_of(stream))
+        if not kind:
+            return 1
+        packed = _Raw(stream)
+        return len(kind(packed).read(4 * HEAD_BYTES)) / packed.bytes_read
 
 
 @contextmanager

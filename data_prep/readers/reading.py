@@ -40,6 +40,7 @@ def records(reading: Reading, span: Span = WHOLE) -> Iterator[Record]:
 
 def _read(stream: Stream, name: str, reading: Reading, depth: int) -> Iterator[Record]:
     stream = files.unpacked(stream, reading.url)
+    reading.position = stream.tell
     head = files.head_of(stream)
     kind = formats.binary(name, head, reading)
     if kind:

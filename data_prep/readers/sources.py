@@ -94,6 +94,11 @@ def find_sources(data: DataSettings, out: str, note: Callable[[str], None]) -> l
         raise _empty_corpus(files, data)
     if data.max_documents is not None:
         return _first(files, data, data.max_documents)
+    return parts_of(files, data)
+
+
+def parts_of(files: list[Source], data: DataSettings) -> list[Source]:
+    """The files, with the large ones split."""
     each = max(PART_BYTES, sum(file.size for file in files) // _MAX_PARTS)
     return [part for file in files for part in _split(file, data, each)]
 

@@ -151,7 +151,7 @@ class Sharding:
             f"{split}-{copy:03d}-{number:06d}.tar"
             for split, copies in (("train", self._copies), ("valid", 1))
             for copy in range(copies)
-            for number in range(shard_count(windows[split]))
+            for number in range(shard_count(windows[split].rows, windows[split].stride))
         ]
         mixed_out = [row for result in selected for row in result["accounts"]]
         return {"items": names, "runs": files, "accounts": mixed_out}

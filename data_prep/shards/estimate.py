@@ -8,17 +8,21 @@ from data_prep.readers.formats import is_packed, is_page
 from data_prep.readers.sources import Source
 from data_prep.settings import DataSettings
 
-_BYTES_PER_TOKEN = 4.2  # in English text
 _COMPRESSION = 2.7
 _MAIN_TEXT = 0.05
 """Its share of a web page, very roughly."""
 
 
-def tokens(files: Iterable[Source]) -> int:
-    return round(sum(map(_text_bytes, files)) / _BYTES_PER_TOKEN)
+def bytes_per_token(vocab_size: int) -> float:
+    """In English text: 3.8 for 8,000 pieces, and 4.1 for 16,000."""
+    return min(4.5, 4.13 * (vocab_size / 16_000) ** 0.13)
 
 
-def _text_bytes(file: Source) -> float:
+def tokens(files: Iterable[Source], vocab_size: int) -> int:
+    return round(sum(map(text_bytes, files)) / bytes_per_token(vocab_size))
+
+
+def text_bytes(file: Source) -> float:
     unpacked = file.size * (_COMPRESSION if is_packed(file.url) else 1)
     return unpacked * (_MAIN_TEXT if is_page(file.url) else 1)
 

@@ -20,11 +20,11 @@ LARGE_TOKENS = 1 << 28
 _READS_PER_LARGE_SHARD = 64
 
 
-def shard_count(windows: Windows) -> int:
+def shard_count(rows: int, stride: int) -> int:
     """The shards of one copy. This depends on the corpus alone, never on the workers."""
-    total = windows.rows * windows.stride
+    total = rows * stride
     tokens = min(max(total // _WANTED_SHARDS, _MIN_SHARD_TOKENS), _MAX_SHARD_TOKENS)
-    return min(windows.rows, -(-total // tokens))
+    return min(rows, -(-total // tokens))
 
 
 def reads_per_shard(tokens: int, edition: int) -> int:
@@ -36,7 +36,7 @@ def shard_windows(
     windows: Windows, shard: int, with_others: bool, edition: int, *key: int | str
 ) -> list[tuple[int, Window]]:
     """A shard's windows in their stored order, each with its number in the split."""
-    shards = shard_count(windows)
+    shards = shard_count(windows.rows, windows.stride)
     reads = reads_per_shard(windows.rows * windows.stride, edition)
     run_rows = -(-windows.rows // (shards * reads))
     runs = -(-windows.rows // run_rows)

@@ -8,7 +8,7 @@ from data_prep.errors import InputError
 from data_prep.readers.sources import find_files
 from data_prep.shards import estimate
 from data_prep.shards.manifest import Manifest
-from pipeline.diagnostics import devices
+from pipeline.diagnostics import devices, plan_preparation
 from pipeline.diagnostics.plan_options import Option, Planner, keys_of
 from pipeline.diagnostics.plan_output import format_bytes
 from pipeline.resolve.settings import Preparation, Training
@@ -63,7 +63,7 @@ def plan(
         count * costs.flops_per_token(arch, training.objective, each.seq_len, training.teacher)
         for count, (each, _) in zip(tokens, phases, strict=True)
     )
-    corpus = _corpus(preparation, run, arch.vocab_size)
+    corpus, preparing = _corpus(preparation, training, run)
     if corpus:
         corpus["passes"] = sum(tokens) / training.seq_len / corpus["rows"]
     whole = replace(worker, layout=worker.layout._replace(tensor_parallel=1))
@@ -91,6 +91,7 @@ def plan(
         "fewest_gpus": planner.fewest(offload=False),
         "fewest_gpus_with_offload": planner.fewest(offload=True),
         "corpus": corpus,
+        "preparation": preparing,
         "warnings": warnings,
     }
 
@@ -114,28 +115,32 @@ def _most_checkpoints(train: TrainSettings) -> int:
     return kept if train.checkpoint_minutes else min(kept, written)
 
 
-def _corpus(preparation: Preparation, run: RunFolder, vocab_size: int) -> dict[str, Any] | None:
-    """The corpus's size: from the shards if they are made, or else estimated from its files."""
+def _corpus(
+    preparation: Preparation, training: Training, run: RunFolder
+) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+    """The corpus's size, and what preparing it costs if its files have yet to be read."""
     data, objective = preparation.data, preparation.objective
-    tokens = 0
+    tokens, vocab_size = 0, training.expected_vocabulary.size
     with suppress(InputError):
         if run.has_shards and run.recipe().data.seq_len == data.seq_len:
             manifest = Manifest.load(run.shards)
-            return {
-                "tokens": manifest.tokens,
-                "rows": manifest.splits["train"]["rows"],
-                "shard_bytes": sum(shard.size for shard in manifest.shards),
-                "estimated": False,
-            }
+            size = sum(shard.size for shard in manifest.shards)
+            rows = manifest.splits["train"]["rows"]
+            counts = {"tokens": manifest.tokens, "rows": rows, "shard_bytes": size}
+            return counts | {"estimated": False}, None
         if data.prepared:
             tokens = Manifest.load(RunFolder.at(data.prepared).shards).tokens
         else:
-            tokens = estimate.tokens(find_files(data, run.url, lambda _: None))
+            files = find_files(data, run.url, lambda _: None)
+            tokens = estimate.tokens(files, vocab_size)  # which stands if no sample can be read
+            corpus, preparing = plan_preparation.estimate(preparation, training, files)
+            if corpus["rows"] and not data.max_documents:
+                return corpus, preparing
     if not tokens:
-        return None
+        return None, None
     rows = estimate.rows(tokens, objective, data.seq_len)
     size = rows * estimate.row_bytes(objective, data, vocab_size)
-    return {"tokens": tokens, "rows": rows, "shard_bytes": size, "estimated": True}
+    return {"tokens": tokens, "rows": rows, "shard_bytes": size, "estimated": True}, None
 
 
 def _warnings(chosen: Option, best: Option | None, device: Device) -> list[str]:

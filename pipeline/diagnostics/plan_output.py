@@ -64,6 +64,12 @@ def describe(figures: dict[str, Any]) -> str:
             f"{about}{corpus['tokens']:,} tokens of corpus: {corpus['passes']:,.2f} passes, "
             f"and {format_bytes(corpus['shard_bytes'])} of shards"
         )
+    if cost := figures["preparation"]:
+        lines.append(
+            f"Preparing it takes about {cost['core_hours']:,.2f} core-hours, "
+            f"{cost['requests']:,} requests if it is all in object storage, and at most "
+            f"{format_bytes(cost['peak_storage_bytes'])} of storage"
+        )
     lines.append(
         f"\nEstimates for {figures['workers']:,} × {device['name']} with "
         f"{format_bytes(device['memory'])} in {figures['nodes']:,} node(s), with "

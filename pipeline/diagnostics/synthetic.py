@@ -4,11 +4,12 @@ import re
 from functools import partial
 
 import numpy as np
+from numpy.random import Generator
 
 from data_prep import seeds
 from data_prep.io import ownership, storage
 from data_prep.objectives import online
-from data_prep.objectives.base import Vocabulary, Window
+from data_prep.objectives.base import Objective, Vocabulary, Window
 from data_prep.shards.manifest import FOLDER, NAME, Manifest
 from data_prep.shards.tars import write_shard
 from pipeline.resolve.settings import Training
@@ -27,25 +28,35 @@ def check_folder(folder: str) -> None:
         raise ownership.ForeignError(folder)
 
 
-def write_synthetic_shards(training: Training, folder: str) -> Manifest:
-    """Write tokens with Zipf's frequencies, in sentences of 25, under the recipe's own noise."""
-    objective = training.objective
-    tags = (3,) * len(objective.tags)
-    vocabulary = Vocabulary(training.expected_vocabulary.size, (0, 1, 2, 3, 4), 2, 0, 1, 3, 4, tags)
-    rng = seeds.generator("benchmark")
-    length, _ = objective.window(training.seq_len)
+def vocabulary_for(training: Training) -> Vocabulary:
+    tags = (3,) * len(training.objective.tags)
+    return Vocabulary(training.expected_vocabulary.size, (0, 1, 2, 3, 4), 2, 0, 1, 3, 4, tags)
+
+
+def windows(
+    objective: Objective, vocabulary: Vocabulary, seq_len: int, count: int, rng: Generator
+) -> list[Window]:
+    """Tokens with Zipf's frequencies, in sentences of 25."""
+    length, _ = objective.window(seq_len)
 
     def window() -> Window:
         tokens = 4 + np.exp(rng.uniform(0, np.log(vocabulary.size - 4), length)).astype(np.int32)
         return Window(tokens, rng.random(length) < 1 / 25, rng.random(length) < 0.8)
 
+    return [window()._replace(other=window()) for _ in range(count)]
+
+
+def write_synthetic_shards(training: Training, folder: str) -> Manifest:
+    """Write made-up windows under the recipe's own noise."""
+    objective, vocabulary = training.objective, vocabulary_for(training)
+    rng = seeds.generator("benchmark")
     count = min(64 * training.train.batch_size, 4096)
-    windows = (window()._replace(other=window()) for _ in range(count))
+    made = windows(objective, vocabulary, training.seq_len, count, rng)
     if objective.online:
-        rows = map(online.to_row, windows)
+        rows = map(online.to_row, made)
         widths = online.widths(objective, training.seq_len)
     else:
-        rows = map(partial(objective.row, vocabulary=vocabulary, rng=rng), windows)
+        rows = map(partial(objective.row, vocabulary=vocabulary, rng=rng), made)
         widths = objective.widths(training.seq_len)
     FOLDER.begin(folder)
     shard = write_shard(folder, _SHARD, rows, widths, vocabulary.size)

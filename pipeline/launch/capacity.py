@@ -114,7 +114,7 @@ def check_disk(preparation: Preparation, sources: list[Source], run: RunPaths) -
     if not storage.is_local(run.url) or preparation.data.max_documents:
         return
     data, vocab_size = preparation.data, preparation.tokenizer.vocab_size
-    rows = estimate.rows(estimate.tokens(sources), preparation.objective, data.seq_len)
+    rows = estimate.rows(estimate.tokens(sources, vocab_size), preparation.objective, data.seq_len)
     needed = rows * estimate.row_bytes(preparation.objective, data, vocab_size)
     folder = next(path for path in (Path(run.url), *Path(run.url).parents) if path.is_dir())
     room = shutil.disk_usage(folder).free + sum(storage.sizes(run.shards).values())

@@ -86,7 +86,7 @@ def test_repair_mends_what_is_broken_and_no_more(made, tmp_path):
 
 def test_near_duplicates_are_found_in_any_piece_and_bucket(made, monkeypatch, texts):
     monkeypatch.setattr(build, "PIECE_CHARS", 50_000)
-    monkeypatch.setattr(duplicates, "_PIECES_IN_BUCKET", 2)
+    monkeypatch.setattr(duplicates, "PIECES_IN_BUCKET", 2)
     monkeypatch.setattr(duplicates, "KEYS_IN_BUCKET", 4000)
     rng, words = random.Random(0), " ".join(texts).split()
     originals = [

@@ -146,7 +146,7 @@ def test_the_shards_and_the_passes_once_they_are_made(tmp_path, corpus, pieces):
     recipe = small_recipe("gpt2", {"data.input": corpus, "out": tmp_path})
     before, manifest = plan(*preview(recipe), Hardware())["corpus"], prepare(recipe, pieces)
     after = plan(*preview(recipe), Hardware())["corpus"]
-    assert before["estimated"] and before["tokens"] == approx(corpus.stat().st_size / 4.2, abs=1)
+    assert before["estimated"] and before["tokens"] == approx(manifest.tokens, rel=0.3)
     assert after["shard_bytes"] == sum(
         file.stat().st_size for file in tmp_path.glob("shards/*.tar")
     )

@@ -1,0 +1,1 @@
+"""What a preparation will cost, before it is run."""
