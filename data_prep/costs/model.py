@@ -68,7 +68,7 @@ class Shards:
     def requests(self, pieces: int) -> float:
         kinds = 2 if self._is_listed else 1  # of files: tokens, and perhaps cuts
         work_files = 2 * kinds * pieces  # for two splits
-        total = pieces * (_ITEM + 4 * _READ) + 2 * work_files
+        total: float = pieces * (_ITEM + 4 * _READ) + 2 * work_files
         stride = self.objective.window(self.data.seq_len)[1]
         copied = min(1, ranges.COPIED_BYTES / max(1, TOKEN.itemsize * self.tokens))
         held = self.data.holdout

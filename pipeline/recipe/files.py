@@ -137,16 +137,16 @@ def without_inherited_shape(tree: Tree, given: Tree) -> Tree:
     return tree | {"model": {k: v for k, v in tree["model"].items() if k not in inherited}}
 
 
+def _section(tree: Tree, name: str) -> Tree:
+    """Empty if it is missing, or is no mapping, which validation will say."""
+    found = tree.get(name)
+    return found if isinstance(found, dict) else {}
+
+
 def without_inherited_tuning(tree: Tree, given: Tree) -> Tree:
     """A `given` masking rate or family undoes what the recipe below has tuned for its own."""
-    objective, model = (
-        given[k] if isinstance(given.get(k), dict) else {} for k in ("objective", "model")
-    )
-    outdated = {"train_mask"} if "mask" in objective else set()
-    if isinstance(tree.get("model"), dict) and model.get("family") not in (
-        None,
-        tree["model"].get("family"),
-    ):
+    outdated = {"train_mask"} if "mask" in _section(given, "objective") else set()
+    if _section(given, "model").get("family") not in (None, _section(tree, "model").get("family")):
         outdated = {"train_mask", "pair_weight"}
     if not (outdated and isinstance(tree.get("objective"), dict)):
         return tree

@@ -138,7 +138,9 @@ def _expected_rows(recipe: Recipe, run: RunFolder) -> int | None:
     if data.prepared:
         tokens = Manifest.load(RunFolder.at(data.prepared).shards).tokens
     else:
-        tokens = estimate.tokens(find_files(data, run.url, lambda _: None))
+        tokens = estimate.tokens(
+            find_files(data, run.url, lambda _: None), recipe.tokenizer.vocab_size
+        )
     return estimate.rows(tokens, recipe.objective, data.seq_len)
 
 
