@@ -2,12 +2,12 @@
 edition: 3
 data: {seq_len: 128, noised_copies: 2}
 tokenizer: {vocab_size: 8000}
-model: {family: albert, layers: 2, hidden: 128, heads: 4, embedding: 64, dropout: 0}
-objective: {train_mask: 0.3}
+model: {family: albert, layers: 2, hidden: 128, heads: 4, embedding: 128, dropout: 0}
+objective: {train_mask: 0.3, pair_weight: 0.3}
 train:
-  steps: 2000
+  steps: 2600
   batch_size: 16
-  locality_share: 0.6
+  locality_share: 0.5
   optimizer: muon
   lr: 8.0e-3
   warmup_steps: 30

@@ -4,8 +4,9 @@ data: {seq_len: 128, noised_copies: 4}
 tokenizer: {vocab_size: 8000}
 model: {family: bart, layers: 2, hidden: 128, heads: 4, dropout: 0}
 train:
-  steps: 1000
+  steps: 1500
   batch_size: 8
+  locality_share: 0.6
   optimizer: muon
   lr: 8.0e-3
   warmup_steps: 30

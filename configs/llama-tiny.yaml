@@ -4,7 +4,7 @@ data: {seq_len: 128, noised_copies: 1}
 tokenizer: {vocab_size: 8000}
 model: {family: llama, layers: 2, hidden: 128, heads: 4, ffn: 352, dropout: 0}
 train:
-  steps: 1600
+  steps: 1400
   batch_size: 12
   optimizer: muon
   lr: 1.2e-2

@@ -286,6 +286,8 @@ def test_published_weights_in_and_out(pool, tmp_path, corpus, texts, family, nam
 
     if family == "albert":  # its published weights lack the pair's head
         theirs.sop_classifier = ours.sop_classifier
+    # SmolLM2 pads with its end token, which transformers then gives no gradient as an input.
+    theirs.get_input_embeddings().padding_idx = None
     rows = list(map(Rows(job.shards, run.manifest, job.objective, 5).train, range(4)))
     loss = their_loss(theirs, job.objective, run.manifest.vocabulary, rows)
     loss.backward()
