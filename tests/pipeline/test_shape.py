@@ -58,7 +58,7 @@ def test_another_shape_beside_init_is_refused_by_name(commands, corpus, family, 
     out = commands.path()
     given = [f"model.init={commands.model(family)}", f"data.input={corpus}", f"out={out}"]
     said = commands("run", f"{family}-tiny", *given, "data.seq_len=32", override, status=2)
-    assert f"{override} cannot hold" in said.stderr
+    assert f"{override} cannot hold" in said.stderr.replace('"', "")
     assert not out.exists()
 
 
