@@ -2,18 +2,39 @@
 
 >>> result = lacuna.run("bart-tiny", {"data.input": "my-text/", "out": "runs/mine"})
 >>> AutoModelForSeq2SeqLM.from_pretrained(result.model)
+
+Each function does what the command of its name does. It raises `InputError` for wrong input, and
+`RuntimeError` for any other failure. Progress goes to stderr.
 """
 
+import hashlib
+import io
 import json
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-__all__ = ["InputError", "Result", "run"]
+if TYPE_CHECKING:
+    import numpy as np
+
+__all__ = [
+    "InputError",
+    "Result",
+    "embed",
+    "evaluate",
+    "export",
+    "finetune",
+    "generate",
+    "plan",
+    "predict",
+    "run",
+]
 __version__ = "0.1.0"
 
 
@@ -43,20 +64,174 @@ class Result:
     """The last scores of `train.benchmarks`."""
     before: dict[str, Any] | None = None
     """The held-out loss and the scores of `model.init`, before the first step."""
+    best_step: int | None = None
+    """The step whose model was exported, if `train.keep_best` chose it."""
 
 
-def run(recipe: str | os.PathLike[str], overrides: Mapping[str, object] | None = None) -> Result:
+_Path = str | os.PathLike[str]
+_Recipe = _Path | Mapping[str, object]
+_Keys = Mapping[str, object] | None
+_Model = _Path | Result
+"""A run, a `transformers` folder or a hub name."""
+_Data = _Path | Iterable[Any]
+"""A path; a list of texts or of dicts; a data frame; or a `datasets` object."""
+
+
+def run(recipe: _Recipe, overrides: _Keys = None) -> Result:
     """Do every unfinished stage of a recipe, as `lacuna run` does.
 
-    `overrides` maps dotted recipe keys to values. Raises `InputError` for wrong input, and
-    `RuntimeError` for any other failure. Progress goes to stderr.
+    A recipe is a name, a file or a dict of its keys. `overrides` maps dotted keys to values.
     """
-    settings = [
-        f"{key}={json.dumps(value, ensure_ascii=False, default=_plain)}"
-        for key, value in (overrides or {}).items()
+    with _recipe_file(recipe) as file:
+        return _result(_command("run", [file], overrides))
+
+
+def plan(
+    recipe: _Recipe, overrides: _Keys = None, *, device: str | None = None, price: float | None = None
+) -> dict[str, Any]:
+    """A recipe's size, memory and time, without training. `price` is that of a GPU for an hour."""
+    with _recipe_file(recipe) as file:
+        return _command("plan", [file], overrides, device=device, price=price)
+
+
+def finetune(
+    task: str,
+    model: _Model,
+    train: _Data,
+    valid: _Data | None = None,
+    overrides: _Keys = None,
+    *,
+    out: _Path | None = None,
+    unlabelled: _Data | None = None,
+) -> Result:
+    """Fine-tune a model, score it and export it. The same call again resumes.
+
+    Data that is not a path is stored in the run's `inputs/` folder. `unlabelled` texts need a
+    `teacher` among the overrides.
+    """
+    keys = {"model.init": _name(model), "out": f"runs/{task}", **(overrides or {})}
+    keys |= {"out": out} if out else {}
+    for key, data in {"train": train, "valid": valid, "unlabelled": unlabelled}.items():
+        if data is not None:
+            keys[f"data.{key}"] = _stored(data, f"{keys['out']}/inputs")
+    return _result(_command("finetune", [task], keys))
+
+
+def evaluate(task: str, model: _Model, data: _Data, overrides: _Keys = None) -> dict[str, Any]:
+    """A model's scores for a task, for `lm`, or for a zero-shot benchmark."""
+    with tempfile.TemporaryDirectory() as folder:
+        return _command("eval", [task, _name(model), _stored(data, folder)], overrides)
+
+
+def predict(model: _Model, data: _Data, overrides: _Keys = None) -> list[dict[str, Any]]:
+    """Each record in order, with its `prediction`, and its `probability` where there is one."""
+    with tempfile.TemporaryDirectory() as folder:
+        to = f"{folder}/predictions.jsonl"
+        _command("predict", [_name(model), _stored(data, folder)], overrides, to=to)
+        with open(to, "rb") as lines:
+            return list(map(json.loads, lines))
+
+
+def embed(model: _Model, data: _Data, overrides: _Keys = None) -> "np.ndarray":
+    """One float32 row for each text."""
+    import numpy as np
+
+    with tempfile.TemporaryDirectory() as folder:
+        to = f"{folder}/vectors.npy"
+        _command("embed", [_name(model), _stored(data, folder)], overrides, to=to)
+        return np.load(to)
+
+
+def generate(
+    model: _Model,
+    text: str,
+    *,
+    max_new_tokens: int | None = None,
+    temperature: float = 0,
+    seed: int = 0,
+) -> str:
+    """Continue a text, fill its `<mask>`, rewrite it, or do the model's task on it."""
+    options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    return _command("generate", [_name(model), text], None, **options)
+
+
+def export(
+    model: _Model,
+    to: _Path,
+    *,
+    format: Literal["transformers", "onnx", "gguf"] = "transformers",
+    int8: bool = False,
+    step: int | None = None,
+    valid: _Data | None = None,
+    overrides: _Keys = None,
+) -> dict[str, Any]:
+    """Write a model into a new folder. For ONNX, the result has its size, latency and scores."""
+    with tempfile.TemporaryDirectory() as folder:
+        keys = {} if valid is None else {"data.valid": _stored(valid, folder)}
+        options = {"to": os.fspath(to), "format": format, "int8": int8, "step": step}
+        return _command("export", [_name(model)], {**keys, **(overrides or {})}, **options)
+
+
+def _name(model: _Model) -> str:
+    return model.out if isinstance(model, Result) else os.fspath(model)
+
+
+def _result(answer: dict[str, Any]) -> Result:
+    stages = {name: Result(**each) for name, each in answer.pop("stages", {}).items()}
+    return Result(**answer, stages=stages or None)
+
+
+@contextmanager
+def _recipe_file(recipe: _Recipe) -> Iterator[str]:
+    if not isinstance(recipe, Mapping):
+        yield os.fspath(recipe)
+        return
+    import yaml
+
+    keys = json.loads(_as_json({"out": "runs/recipe", **recipe}))
+    if os.path.exists(str(keys.get("extends"))):  # else it would be sought beside the file below
+        keys["extends"] = os.path.abspath(keys["extends"])
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        yaml.safe_dump(keys, file, sort_keys=False)
+        yield file.name
+
+
+def _stored(data: _Data, folder: str) -> str:
+    """The path of the data. What is in memory becomes a file that is named after its content."""
+    if isinstance(data, str | os.PathLike):
+        return os.fspath(data)
+    import fsspec
+
+    extension, content = _serialised(data)
+    url = f"{folder}/{hashlib.sha256(content).hexdigest()[:16]}.{extension}"
+    with fsspec.open(url, "wb", expand=False) as file:
+        file.write(content)
+    return url
+
+
+def _serialised(data: Any) -> tuple[str, bytes]:
+    """A table becomes Parquet, which keeps the names of a `datasets` object's labels."""
+    if isinstance(data, Mapping):
+        raise InputError("data cannot be a dict. Pass one split, or a list with a dict a record.")
+    write = getattr(data, "to_parquet", None) or getattr(data, "write_parquet", None)
+    if write:
+        content = io.BytesIO()
+        write(content, **({"index": False} if hasattr(data, "reset_index") else {}))
+        return "parquet", content.getvalue()
+    records = (each if isinstance(each, Mapping) else {"text": each} for each in data)
+    lines = "".join(_as_json(dict(record)) + "\n" for record in records)
+    return "jsonl", lines.encode(errors="backslashreplace")
+
+
+def _command(name: str, arguments: list[str], keys: _Keys, **options: object) -> Any:
+    """Run a command in a process of its own, which keeps Ray, Beam and our packages out of this."""
+    flags = [
+        f"--{option.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for option, value in options.items()
+        if value is not None and value is not False
     ]
-    # A process of its own keeps Ray, Beam and our packages' names out of the caller's.
-    command = [sys.executable, "-P", __file__, "run", "--json", "--", os.fspath(recipe), *settings]
+    settings = [f"{key}={_as_json(value)}" for key, value in (keys or {}).items()]
+    command = [sys.executable, "-P", __file__, name, "--json", *flags, "--", *arguments, *settings]
     environment = os.environ | {"LACUNA_PARENT": str(os.getpid())}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as child:
         try:
@@ -69,12 +244,14 @@ def run(recipe: str | os.PathLike[str], overrides: Mapping[str, object] | None =
     if child.returncode:
         message = answer.get("error", f"lacuna ended with status {child.returncode}")
         raise InputError(message) if child.returncode == 2 else RuntimeError(message)
-    stages = {name: Result(**each) for name, each in answer.pop("stages", {}).items()}
-    return Result(**answer, stages=stages or None)
+    return answer
 
 
-def _plain(value: object) -> object:
-    return value.item() if hasattr(value, "item") else str(value)  # NumPy's numbers, and paths
+def _as_json(value: object) -> str:
+    def plain(value: object) -> object:  # NumPy's numbers and arrays, and paths
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    return json.dumps(value, ensure_ascii=False, default=plain)
 
 
 def _main() -> None:

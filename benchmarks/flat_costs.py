@@ -34,7 +34,7 @@ from training.data.order import Rows
 from training.export import huggingface
 from training.families import FAMILIES
 from training.region import Region, Slice
-from training.trackers import TRACKERS, metrics
+from training.trackers import metrics, of_run
 
 Figures = dict[str, Any]
 
@@ -196,7 +196,7 @@ def tracking(folder: str, steps: int, flush_every: int = 5) -> Figures:
     """The driver logs so many steps, ends its command, and reads what a report and a resume do."""
     run = RunPaths.at(folder)
     names = ("loss", "lr", "grad_norm", "tokens_per_s", "utilisation", "step_s", "data_wait_s")
-    trackers = [make(run) for make in TRACKERS.values()]
+    trackers = of_run(run)
     for tracker in trackers:
         tracker.start(0)
     with counting() as logged:

@@ -9,12 +9,16 @@ from data_prep.errors import InputError
 
 
 @cache
-def from_web_extra(module: str, purpose: str) -> Any:
+def from_extra(extra: str, module: str, purpose: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):  # Trafilatura's, of proxies for downloads
             return importlib.import_module(module)
     except ImportError:
         raise InputError(
             f"{purpose} needs the package {module.partition('.')[0]}. Install it on every machine: "
-            "pip install 'lacuna-pretrain[web]'"
+            f"pip install 'lacuna-pretrain[{extra}]'"
         ) from None
+
+
+def from_web_extra(module: str, purpose: str) -> Any:
+    return from_extra("web", module, purpose)

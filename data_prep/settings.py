@@ -85,8 +85,10 @@ class _InputSettings(Settings):
     """A task's examples to learn from: a file, folder or glob."""
     valid: str | None = None
     """A task's examples to score on; a `holdout` share of `train` when null."""
+    unlabelled: str | None = None
+    """More texts for a task's student, which its teacher labels: a file, folder or glob."""
     format: Literal[
-        "auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "wet", "html", "tar"
+        "auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "warc", "wet", "html", "tar"
     ] = "auto"
     """Of the files, or of the members of archives."""
     text_field: str = Field("text", min_length=1)
@@ -147,6 +149,11 @@ class DataSettings(_FilterSettings):
     """The share of documents kept for validation."""
     processes: int | None = Field(None, ge=1, le=1024)
     """Processes of the embedded Beam runner; one for each core when null."""
+
+    @property
+    def given_seq_len(self) -> int | None:
+        """None if the user has left it to the model."""
+        return self.seq_len if "seq_len" in self.model_fields_set else None
 
     @field_validator("encoding")
     @classmethod

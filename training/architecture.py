@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from data_prep.tasks.head import Head
+from data_prep.tasks.head import EMBED, Head
 
 Shapes = dict[str, tuple[int, ...]]
 Stack = Literal["source", "encoder", "decoder"]
@@ -100,8 +100,17 @@ class Architecture:
 
     @property
     def outputs(self) -> int:
-        """The outputs of a task's head; 0 if the model has its vocabulary projection instead."""
+        """The outputs of a task's head; 0 if it has none."""
         return self.head.outputs if self.head else 0
+
+    @property
+    def embeds(self) -> bool:
+        """Whether it gives one vector for a text, and has no head of any kind."""
+        return bool(self.head and self.head.task == EMBED)
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return not (self.outputs or self.embeds)
 
     @property
     def stacks(self) -> dict[Stack, int]:
@@ -190,9 +199,9 @@ class Architecture:
         if self.masked_head:
             shapes |= _linear("head", hidden, width, self.biases)
             shapes |= _norm("head_norm", width, self.biases)
-        if (self.masked_head or self.relative) and not self.outputs:
+        if (self.masked_head or self.relative) and self.predicts_tokens:
             shapes["output_bias"] = (self.vocab_size,)
-        if not (self.tied or self.outputs):
+        if self.predicts_tokens and not self.tied:
             shapes["output_tokens"] = (self.vocab_size, width)
         if self.pair_head:
             shapes |= _linear("pooler", hidden, hidden) | _linear("pair", hidden, 2)

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from data_prep.objectives.base import Objective
+from data_prep.tasks.settings import TaskSettings
 from training.architecture import Architecture
+from training.best import Best
 from training.optim.schedule import Schedule
 from training.question import Question
 from training.settings import DistillSettings, TrainSettings
@@ -15,6 +17,22 @@ class Teacher(NamedTuple):
     folder: str
     arch: Architecture
     settings: DistillSettings
+    is_stored: bool = False
+    """Whether the rows hold its head's outputs."""
+
+    @property
+    def runs(self) -> bool:
+        """Whether the workers compute with it."""
+        return self.settings.compares_states or bool(self.settings.soft and not self.is_stored)
+
+
+class Scoring(NamedTuple):
+    """How a task's examples are scored during training."""
+
+    task: TaskSettings
+    language: str
+    search: dict[str, Any] | None
+    """The generation settings, if the task writes text."""
 
 
 class Phase(NamedTuple):
@@ -62,6 +80,9 @@ class TrainJob:
     mask_documents: bool = False
     is_scored_first: bool = False
     """Whether it continues a model, which is then evaluated before the first step too."""
+    scoring: Scoring | None = None
+    best: Best | None = None
+    """The best evaluation up to `resume`, if the run exports its best."""
 
     @property
     def _first_phase(self) -> Phase:

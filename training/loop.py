@@ -4,6 +4,7 @@ import math
 import time
 
 from data_prep.errors import RunError
+from training.best import STOPPED
 from training.checkpoint import state
 from training.checkpoint.saver import Saver
 from training.data.batches import prefetch
@@ -23,7 +24,7 @@ def run(trainer: Trainer) -> None:
     trainer.note(_describe(trainer, steps.start))
     evaluator = Evaluator(trainer)
     before = evaluator.evaluate(1) if job.is_scored_first and 1 in steps else None
-    streak = 0
+    streak, best = 0, job.best
 
     with Saver(trainer.engine, job, context) as saver:
         began = time.perf_counter()
@@ -48,6 +49,11 @@ def run(trainer: Trainer) -> None:
             }
             if step % train.eval_every == 0 or step == train.steps:
                 record |= evaluator.evaluate(step)
+                if best:
+                    best = best.after(record)
+                    record |= best.record
+                if best and best.since == train.patience and step < train.steps:
+                    record[STOPPED] = leave = True
             if step == 1 and before:
                 record["before"] = before
             if not context.rank:
@@ -57,7 +63,7 @@ def run(trainer: Trainer) -> None:
                     f"the gradient was not finite in {streak} steps in a row, up to step {step}, "
                     f"in {trainer.precision}. Go on with a lower resume.lr, or with resume.skip."
                 )
-            if leave or overdue or train.saves_at(step):
+            if leave or overdue or train.saves_at(step) or (best and best.step == step):
                 saver.save(progress)
             if leave:
                 break

@@ -157,12 +157,20 @@ class TrainSettings(Settings):
     """The size of the held-out sample, whose noise is fixed."""
     benchmarks: dict[str, str] = Field({})
     """Zero-shot benchmarks to score with the held-out loss, as `{blimp: FILE, piqa: FILE}`."""
+    keep_best: bool = False
+    """Export the checkpoint whose evaluation was the best, and not the last one."""
+    best_by: str | None = None
+    """What ranks the evaluations: `loss` or a task's score. When null, the task's main score."""
+    patience: int | None = Field(None, ge=1)
+    """Stop after so many evaluations without a new best, and export the best."""
+    trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(["tensorboard"])
+    """Where the metrics go, beside `metrics.jsonl`."""
     stop_at: int | None = Field(None, ge=1)
     """Save a checkpoint and leave at this step. The schedule still spans `steps`."""
 
     _compile = field_validator("compile", mode="before")(auto_or_bool)
 
-    @field_validator("milestones", mode="before")
+    @field_validator("milestones", "trackers", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
         return listed(value)
@@ -190,6 +198,10 @@ class TrainSettings(Settings):
             )
         return self
 
+    @property
+    def exports_best(self) -> bool:
+        return bool(self.keep_best or self.patience or self.best_by)
+
     def saves_at(self, step: int) -> bool:
         every = self.checkpoint_every
         return step == self.last_step or step in self.milestones or bool(every and not step % every)
@@ -207,20 +219,37 @@ class DistillSettings(Settings):
     """The weight of the objective's or the task's own loss."""
     cosine: float = Field(1, ge=0)
     """The weight of the cosine distance between the two models' last states."""
+    hidden: float = Field(0, ge=0)
+    """The weight of the squared distance between their normalised states, layer by layer."""
+    relations: float = Field(0, ge=0)
+    """The weight of the KL divergence of their last layers' query, key and value relations."""
+    relation_heads: int = Field(48, ge=1, le=MAX_WIDTH)
+    """The most parts into which queries, keys and values are cut for those relations."""
     temperature: float = Field(2, ge=0.1, le=100)
     """T, by which both models' logits are divided."""
     positions: Literal["all", "targets"] = "all"
     """Where a masked model is compared with its teacher: at all tokens, or only the masked."""
+    layers: Literal["spread", "lower"] = "spread"
+    """The teacher's layers that the student starts from: spread evenly, or the lowest."""
+    narrower: Literal["random", "pruned"] = "random"
+    """A narrower student starts at random, or from the teacher's most important parts."""
 
     @model_validator(mode="after")
     def _has_a_loss(self) -> Self:
         if not (self.taught or self.hard):
-            raise ValueError("distill.soft, distill.hard and distill.cosine cannot all be 0")
+            raise ValueError(
+                "distill.soft, distill.hard and distill.cosine cannot all be 0, unless "
+                "distill.hidden or distill.relations has a weight"
+            )
         return self
 
     @property
+    def compares_states(self) -> bool:
+        return bool(self.cosine or self.hidden or self.relations)
+
+    @property
     def taught(self) -> bool:
-        return bool(self.soft or self.cosine)
+        return bool(self.soft or self.compares_states)
 
 
 class ResumeSettings(Settings):

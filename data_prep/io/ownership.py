@@ -9,8 +9,8 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,12 +72,30 @@ class File:
         if not self.has_receipt:
             return storage.write(url, content)
         # The receipt names both contents for a moment, so a crash leaves a file that it covers.
-        old = [storage.sha256(url)] if storage.exists(url) else []
+        old = self._present(url)
         new = [hashlib.sha256(content).hexdigest()]
-        storage.write_json(_receipt_of(url), {"version": 1, "sha256": old + new})
+        self._record(url, old + new)
         storage.write(url, content)
         if old:
-            storage.write_json(_receipt_of(url), {"version": 1, "sha256": new})
+            self._record(url, new)
+
+    @contextmanager
+    def writing(self, url: str) -> Iterator[str]:
+        """As `write`, for content that is too large to hold. Yields a local path to fill."""
+        self.check(url)
+        with storage.writing(url) as path:
+            yield path
+            self.check(url)
+            new = [storage.sha256(path)]
+            self._record(url, [*self._present(url), *new])
+        self._record(url, new)
+
+    def _present(self, url: str) -> list[str]:
+        return [storage.sha256(url)] if self.has_receipt and storage.exists(url) else []
+
+    def _record(self, url: str, checksums: list[str]) -> None:
+        if self.has_receipt:
+            storage.write_json(_receipt_of(url), {"version": 1, "sha256": checksums})
 
     def write_json(self, url: str, value: Any) -> None:
         self.write(url, json.dumps(value, indent=1) + "\n")

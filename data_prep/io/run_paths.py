@@ -40,6 +40,7 @@ class RunPaths:
     metrics = _Part("metrics.jsonl")
     metrics_parts = _Part("metrics.jsonl.parts")
     tensorboard = _Part("tensorboard")
+    trackers = _Part("trackers.json")
     events = _Part("events.jsonl")
     resume_overrides = _Part("steering.json")
     superseded = _Part("superseded")

@@ -106,6 +106,7 @@ def binary(name: str, head: bytes, reading: Reading) -> str | None:
             return marked
     given = reading.data.format
     kind = _named(name, reading.data) if given == "auto" else given
+    kind = "wet" if kind == "warc" else kind  # one reader takes both
     if kind in _MARKED.values() and head and kind != "tar":
         raise InputError(f"{reading.url} is damaged, or is not a {kind} file. Set data.format.")
     return kind if kind in ("tar", "html") and head else None

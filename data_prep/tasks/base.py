@@ -44,9 +44,15 @@ class Task(ABC):
     """Whether its labels come from one list of names."""
     needs_names: ClassVar[bool] = False
     """Whether its scores depend on what the labels are called, so that numbers will not do."""
+    scores: ClassVar[tuple[str, ...]] = ("accuracy",)
+    """The names of its scores, with the main one first."""
 
     data: DataSettings
     settings: TaskSettings
+    is_unlabelled: bool = False
+    """Whether only the texts are wanted, and any labels are passed over."""
+    most_records: int | None = None
+    """How many of a file's records `open` reads; all if None."""
     notes: list[str] = field(default_factory=list)
     """What it decided about the files, to show to the user."""
 
@@ -61,11 +67,12 @@ class Task(ABC):
         return tuple(self.given_text) or self.texts
 
     def open(self, url: str) -> TaskFile:
-        return TaskFile.read(url, self.data, self.headers)
+        return TaskFile.read(url, self.data, self.headers, self.most_records)
 
     def entries(self, file: TaskFile) -> Iterator[Entry | LeftOut]:
         """The file's records, one for each example."""
-        for entry in file.entries(numbered=self.data.text_field.isdecimal()):
+        line = next(iter(self.given_text), "text") if self.is_unlabelled else "text"
+        for entry in file.entries(self.data.text_field.isdecimal(), line):
             yield from unnested(entry, self.headers) if isinstance(entry, Entry) else [entry]
 
     def choose_fields(self, fields: Fields) -> None:
@@ -90,6 +97,11 @@ class Task(ABC):
     def head(self, examples: Sequence[Example], names: Sequence[str]) -> Head:
         """What a model needs to learn these examples. `names` are their labels' in order."""
         return Head(task=str(self.settings.name))
+
+    @classmethod
+    def score_names(cls, head: Head) -> tuple[str, ...]:
+        """The `scores` that a model with this head gets."""
+        return cls.scores
 
     def shown(self, example: Example, head: Head) -> dict[str, Any]:
         """An example as `lacuna inspect` shows it."""

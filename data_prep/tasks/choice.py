@@ -57,7 +57,7 @@ class Choice(Task):
             columns = list(filter(_OPTION_COLUMN.fullmatch, fields.names))
         fields.choose("options_field", columns, _OPTIONS)
         fields.choose("label_field", self.data.label_field, self.labels)
-        self._counts_from_0 = fields.chosen["label_field"] == ["label"]
+        self._counts_from_0 = fields.chosen.get("label_field") == ["label"]
         self._has_columns = len(columns) > 1
 
     def example(self, place: str, values: Values, fields: Fields) -> Example | None:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -35,7 +35,9 @@ _FLAG_ROW = re.compile(r"[01]([ ,;|]+[01])+")
 class Classify(Task):
     seq_len = 128
     batch_size = 32
-    texts = ("text", "sentence", "review", "content", "comment_text", "tweet", "document")
+    texts: ClassVar[tuple[str, ...]] = (
+        *("text", "sentence", "review", "content", "comment_text", "tweet", "document"),
+    )
     labels = (
         *("label", "labels", "gold_label", "quality", "is_duplicate", "class", "category"),
         *("sentiment", "intent", "target", "score"),
@@ -134,6 +136,11 @@ class Classify(Task):
             names = ["score"]
         labels = tuple(names or sorted_names(examples))
         return Head(task=str(self.settings.name), labels=labels, kind=kind)
+
+    @classmethod
+    def score_names(cls, head: Head) -> tuple[str, ...]:
+        others = {"multi": ("f1", "accuracy"), "regression": ("spearman", "pearson", "mse")}
+        return others.get(head.kind, ("accuracy", "f1"))
 
     def shown(self, example: Example, head: Head) -> dict[str, Any]:
         label = example.label

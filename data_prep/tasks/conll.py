@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from statistics import mode
 from typing import NamedTuple
 
 from data_prep.readers.base import Record
@@ -39,6 +40,17 @@ def lines_of(records: Sequence[Record], universal: bool) -> tuple[list[Line], bo
             lines.append(Line(record, [cell.strip() for cell in cells], starts))
             starts = False
     return lines, indexed
+
+
+def has_word_lines(records: Sequence[Record], tag: re.Pattern[str]) -> bool:
+    """Whether the lines look like the columns of CoNLL, and not like a sentence each."""
+    lines, indexed = lines_of(records, universal=False)
+    widths = [len(line.cells) for line in lines]
+    if not lines or widths.count(mode(widths)) < 0.9 * len(lines):
+        return False
+    has_gaps = any(line.starts for line in lines[1:])
+    has_tags = all(tag.fullmatch(line.cells[-1]) for line in lines[1:] or lines)
+    return mode(widths) == 1 or indexed or has_gaps or has_tags
 
 
 def is_universal(lines: Sequence[Line]) -> bool:

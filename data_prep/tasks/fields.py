@@ -56,7 +56,8 @@ class Fields:
     A field is known by its key in the recipe's `data` section, such as `text_field`.
     """
 
-    def __init__(self, url: str, records: Sequence[Values]) -> None:
+    def __init__(self, url: str, records: Sequence[Values], wants_labels: bool = True) -> None:
+        self._wants_labels = wants_labels
         self.chosen: dict[str, list[str]] = {}
         self._url = url
         self._records = records
@@ -80,6 +81,8 @@ class Fields:
 
         A later group counts only where the file has no name of an earlier one.
         """
+        if key == "label_field" and not self._wants_labels:
+            return
         if given:
             self.chosen[key] = list(given)
             return

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 from data_prep.readers import files, tables
@@ -42,16 +43,23 @@ class TaskFile:
     records: list[Record]
     format: str | None
     guessed_encoding: str | None
+    data: DataSettings
+    """The settings with which it was read."""
+    opening: list[Record]
+    """The file's first records, also where `records` are a later part of it."""
 
     @classmethod
-    def read(cls, url: str, data: DataSettings, headers: tuple[str, ...]) -> "TaskFile":
+    def read(
+        cls, url: str, data: DataSettings, headers: tuple[str, ...], most: int | None = None
+    ) -> "TaskFile":
         """A table's header is known by having one of the `headers`."""
         reading = Reading(url, data, names=headers)
-        found = list(records(reading))
-        return cls(url, found, reading.found.get("format"), reading.found.get("guessed"))
+        found = list(islice(records(reading), most))
+        known = reading.found
+        return cls(url, found, known.get("format"), known.get("guessed"), data, found)
 
-    def entries(self, numbered: bool) -> Iterator[Entry | LeftOut]:
-        """A line of plain text is the field `text`, or has `numbered` fields between its tabs."""
+    def entries(self, numbered: bool, name: str) -> Iterator[Entry | LeftOut]:
+        """A line of plain text is the field `name`, or has `numbered` fields between its tabs."""
         for record in self.records:
             place = record.place(self.url)
             line = record.text.removesuffix("\n")
@@ -66,7 +74,7 @@ class TaskFile:
             elif numbered:
                 yield Entry(place, {str(n): cell for n, cell in enumerate(line.split("\t"), 1)})
             else:
-                yield Entry(place, {"text": line})
+                yield Entry(place, {name: line})
 
     def _is_total(self, record: Record) -> bool:
         return self.format == "table" and tables.is_total([*(record.fields or {}).values()])

@@ -6,6 +6,8 @@ from typing import Literal
 
 Style = Literal["segments", "doubled", "ending", "closed", "delimited"]
 """One of the templates in `layout.py`."""
+EMBED = "embed"
+"""The task of giving a vector for a text. Only a teacher can teach it, and it has no weights."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +15,8 @@ class Head:
     task: str
     labels: tuple[str, ...] = ()
     kind: str = "single"
-    """`single` for one label at a time, `multi` for several, `regression` for a number each."""
+    """`single` for one label at a time, `multi` for several, `regression` for a number each.
+    For `EMBED`, the pooling."""
     unanswerable: bool = False
     """Whether it has learnt that a question may have no answer."""
     pooler: str | None = None

@@ -20,6 +20,7 @@ class QuestionAnswering(Task):
     texts = PASSAGES
     labels = ("answers", "answer")
     points_at_text = True
+    scores = ("f1", "exact_match")
 
     def choose_fields(self, fields: Fields) -> None:
         fields.choose("text_field", self.given_text, self.texts)

@@ -126,7 +126,7 @@ def _read_file(dataset: Dataset, url: str, labelled: bool) -> list[Example | Lef
         )
     for key, names in fields.chosen.items():
         dataset.fields[key] = list(dict.fromkeys([*dataset.fields.get(key, ()), *names]))
-    found = [_example(task, e, fields) if isinstance(e, Entry) else e for e in entries]
+    found = [example_of(task, e, fields) if isinstance(e, Entry) else e for e in entries]
     label_fields = fields.chosen.get("label_field", [])
     if _has_names(task) and len(label_fields) == 1:
         examples = [each for each in found if isinstance(each, Example)]
@@ -134,7 +134,7 @@ def _read_file(dataset: Dataset, url: str, labelled: bool) -> list[Example | Lef
     return found
 
 
-def _example(task: Task, entry: Entry, fields: Fields) -> Example | LeftOut:
+def example_of(task: Task, entry: Entry, fields: Fields) -> Example | LeftOut:
     try:
         example = task.example(entry.place, entry.values, fields)
         if example is None:

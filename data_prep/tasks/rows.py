@@ -67,12 +67,17 @@ class Encoder:
     def target_len(self) -> int:
         return self.task.longest_target(self.seq_len, self.one_stack)
 
+    @property
+    def target_room(self) -> int:
+        """The tokens that a target can hold beside its special ones."""
+        return self.target_len - self.starts_target - 1
+
     def null_place(self, row: Row) -> int:
         """The position that an answer points at when the row holds none."""
         return len(row["original"]) - 1 if self.reads_at_end else 0
 
     def parts(self, examples: Sequence[Example], labels: Labels | None) -> Iterator[Part]:
-        """With `labels`, each row has its `target`. Without, the examples' labels play no part."""
+        """With `labels`, each row of a labelled example has its `target`."""
         self.cut.clear()
         self.tokens = 0
         self.unknown = 0
@@ -82,7 +87,7 @@ class Encoder:
             seconds = self.encode([example.second or "" for example in batch], self.layout)
             for index, example in enumerate(batch):
                 item = Encoded(first + index, example, texts[index], seconds[index].ids)
-                yield from self.make_rows(self, item, labels)
+                yield from self.make_rows(self, item, None if example.label is None else labels)
 
     def encode(self, texts: list[str], layout: Layout) -> list[Encoding]:
         """Tokenize the texts, and count their tokens."""
@@ -98,6 +103,11 @@ class Encoder:
         if room < _LEAST_ROOM:
             raise InputError(f"data.seq_len={self.seq_len} leaves no room for text. Raise it.")
         return room
+
+    def target(self, ids: list[int]) -> np.ndarray:
+        """A text that is to be written, with its start and end tokens."""
+        start = [self.vocabulary.bos] if self.starts_target else []
+        return np.array([*start, *ids[: self.target_room], self.vocabulary.eos], np.int32)
 
     def truncated(self, item: Encoded, ids: list[int], most: int) -> list[int]:
         """At most so many of the ids. The example counts as cut if there were more."""

@@ -17,6 +17,8 @@ from data_prep.tasks.splits import Splits
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.folder import Draft, Fitted
 
+TEACHER = "teacher"
+"""The field of a row that holds the teacher's outputs. A split with it says so in its counts."""
 _EXAMPLES = "valid-examples.jsonl"
 _SHARD_ROWS = 1 << 16
 
@@ -46,13 +48,17 @@ class TaskData:
     ) -> None:
         self.tokenizer = tokenizer
         self.rows: dict[str, list[Row]] = {}
+        self.unlabelled: dict[str, list[Row]] = {}
+        """Those of the `rows` whose target a teacher has yet to give."""
         self.understood = list(splits.understood)
+        self.encoder = encoder
         self._valid = splits.examples["valid"]
         self._seed = seed
         self._counts = {}
         for split, examples in splits.examples.items():
             parts = list(encoder.parts(examples, splits.labels))
             self.rows[split] = [part.row for part in parts]
+            self.unlabelled[split] = [p.row for p in parts if examples[p.example].label is None]
             self._counts[split] = {
                 "documents": len(examples),
                 "cut": len(encoder.cut),
@@ -65,6 +71,8 @@ class TaskData:
     def write(self, tokenizer: str, shards: str) -> Manifest:
         """Fill a run's tokenizer folder and its shards folder."""
         self.tokenizer.write(tokenizer)
+        if TEACHER in self.rows["train"][0]:
+            self._counts["train"][TEACHER] = len(self.rows["train"])
         FOLDER.begin(shards)
         tars = {
             split: _shards(shards, split, rows, self._seed) for split, rows in self.rows.items()

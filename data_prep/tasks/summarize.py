@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
-
 from data_prep.errors import InputError
 from data_prep.tasks.base import NO_LABEL, LabelReader, Task
 from data_prep.tasks.cells import as_list, as_text, is_blank, is_text_list, parsed
@@ -33,6 +31,7 @@ class Summarize(Task):
         "answer",
     )
     writes = True
+    scores: ClassVar[tuple[str, ...]] = ("rougeL", "rouge1", "rouge2", "rougeLsum")
 
     @property
     def headers(self) -> tuple[str, ...]:
@@ -85,8 +84,6 @@ class Summarize(Task):
         if not labels:
             yield Part(item.number, {"original": source})
             return
-        start = [encoder.vocabulary.bos] if encoder.starts_target else []
         for target in encoder.encode(as_list(item.example.label), encoder.layout):
-            kept = encoder.truncated(item, target.ids, encoder.target_len - len(start) - 1)
-            ids = np.array([*start, *kept, encoder.vocabulary.eos], np.int32)
+            ids = encoder.target(encoder.truncated(item, target.ids, encoder.target_room))
             yield Part(item.number, {"original": source, "target": ids})

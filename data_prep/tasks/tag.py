@@ -59,19 +59,23 @@ class Tag(Task):
         return file
 
     def _open_with(self, url: str, **keys: Any) -> TaskFile:
-        return TaskFile.read(url, self.data.model_copy(update=keys), self.headers)
+        data = self.data.model_copy(update=keys)
+        return TaskFile.read(url, data, self.headers, self.most_records)
 
     def entries(self, file: TaskFile) -> Iterator[Entry | LeftOut]:
-        if all(record.fields is None for record in file.records):
-            return self._from_lines(file)
-        return self._from_word_rows(file) or super().entries(file)
+        if any(record.fields is not None for record in file.records):
+            return self._from_word_rows(file) or super().entries(file)
+        if self.is_unlabelled and not conll.has_word_lines(file.opening, _SPAN_TAG):
+            return super().entries(file)
+        return self._from_lines(file)
 
     def _from_lines(self, file: TaskFile) -> Iterator[Entry | LeftOut]:
         """By default, the word is first or after an index, the tag last."""
         records = file.records
-        header = self._header(records)
+        header = self._header(file.opening)
+        is_start = records[:1] == file.opening[:1]
         universal = formats.extension(file.url) == ".conllu"
-        lines, indexed = conll.lines_of(records[1:] if header else records, universal)
+        lines, indexed = conll.lines_of(records[1:] if header and is_start else records, universal)
         if not lines:
             return iter(())
         if indexed and not any(line.starts for line in lines[1:]):
@@ -166,6 +170,10 @@ class Tag(Task):
 
     def head(self, examples: Sequence[Example], names: Sequence[str]) -> Head:
         return Head(task=str(self.settings.name), labels=tuple(names or sorted_names(examples)))
+
+    @classmethod
+    def score_names(cls, head: Head) -> tuple[str, ...]:
+        return ("accuracy",) if head.is_numbered else ("f1", "precision", "recall", "accuracy")
 
     def shown(self, example: Example, head: Head) -> dict[str, Any]:
         return {"text": example.words, "label": example.label}

@@ -9,3 +9,4 @@ class Translate(Summarize):
     texts = ("source", "src", "text", "input")
     labels = ("target", "tgt", "translation", "output")
     translates = True
+    scores = ("bleu",)

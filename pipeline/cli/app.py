@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from pipeline import process
-from pipeline.cli import diagnostics, examples, inspection, jobs, models, runs
+from pipeline.cli import diagnostics, examples, exports, inspection, jobs, models, runs
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "run": runs.run,
@@ -18,9 +18,11 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "finetune": runs.finetune,
     "prepare": runs.prepare,
     "train": runs.train,
-    "export": runs.export,
+    "export": exports.export,
     "generate": models.generate,
     "eval": models.evaluate,
+    "predict": models.predict,
+    "embed": models.embed,
     "inspect": inspection.inspect,
     "report": inspection.report,
     "plan": diagnostics.plan,

@@ -14,6 +14,10 @@ RecipeName = Annotated[
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in train.steps=200.")
 ]
+Keys = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Keys of data, task and cluster."),
+]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.")]
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run's folder, a model's, or a hub name.")

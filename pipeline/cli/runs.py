@@ -1,10 +1,10 @@
-"""The commands that make a run, and export from it."""
+"""The commands that make a run."""
 
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pipeline.cli.options import TASKS, Json, Overrides, RecipeName, Run, answer_json
+from pipeline.cli.options import TASKS, Json, Overrides, RecipeName, answer_json
 
 if TYPE_CHECKING:
     from pipeline.recipe.schema import Recipe
@@ -100,20 +100,3 @@ def train(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False
     if not RunFolder.at(loaded.out).has_shards:
         raise InputError(f"out={loaded.out} has no shards. Use `lacuna prepare` or `lacuna run`.")
     answer_json(stages.train(resolve(loaded, display, reads_data=False), display), as_json)
-
-
-def export(
-    run: Run,
-    to: Annotated[str, typer.Option(metavar="DIR", help="A new folder.")],
-    step: Annotated[int | None, typer.Option(help="The newest by default.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Write a checkpoint as a transformers folder."""
-    from pipeline.display import Display
-    from pipeline.run.folder import RunFolder
-    from pipeline.stages.export import export_step
-
-    note = Display().note
-    step = export_step(RunFolder.at(run), step, to, note)
-    note(f"The model of step {step} is in {to}.")
-    answer_json({"model": to, "step": step}, as_json)

@@ -57,6 +57,17 @@ def check(training: Training, vocabulary: Vocabulary | None = None) -> None:
         check_cpu_precision(training)
     if cluster.address:
         return
+    check_counts(cluster)
+    if cluster.device == "cpu":
+        _check_memory(training, vocabulary)
+    else:
+        _check_gpus(training)
+
+
+def check_counts(cluster: ClusterSettings) -> None:
+    """Refuse more workers or cores than this machine can hold."""
+    if cluster.address:
+        return
     cores = host.cores()
     most = max(4, 2 * cores)
     counts = {"cores": cluster.cores or 1}
@@ -68,10 +79,6 @@ def check(training: Training, vocabulary: Vocabulary | None = None) -> None:
                 f"cluster.{key}={count} is more than this machine can hold: it has {cores} cores, "
                 f"enough for {most}. {_ADVICE}"
             )
-    if cluster.device == "cpu":
-        _check_memory(training, vocabulary)
-    else:
-        _check_gpus(training)
 
 
 def check_cpu_precision(training: Training) -> None:

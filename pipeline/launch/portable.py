@@ -21,8 +21,8 @@ from pipeline.resolve.defaults import is_derived, student_tree, task_tree
 from training.settings import TrainSettings
 
 _WITH_RECIPE = ("run", "prepare", "train", "distill", "finetune", "plan", "scale")
-_ON_WORKERS = ("run", "train", "distill", "finetune", "scale", "doctor")
-_FLAGS = ("--json", "--help", "-h")
+_ON_WORKERS = ("run", "train", "distill", "finetune", "scale", "doctor", "eval", "predict", "embed")
+_FLAGS = ("--json", "--int8", "--help", "-h")
 """The options that take no value."""
 _OUTPUTS = ("--to", "--predictions", "out")
 
@@ -94,6 +94,8 @@ def _with_absolute_paths(
         elif equals and key in _OUTPUTS:
             outputs.append(storage.absolute(value))
             words.append(f"{key}={outputs[-1]}")
+        elif key in PATH_KEYS:
+            words.append(f"{key}={storage.absolute(value)}")
         elif os.path.exists(word) or glob.glob(word):
             words.append(storage.absolute(word))
         else:

@@ -1,8 +1,10 @@
 """Runs a job on Ray workers, with the environment that its workers need."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from cluster import credentials
@@ -18,6 +20,7 @@ from training.events import Note
 if TYPE_CHECKING:
     from cluster.supervisor import SupervisedJob
 
+_LEAST_SPREAD_FLOPS = 1e12
 _STORAGE = (
     *("AWS_", "AZURE_STORAGE_", "GCSFS_", "STORAGE_EMULATOR_HOST", "FSSPEC_"),
     retries.PATIENCE,
@@ -39,9 +42,26 @@ def storage_environment() -> dict[str, str]:
     }
 
 
+Connection = tuple[dict[str, str], str]
+"""The workers' environment, and a folder for Ray Train."""
+_shared: list[Callable[[], Connection]] = []
+
+
 @contextmanager
-def joined(settings: ClusterSettings) -> Iterator[tuple[dict[str, str], str]]:
-    """Connect to Ray. Yields the workers' environment, and a folder for Ray Train."""
+def sharing_one_connection(settings: ClusterSettings) -> Iterator[None]:
+    """Within this block, a connection stays open: an embedded Ray starts only once a process."""
+    with ExitStack() as stack:
+        _shared.append(cache(lambda: stack.enter_context(_connected(settings))))
+        stack.callback(_shared.pop)
+        yield
+
+
+def joined(settings: ClusterSettings) -> AbstractContextManager[Connection]:
+    return nullcontext(_shared[-1]()) if _shared else _connected(settings)
+
+
+@contextmanager
+def _connected(settings: ClusterSettings) -> Iterator[Connection]:
     cores = max(host.cores(), settings.workers * (settings.cores or 1))
     try:
         with scratch.folder() as folder, connected(settings.address, cores, folder) as environment:
@@ -76,6 +96,28 @@ def _supervise(
     groups = RayWorkerGroups(settings, environment, lent, f"{folder}/train")
     with ray_autoscaler() as autoscaler:
         Supervisor(job, settings, groups, autoscaler).run()
+
+
+@contextmanager
+def spreading(
+    settings: ClusterSettings, flops: float = math.inf
+) -> Iterator[Callable[..., Iterator[Any]]]:
+    """A `map` that uses the workers, if there are several and the `flops` repay starting them."""
+    if settings.workers == 1 or flops < _LEAST_SPREAD_FLOPS:
+        yield map
+        return
+    settings = capacity.placement(settings)
+    capacity.check_counts(settings)
+    with joined(settings) as (environment, _):
+        from cluster.pool import Pool
+
+        pool = Pool(settings, environment | capacity.worker_environment(settings))
+        try:
+            yield pool.map
+        except WorkerError as error:
+            raise RunError(str(error)) from None
+        finally:
+            pool.close()
 
 
 def errand(

@@ -64,6 +64,8 @@ def _applicable(common: Tree, stage: Tree) -> Tree:
             key = f"{section}.{name}" if name else section
             if key in ("data.input", "data.text_field"):
                 fits = not (is_task or stage["data"].get("prepared"))
+            elif key == "data.unlabelled":
+                fits = bool(is_task and stage.get("teacher"))
             elif key.startswith(_OF_NEW_MODELS) and key != "model.dropout":
                 fits = is_new
             else:

@@ -36,7 +36,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
 }
 PATH_KEYS = (
     *("data.input", "data.root", "data.prepared", "data.exclude", "data.train", "data.valid"),
-    *("tokenizer.path", "model.init", "teacher"),
+    *("data.unlabelled", "tokenizer.path", "model.init", "teacher"),
 )
 LATEST_EDITION = 3
 NO_TEACHER = "teacher is not set. Add teacher=MODEL: a run's folder, a model's, or a hub name."
@@ -93,6 +93,15 @@ def scoring_settings(
     _check_keys(tree, {"data": DataSettings, "task": TaskSettings})
     data = validate(DataSettings, tree["data"] | {"edition": LATEST_EDITION}, "data.")
     return data, validate(TaskSettings, tree["task"] | own, "task.")
+
+
+def split_cluster(overrides: Sequence[str]) -> tuple[ClusterSettings, list[str]]:
+    """The `cluster` keys of a command that has no recipe, and its other keys."""
+    own = [word for word in overrides if word.startswith("cluster.")]
+    tree = overridden({"cluster": {}}, own)
+    _check_keys(tree, {"cluster": ClusterSettings})
+    others = [word for word in overrides if word not in own]
+    return validate(ClusterSettings, tree["cluster"], "cluster."), others
 
 
 def with_sections(tree: Tree) -> Tree:
@@ -174,6 +183,8 @@ def _check_family(recipe: Recipe) -> None:
             raise InputError(f"train.benchmarks has {name!r}, and takes {', '.join(ZERO_SHOT)}")
     if recipe.model.reset and not (recipe.model.init or recipe.teacher):
         raise InputError("model.reset needs model.init or a teacher, whose shape it keeps")
+    if recipe.data.unlabelled and not (recipe.teacher and recipe.task.name):
+        raise InputError("data.unlabelled needs a fine-tuned teacher=MODEL, which labels it")
     entries, tags = recipe.data.paths, recipe.objective.language_tags
     if tags and entries and len(tags) != len(entries):
         raise InputError("objective.languages must name one language for each entry of data.input")

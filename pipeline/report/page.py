@@ -11,12 +11,13 @@ from data_prep.errors import InputError
 from data_prep.io import ownership, storage
 from data_prep.io.secrets import hidden
 from data_prep.shards.manifest import Manifest
-from pipeline.report import charts, corpus_stats, examples, samples
+from pipeline.report import charts, corpus_stats, examples, mistakes, samples
 from pipeline.report.charts import Chart, Line
 from pipeline.report.curves import Curve, curves_of
 from pipeline.resolve.settings import Training
 from pipeline.run import events, resume_overrides
 from pipeline.run.folder import RunFolder
+from training.eval.tasks import ONE_ANSWER, ONE_ANSWER_WARNING
 from training.eval.zero_shot import ZERO_SHOT
 from training.trackers.metrics import last_record, records
 
@@ -47,11 +48,12 @@ def write(names: list[str], to: str | None) -> str:
         for key in keys
         if any(run["recipe"].get(key) != runs[0]["recipe"].get(key) for run in runs)
     ]
-    metrics = list(dict.fromkeys(name for run in runs for name in run.get("scores", ())))
+    names_of_scores = dict.fromkeys(name for run in runs for name in run.get("scores", ()))
+    metrics = [n for n in names_of_scores if n != ONE_ANSWER and not n.startswith("majority_")]
     template = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     page = pages.from_string(template).render(
-        runs=runs, charts=_charts(runs), differing=differing, metrics=metrics
+        runs=runs, charts=_charts(runs), differing=differing, metrics=metrics, warning=ONE_ANSWER_WARNING
     )
     FILE.write(to, page.encode(errors="backslashreplace"))
     return to
@@ -65,7 +67,9 @@ def _runs_in(name: str) -> list[str]:
 
 def _gather(run: RunFolder, label: str) -> dict[str, Any]:
     recipe = run.recipe()
-    curves = curves_of(records(run.metrics), (*_CHARTED, *_SCORED))
+    main_score = [f"valid_{name}" for name in Training.of(recipe).score_names[:1]]
+    curves = curves_of(records(run.metrics), (*_CHARTED, *_SCORED, *main_score))
+    head = recipe.imported.head if recipe.imported and "scores" in run.results() else None
     manifest = Manifest.load(run.shards) if run.has_shards else None
     happened = [
         (e.time, e.step, e.event, e.text or f"{e.workers} worker(s), ZeRO {e.zero}")
@@ -87,6 +91,8 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
         "parameters": parameters,
         "measures": _measures(run, curves),
         "samples": samples.samples(run) if can_write and is_small else [],
+        "analysis": mistakes.analysis(run, head, recipe.data.language) if head else None,
+        "main_score": main_score,
         "last": last_record(run.metrics),
         "valid_loss": curves["valid_loss"].last,
         "tokens_per_s": curves["tokens_per_s"].median,
@@ -122,6 +128,7 @@ def _charts(runs: list[dict[str, Any]]) -> dict[str, str]:
         return [
             Line(run["label"] + suffix, run["curves"][key].points, colour, style)
             for colour, run in enumerate(runs)
+            if key in run["curves"]
         ]
 
     wanted = [
@@ -129,6 +136,10 @@ def _charts(runs: list[dict[str, Any]]) -> dict[str, str]:
         *(
             Chart(f"{name}, % right", lines(name, style="o-"), from_zero=False)
             for name in ZERO_SHOT
+        ),
+        *(
+            Chart(f"Held-out {key.removeprefix('valid_')}", lines(key, style="o-"), from_zero=False)
+            for key in dict.fromkeys(key for run in runs for key in run["main_score"])
         ),
         Chart("Learning rate", lines("lr")),
         Chart("Tokens a second", lines("tokens_per_s")),

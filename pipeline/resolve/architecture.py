@@ -7,12 +7,15 @@ from dataclasses import replace
 from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.objectives.base import Vocabulary
+from data_prep.tasks.head import EMBED
 from data_prep.tasks.registry import TASKS
 from pipeline.recipe.schema import Recipe, check_lengths
 from pipeline.resolve.defaults import Describe, describer
 from pipeline.run.folder import RunFolder
 from training.architecture import Architecture
 from training.checkpoint.imported import Described
+from training.export import sentences
+from training.export.importing import load_quietly, read_embedder
 from training.families import FAMILIES
 from training.models import student
 
@@ -35,6 +38,8 @@ def with_shape(
     _check_sources(recipe, run)
     describe = describe or describer(run, bool(recipe.task.name))
     teacher = describe(source, "teacher").arch if recipe.teacher else None
+    if teacher and recipe.task.name == EMBED and not teacher.head:
+        teacher = _as_embedder(source)
     if init:
         arch = _fitting(recipe, init, describe(init, "init"))
         shape = _shape(arch, recipe)
@@ -46,12 +51,23 @@ def with_shape(
     else:
         assert teacher
         arch = _student(recipe, teacher)
+    if teacher and not recipe.task.name:
+        arch = replace(arch, pair_head=False)
     recipe = _with_tokenizer(recipe, source, (teacher or arch).vocab_size, note)
     if teacher:
         _check_teacher(recipe, teacher, arch)
-        projected = recipe.distill.taught and arch.hidden != teacher.hidden
+        projected = (recipe.distill.taught or teacher.embeds) and arch.hidden != teacher.hidden
         arch = replace(arch, projection=teacher.hidden if projected else None)
     return check_lengths(recipe.model_copy(update={"imported": arch, "imported_teacher": teacher}))
+
+
+def _as_embedder(teacher: str) -> Architecture:
+    if not load_quietly(teacher, sentences.read):
+        raise InputError(
+            f"data.unlabelled is labelled by the teacher, and teacher={teacher} is neither "
+            "fine-tuned nor a model of sentence-transformers. Its text goes in data.input."
+        )
+    return read_embedder(teacher)[1]
 
 
 def _check_batch(recipe: Recipe) -> None:
@@ -135,7 +151,7 @@ def _conflicts(recipe: Recipe, shape: dict[str, object], arch: Architecture) -> 
 def _student(recipe: Recipe, teacher: Architecture) -> Architecture:
     usual = recipe.family.architecture(recipe.model, Vocabulary(0, (), 0, 0, 0))
     arch = student.like_teacher(usual, teacher)
-    if recipe.model.reset or not student.can_copy(arch, teacher):
+    if student.start_of(arch, teacher, recipe.distill, recipe.model.reset) == "random":
         return arch
     sizes = {
         "layers": (recipe.model.layers, teacher.encoder_layers or teacher.decoder_layers),
@@ -172,6 +188,8 @@ def _check_teacher(recipe: Recipe, teacher: Architecture, arch: Architecture) ->
         raise InputError(
             "model.init and the teacher are of different kinds, and read text differently"
         )
+    if teacher.relative and (recipe.distill.hidden or recipe.distill.relations):
+        raise InputError("distill.hidden and distill.relations do not work for XLNet. Set both to 0.")
     if recipe.objective.pairs and not task:
         raise InputError(
             f"a student learns no pairs, so model.init cannot be a {recipe.model.family}"

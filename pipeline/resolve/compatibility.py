@@ -30,6 +30,7 @@ _FREE = (
     "train.milestones",
     "train.eval_every",
     "train.benchmarks",
+    "train.trackers",
     "train.stop_at",
 )
 """These keys change how the work is done, and not what is learnt."""

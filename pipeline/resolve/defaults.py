@@ -5,14 +5,16 @@ from functools import cache
 from math import gcd
 
 from data_prep.errors import InputError
-from data_prep.tasks.registry import TASKS
+from data_prep.tasks.head import EMBED, Head
+from data_prep.tasks.registry import TASKS, WITH_LABELS
 from pipeline.recipe.files import Tree, nearest, overridden, read_tree
 from pipeline.recipe.schema import NO_TEACHER, Recipe, from_tree, with_sections
 from pipeline.run.folder import RunFolder
 from training.architecture import Architecture
 from training.checkpoint import imported
 from training.checkpoint.imported import Described
-from training.export.importing import read_architecture, read_model
+from training.export import sentences
+from training.export.importing import load_quietly, read_architecture, read_config, read_embedder, read_model
 from training.families import FAMILIES
 
 Describe = Callable[[str, str], Described]
@@ -30,9 +32,19 @@ def describer(run: RunFolder, with_head: bool) -> Describe:
         if own and (run.has_trained or run.has_shards):
             return own
         read = read_model if with_head or role == "teacher" else read_architecture
-        return Described(*read(source))
+        family, arch = read(source)
+        if role == "teacher" and not arch.head and _has_only_vectors(source):
+            family, arch, _ = read_embedder(source)
+        return Described(family, arch)
 
     return describe
+
+
+def _has_only_vectors(source: str) -> bool:
+    """Whether it is a model of sentence-transformers that has no language-model head."""
+    classes = read_config(source).get("architectures") or ()
+    has_head = any("For" in name or "LMHead" in name for name in classes)
+    return not has_head and bool(load_quietly(source, sentences.read))
 
 
 def load(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -59,7 +71,7 @@ def is_derived(tree: Tree) -> bool:
     return bool(tree.get("teacher") or tree["task"].get("name") or tree["data"].get("train"))
 
 
-def check_task(name: object, known: Sequence[str] = tuple(TASKS)) -> None:
+def check_task(name: object, known: Sequence[str] = WITH_LABELS) -> None:
     if name not in known:
         hint = nearest(str(name), known) or f" These work: {', '.join(known)}."
         raise InputError(f"there is no task {name!r}.{hint}")
@@ -76,15 +88,14 @@ def derive(tree: Tree, describe: Describe | None = None) -> Recipe:
         if not isinstance(value, str | None) or value == "":
             raise InputError(f"{key} must be one path or name")
     describe = describe or describer(RunFolder.at(tree["out"] or "."), with_head=True)
-    if task.get("name"):
+    if not task.get("name"):
+        _fill_in_task(tree, describe(teacher, "teacher").arch.head if teacher else None)
+    if task.get("name") == EMBED and teacher:
+        _fill_in_embedding(tree)
+    elif task.get("name"):
         check_task(task["name"])
         if not (init or teacher):
             raise InputError("model.init is not set. Name the model that is to be fine-tuned.")
-    elif tree["data"].get("train"):
-        head = describe(teacher, "teacher").arch.head if teacher else None
-        if not head:
-            raise InputError("data.train needs a task. Use `lacuna finetune`, or set task.name.")
-        task["name"] = head.task
 
     if init:
         family, arch = describe(init, "init")
@@ -103,6 +114,8 @@ def derive(tree: Tree, describe: Describe | None = None) -> Recipe:
             "train": {"lr": _rounded(0.128 / max(hidden, 128))},
             "objective": {"online": bool(arch.encoder_layers)},  # GPT has no noise
         }
+    if teacher and family == "albert":  # a student learns no pairs
+        defaults["objective"] = defaults.get("objective", {}) | {"name": "full_sentences"}
     if family in FAMILIES and FAMILIES[family].dropout is not None:
         model.setdefault("dropout", FAMILIES[family].dropout)
     for section, keys in defaults.items():
@@ -110,10 +123,33 @@ def derive(tree: Tree, describe: Describe | None = None) -> Recipe:
     return from_tree(tree)
 
 
+def _fill_in_task(tree: Tree, taught: Head | None) -> None:
+    """Name the task that the data asks for, given the head of the teacher."""
+    data = tree["data"]
+    if taught and (data.get("train") or data.get("unlabelled") or taught.task == EMBED):
+        tree["task"]["name"] = taught.task
+    elif data.get("train"):
+        raise InputError("data.train needs a task. Use `lacuna finetune`, or set task.name.")
+    elif data.get("unlabelled"):
+        tree["task"]["name"] = EMBED
+
+
+def _fill_in_embedding(tree: Tree) -> None:
+    """The teacher's vectors are the labels, so there is no soft loss beside the hard one."""
+    data = tree["data"]
+    if isinstance(data.get("input"), str) and not data.get("unlabelled"):
+        data["unlabelled"] = data.pop("input")
+    if data.get("train") or not data.get("unlabelled"):
+        raise InputError(
+            f"teacher={tree['teacher']} gives vectors, which its student learns from texts alone. "
+            "Name those in data.unlabelled, and leave out data.train."
+        )
+    tree["distill"]["soft"] = 0
+    data.setdefault("holdout", 0.01)
+
+
 def _fill_in_student(model: Tree, family: str, teacher: Architecture) -> int:
     """Fill in the student's family and shape, and return its hidden size."""
-    if FAMILIES[family].shares_layers:
-        raise InputError("the teacher is an ALBERT, whose layers are shared: half is no smaller")
     own = FAMILIES[family].student or family
     given = FAMILIES.get(str(model.get("family", own)))
     kinds = [FAMILIES[name].exporter(teacher).model_type for name in (family, own)]
@@ -157,7 +193,7 @@ def _task_defaults(name: str, hidden: int, arch: Architecture) -> dict[str, Tree
     train = {"batch_size": TASKS[name].batch_size, "lr": lr, "decay": "linear", "final_lr_share": 0}
     return {
         "data": {"seq_len": min(TASKS[name].seq_len, arch.positions), "holdout": 0.1},
-        "train": train | {"checkpoint_every": 500, "keep_checkpoints": 2, "eval_every": 500},
+        "train": train | {"checkpoint_every": 500, "keep_checkpoints": 2},
     }
 
 

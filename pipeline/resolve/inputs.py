@@ -114,6 +114,7 @@ def _listed(recipe: Recipe, run: RunFolder) -> Inputs:
     finders: dict[str, Callable[[], list[Source]]] = {
         "data.train": partial(matching, data.train),
         "data.valid": partial(matching, data.valid),
+        "data.unlabelled": partial(matching, data.unlabelled),
         "data.exclude": partial(matching, *data.exclude),
         "data.filters": partial(matching, *data.filter_files),
         "model.init": partial(model, recipe.model.init),

@@ -61,6 +61,7 @@ def resolve(recipe: Recipe, display: Display, reads_data: bool = True) -> Resolv
         recipe, task_data = task.fit(recipe, run, display)
     recipe = compatibility.reconcile(phases.with_steps(recipe, run), run)
     _check_split(Training.of(recipe))
+    _check_ranking(Training.of(recipe))
     noiser = getattr(recipe.objective, "noiser", None)
     if noiser:
         load_noiser(noiser)
@@ -154,6 +155,15 @@ def _prompts(recipe: Recipe, display: Display) -> dict[str, list[Prompt]]:
         settings = TaskSettings.model_validate({})
         found[name] = questions.read_prompts(name, key, data, settings, display.note)
     return found
+
+
+def _check_ranking(training: Training) -> None:
+    known = ("loss", *training.score_names)
+    if training.train.best_by not in (None, *known):
+        raise InputError(
+            f"train.best_by={training.train.best_by} is no score of this run. "
+            f"It has {', '.join(known)}."
+        )
 
 
 def _check_split(training: Training) -> None:

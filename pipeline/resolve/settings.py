@@ -2,26 +2,30 @@
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cluster.settings import ClusterSettings
 from data_prep.io.run_paths import RunPaths
 from data_prep.objectives.base import Objective, Vocabulary
 from data_prep.settings import DataSettings, TokenizerSettings
 from data_prep.shards.manifest import Manifest
+from data_prep.tasks.registry import TASKS
 from data_prep.tasks.settings import TaskSettings
+from data_prep.tasks.storing import TEACHER
 from data_prep.tokenizer.special import USUAL
 from pipeline.recipe.schema import Recipe
 from pipeline.resolve.phases import ResolvedPhase, reached
 from pipeline.run import resume_overrides
 from training.architecture import Architecture
+from training.best import Best
 from training.checkpoint import imported
 from training.families import FAMILIES
 from training.families.base import Family
-from training.job import Phase, Teacher, TrainJob
+from training.job import Phase, Scoring, Teacher, TrainJob
 from training.perf.layout import Layout
 from training.perf.memory import Worker
 from training.settings import ModelSettings, TrainSettings
+from training.trackers.metrics import last_record
 
 
 class Preparation(NamedTuple):
@@ -55,6 +59,7 @@ class Training:
     phases: tuple[ResolvedPhase, ...]
     """Those that it reaches. The first begins at step 1."""
     language: str
+    has_unlabelled: bool
     seed: int
     edition: int
     expected_vocabulary: Vocabulary
@@ -80,6 +85,7 @@ class Training:
             mask_documents=recipe.data.mask_documents,
             phases=reached(recipe),
             language=recipe.data.language,
+            has_unlabelled=bool(recipe.data.unlabelled),
             seed=recipe.seed,
             edition=recipe.edition,
             expected_vocabulary=Vocabulary(size, (), 2, 0, 1),
@@ -92,7 +98,8 @@ class Training:
     def architecture(self, vocabulary: Vocabulary | None = None) -> Architecture:
         vocabulary = vocabulary or self.expected_vocabulary
         if not self.imported:
-            return self.family.architecture(self.model, vocabulary)
+            arch = self.family.architecture(self.model, vocabulary)
+            return replace(arch, pair_head=arch.pair_head and self.objective.pairs)
         size = max(self.imported.vocab_size, vocabulary.size)
         return replace(self.imported, vocab_size=size, dropout=self.model.dropout)
 
@@ -158,7 +165,46 @@ class Training:
             phases=tuple(phases),
             tokenizer=run.tokenizer,
             is_scored_first=bool(continues),
+            scoring=self._scoring(manifest.vocabulary),
+            best=Best.of(self.ranking, last_record(run.metrics, resume, Best.STEP))
+            if self.train.exports_best
+            else None,
         )
+
+    @property
+    def score_names(self) -> tuple[str, ...]:
+        """Those of its task's scores, with the main one first."""
+        head = self.imported.head if self.imported else None
+        return TASKS[head.task].score_names(head) if head else ()
+
+    @property
+    def ranking(self) -> str:
+        """The field of the metrics that says which evaluation is the best."""
+        return f"valid_{self.train.best_by or next(iter(self.score_names), 'loss')}"
+
+    def _scoring(self, vocabulary: Vocabulary) -> Scoring | None:
+        if not self.score_names:
+            return None
+        return Scoring(self.task, self.language, self.search(vocabulary))
+
+    def search(self, vocabulary: Vocabulary) -> dict[str, Any] | None:
+        """The `generation_config.json` of a model that is fine-tuned to write."""
+        task = self.task
+        if not (task.name and TASKS[task.name].writes):
+            return None
+        has_encoder = bool(self.architecture(vocabulary).encoder_layers)
+        usual_no_repeat = 3 if has_encoder and task.name == "summarize" else 0
+        search = {
+            "num_beams": task.beams or (4 if has_encoder else 1),
+            "no_repeat_ngram_size": usual_no_repeat if task.no_repeat is None else task.no_repeat,
+            "max_new_tokens": task.longest_target(self.seq_len, one_stack=not has_encoder),
+            "eos_token_id": vocabulary.eos,
+            "pad_token_id": vocabulary.pad,
+        }
+        if has_encoder:
+            search["decoder_start_token_id"] = vocabulary.decoder_start
+            search["forced_bos_token_id"] = None if vocabulary.tags else vocabulary.bos
+        return search
 
     def job(self, run: RunPaths, manifest: Manifest, resume: int = 0) -> TrainJob:
         """What each worker is told, to train on these shards from this step on."""
@@ -167,6 +213,7 @@ class Training:
         frozen_steps = 0
         if weights and "source_tokens" not in weights:  # a new encoder before a trained model
             frozen_steps = int(self.task.frozen_share * (schedule.first_steps or self.train.steps))
+        is_stored = TEACHER in manifest.splits["train"]
         return TrainJob(
             arch=arch,
             objective=self.objective,
@@ -178,7 +225,7 @@ class Training:
             schedule=schedule,
             init=run.init if self.imported else None,
             resume=resume,
-            teacher=self.teacher,
+            teacher=self.teacher._replace(is_stored=is_stored) if self.teacher else None,
             frozen_steps=frozen_steps,
             edition=self.edition,
             mask_documents=self.mask_documents,

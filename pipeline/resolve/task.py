@@ -8,6 +8,7 @@ from data_prep.errors import InputError
 from data_prep.io import scratch
 from data_prep.shards.manifest import Manifest
 from data_prep.tasks import layout
+from data_prep.tasks.head import EMBED
 from data_prep.tasks.registry import TASKS
 from data_prep.tasks.splits import Splits, read_splits
 from data_prep.tasks.storing import TaskData, TaskTokenizer
@@ -21,11 +22,14 @@ from training.checkpoint import imported
 from training.export.importing import read_config
 from training.inference.encoding import encoder_for, source_tokenizer
 
+_FEWEST_STEPS, _MOST_STEPS = 20, 500
+"""A task is evaluated after each pass over its examples, but within these limits."""
+
 
 def read(recipe: Recipe, display: Display) -> Splits:
     """The head that the recipe's model gets, and each split's examples."""
     known = (*recipe.family.task_classes, *recipe.family.writes)
-    if recipe.task.name not in known:
+    if recipe.task.name not in (*known, EMBED):
         raise InputError(
             f"a {recipe.model.family} model cannot {recipe.task.name}. It can: {', '.join(known)}."
         )
@@ -43,7 +47,7 @@ def fit(recipe: Recipe, run: RunFolder, display: Display) -> tuple[Recipe, TaskD
     data = None
     if run.has_shards and stored and stored.arch.head:
         head = stored.arch.head
-        if head.task not in (*recipe.family.task_classes, *recipe.family.writes):
+        if head.task not in (*recipe.family.task_classes, *recipe.family.writes, EMBED):
             return recipe, None  # another recipe's run, which is refused by its keys
         rows = Manifest.load(run.shards).splits["train"]["rows"]
         source_layers = stored.arch.source_layers
@@ -68,6 +72,9 @@ def fit(recipe: Recipe, run: RunFolder, display: Display) -> tuple[Recipe, TaskD
     if "warmup_steps" not in recipe.train.model_fields_set:
         warmup = run.recipe().train.warmup_steps if run.has_trained else recipe.train.steps // 10
         recipe = recipe.changed("train", warmup_steps=warmup)
+    if "eval_every" not in recipe.train.model_fields_set:
+        epoch = math.ceil(rows / recipe.train.batch_size)
+        recipe = recipe.changed("train", eval_every=min(max(epoch, _FEWEST_STEPS), _MOST_STEPS))
     return recipe, data
 
 

@@ -16,6 +16,7 @@ from pipeline.recipe.files import parse
 from pipeline.recipe.schema import Recipe, from_tree
 from pipeline.run import provenance
 from pipeline.run.provenance import Provenance
+from training.best import STOPPED, Best
 from training.checkpoint import checkpoints, imported
 from training.checkpoint.checkpoints import Checkpoint
 from training.export import huggingface
@@ -72,15 +73,25 @@ class RunFolder(RunPaths):
         return next(complete, None) or last_record(self.metrics).get("step", 0)
 
     def is_finished(self, steps: int) -> bool:
-        """Whether `model/` holds the last of so many steps. An export may hold another."""
+        """Whether `model/` holds the final one of so many steps. An export may hold another."""
         if not self.has_model:
             return False
-        reached = [last_record(self.metrics).get("step", steps)]
+        last = last_record(self.metrics)
+        if last.get("step", steps) < steps and not last.get(STOPPED):
+            return False
         card = storage.join(self.model, huggingface.CARD)
         row = storage.exists(card) and re.search(rb"\| Steps \| ([\d,]+) ", storage.read(card))
-        if row:
-            reached.append(int(row[1].replace(b",", b"")))
-        return min(reached) >= steps
+        exported = int(row[1].replace(b",", b"")) if row else steps
+        return exported == last[Best.STEP] if Best.STEP in last else exported >= steps
+
+    def stopped_early(self, step: int) -> bool:
+        """Whether its patience ran out at this step."""
+        record = last_record(self.metrics, step)
+        return record.get("step") == step and bool(record.get(STOPPED))
+
+    def final_step(self, steps: int) -> int:
+        """The step whose model a run of so many exports: the best one, or else the last."""
+        return last_record(self.metrics, steps).get(Best.STEP, steps)
 
     def checkpoint(self, step: int) -> Checkpoint:
         kept = checkpoints.steps_in(self.checkpoints)

@@ -6,9 +6,11 @@ from data_prep.shards.manifest import Manifest
 from data_prep.tasks.settings import TaskSettings
 from data_prep.tasks.storing import validation_examples
 from pipeline.display import Display, columns
+from pipeline.launch import ray_workers
 from pipeline.resolve.settings import Training
 from pipeline.run import outputs
 from pipeline.run.folder import COMPARISON, SCORES, RunFolder
+from pipeline.stages import export
 from training.eval import tasks
 
 
@@ -22,13 +24,14 @@ def forget(training: Training, run: RunFolder) -> None:
 def evaluate(training: Training, run: RunFolder, display: Display) -> dict[str, Any]:
     """Compute the results that the run has not stored yet, then show and return all of them."""
     stored = run.results()
-    if run.has_shards and training.task.name and "scores" not in stored:
+    if run.has_shards and training.score_names and "scores" not in stored:
         _score(training, run, display)
     if run.has_shards and training.teacher and "comparison" not in stored:
         from training.eval.student import compare  # it loads torch
 
         job = training.job(run, Manifest.load(run.shards))
-        COMPARISON.write_json(run.comparison, compare(job, run.checkpoint(training.train.steps)))
+        saved = run.checkpoint(run.final_step(training.train.steps))
+        COMPARISON.write_json(run.comparison, compare(job, saved))
 
     results = run.results()
     if "comparison" in results:
@@ -42,8 +45,14 @@ def _score(training: Training, run: RunFolder, display: Display) -> None:
     examples = validation_examples(run.shards)
     if examples:
         task = TaskSettings.model_validate({"name": training.task.name})
-        language = training.language
-        scores = tasks.score(run.model, examples, task, None, language, run.predictions, display)
+        tokens = Manifest.load(run.shards).splits["valid"]["tokens"]
+        work = 2 * training.architecture().parameters * tokens
+        with ray_workers.spreading(training.cluster, work) as spread:
+            predictor = tasks.load(run.model, task, None, spread)
+            scores = tasks.score(
+                run.model, predictor, examples, task, training.language, run.predictions, display
+            )
+        export.add_scores(training, run, scores)
         SCORES.write_json(run.scores, scores)
 
 

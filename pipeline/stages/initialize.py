@@ -3,6 +3,7 @@
 import numpy as np
 
 from data_prep.errors import InputError
+from data_prep.shards.manifest import Manifest
 from data_prep.tasks.head import Head
 from data_prep.tokenizer import folder as tokenizers
 from pipeline.display import Display
@@ -11,7 +12,7 @@ from pipeline.run.folder import RunFolder
 from training.architecture import Architecture, Stack
 from training.checkpoint import imported
 from training.checkpoint.imported import Described
-from training.export import usage
+from training.export import origin, sentences, usage
 from training.export.importing import (
     load_quietly,
     read_architecture,
@@ -20,7 +21,7 @@ from training.export.importing import (
     read_whole,
 )
 from training.families import FAMILIES
-from training.models import student
+from training.models import pruning, student
 
 
 def store_models(training: Training, run: RunFolder, display: Display) -> None:
@@ -34,38 +35,81 @@ def store_models(training: Training, run: RunFolder, display: Display) -> None:
     if training.teacher_name and not has_teacher:
         _store_teacher(training, training.teacher_name, run)
     stored = imported.describe(run.init, source) if run.has_shards else None
-    is_random = _starts_at_random(training, arch)
-    if stored and stored.arch == arch and bool(imported.names(run.init)) != is_random:
+    start = _start(training, arch)
+    has_weights = bool(stored and imported.names(run.init))
+    is_cut = start in ("copied", "pruned")  # as the keys of `distill` say, which may have changed
+    if stored and stored.arch == arch and has_weights == (start != "random") and not is_cut:
         return
-    if is_random:
+    weights = {}
+    if start == "random":
         display.note(f"Starting from random weights, with the tokenizer of {source}.")
-        weights = {}
-    elif training.model.init:
+    elif start == "imported":
         display.note(f"Starting from {source}, with its shape and tokenizer.")
         weights = _first_weights(training, source, arch, display)
-    else:
-        assert training.teacher
-        teacher = training.teacher.arch
-        stack: Stack = "decoder" if arch.decoder_layers else "encoder"
-        kept = student.kept_layers(arch, teacher, stack)
-        display.note(
-            f"The student starts from the teacher's {stack} layers {', '.join(map(str, kept))}."
-        )
-        weights = student.copied(arch, teacher, imported.weights(run.teacher))
-    keeps_usage = training.family.keeps_usage and not (is_random or arch.head)
-    kept_usage = load_quietly(source, usage.read) if keeps_usage else None
+    elif start == "copied":
+        weights = _from_teacher(training, arch, imported.weights(run.teacher), display)
+    kept_usage = imported.usage(run.init) if stored else _usage(training, source, arch, start, display)
     imported.store(run.init, source, Described(training.model.family, arch), weights, kept_usage)
 
 
-def _starts_at_random(training: Training, arch: Architecture) -> bool:
-    if training.model.reset:
-        return True
-    teacher = None if training.model.init else training.teacher
-    return bool(teacher and not student.can_copy(arch, teacher.arch))
+def prune_teacher(training: Training, run: RunFolder, display: Display) -> None:
+    """Store a narrower student's first weights. They depend on the shards, so this comes later."""
+    arch, teacher = training.imported, training.teacher
+    if not (arch and teacher) or run.has_trained or _start(training, arch) != "pruned":
+        return
+    from training.eval.importance import importance  # it loads torch
+
+    display.note("Finding the teacher's most important channels, heads and neurons.")
+    scores = importance(training.job(run, Manifest.load(run.shards)))
+    narrowed = pruning.pruned(arch, teacher.arch, imported.weights(run.teacher), scores)
+    weights = _from_teacher(training, arch, narrowed, display)
+    described, kept_usage = Described(training.model.family, arch), imported.usage(run.init)
+    imported.store(run.init, str(training.teacher_name), described, weights, kept_usage)
+
+
+def _start(training: Training, arch: Architecture) -> str:
+    """`imported`, or one of the starts of a student."""
+    teacher, resets = training.teacher, training.model.reset
+    if teacher and not training.model.init:
+        return student.start_of(arch, teacher.arch, teacher.settings, resets)
+    return "random" if resets else "imported"
+
+
+def _from_teacher(
+    training: Training, arch: Architecture, weights: dict[str, np.ndarray], display: Display
+) -> dict[str, np.ndarray]:
+    assert training.teacher
+    teacher, is_lower = training.teacher.arch, training.teacher.settings.layers == "lower"
+    stack: Stack = "decoder" if arch.decoder_layers else "encoder"
+    kept = ", ".join(map(str, student.kept_layers(arch, teacher, stack, is_lower)))
+    display.note(f"The student starts from the teacher's {stack} layers {kept}.")
+    if teacher.segment_types and not arch.segment_types and training.edition >= 3:
+        weights = student.without_segments(weights)
+    return student.copied(arch, teacher, weights, is_lower)
+
+
+def _usage(
+    training: Training, source: str, arch: Architecture, start: str, display: Display
+) -> usage.Usage:
+    """What an export will keep of how the model that it began from is used, and whose that is."""
+    kept: usage.Usage = {"origin": load_quietly(source, origin.read)._asdict()}
+    if training.family.keeps_usage and start != "random" and not arch.head:
+        kept |= load_quietly(source, usage.read)
+    pooled = training.teacher_name if arch.embeds else source
+    embedder = load_quietly(str(pooled), sentences.read) if arch.embeds or not arch.head else None
+    if embedder and embedder.others:
+        display.note(
+            f"Warning: {pooled} has a module {embedder.others[0]} of sentence-transformers, which "
+            "is not kept. The export is a plain `transformers` model."
+        )
+    elif embedder:
+        kept["embedder"] = embedder._asdict()
+    return kept
 
 
 def _store_teacher(training: Training, source: str, run: RunFolder) -> None:
-    family, arch = read_model(source)
+    assert training.teacher
+    family, arch = read_model(source)[0], training.teacher.arch
     draft = tokenizers.from_path(source)
     init = training.model.init
     known = draft.pipeline.get_vocab().items()

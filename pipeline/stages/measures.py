@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from data_prep.errors import InputError
 from data_prep.shards.manifest import Manifest
 from pipeline.resolve.settings import Training
 from pipeline.run.folder import RunFolder
+from training.best import Best
 from training.eval import questions
 from training.eval.zero_shot import ZERO_SHOT
 from training.eval.zero_shot.base import Prompt
@@ -25,6 +27,14 @@ def encode(
         name: questions.encode(each, run.tokenizer, training.objective, positions)[0]
         for name, each in prompts.items()
     }
+
+
+def check_ranked(training: Training, manifest: Manifest) -> None:
+    if training.train.exports_best and not manifest.splits["valid"]["rows"]:
+        raise InputError(
+            "the best checkpoint is chosen on held-out examples, and this run has none. Give "
+            "data.valid or data.holdout, or leave out train.keep_best and train.patience."
+        )
 
 
 def warn_of_small_holdout(
@@ -61,6 +71,7 @@ def measured(run: RunFolder, step: int) -> dict[str, Any]:
         "bits_per_byte": last.get("bits_per_byte"),
         "benchmarks": {key: last[key] for key in last if key.partition("_")[0] in ZERO_SHOT},
         "before": next(metrics.records(run.metrics), {}).get("before"),
+        Best.STEP: last.get(Best.STEP),
     }
     return found | {key: value for key, value in optional.items() if value}
 

@@ -3,24 +3,29 @@
 import errno
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from data_prep.errors import InputError, RunError
 from data_prep.io import storage
 from data_prep.shards.manifest import FOLDER as SHARDS
 from data_prep.shards.manifest import Manifest
+from data_prep.tasks.head import EMBED
 from pipeline import process
 from pipeline.display import Display
-from pipeline.launch import capacity, preflight
+from pipeline.launch import capacity, preflight, ray_workers
 from pipeline.resolve import task
 from pipeline.resolve.run import ResolvedRun, with_known_steps
+from pipeline.resolve.settings import Training
 from pipeline.run import log, resume_overrides
 from pipeline.run.folder import RunFolder
 from pipeline.run.lease import Lease
 from pipeline.run.provenance import Provenance
-from pipeline.stages import evaluate, export, initialize, measures, reuse
+from pipeline.stages import evaluate, export, initialize, measures, reuse, teach
 from pipeline.stages.train import train_steps
+from training import trackers
+from training.best import Best
+from training.eval.tasks import ONE_ANSWER, ONE_ANSWER_WARNING
 from training.trackers import metrics
 
 
@@ -70,6 +75,7 @@ def _check_can_train(resolved: ResolvedRun) -> None:
     folder, training = resolved.folder, resolved.training
     manifest = Manifest.load(folder.shards) if folder.has_shards else None
     capacity.check(training, manifest.vocabulary if manifest else None)
+    trackers.check(training.train.trackers)
     if manifest and resolved.override:
         manifest.verify(folder.shards)
     if training.cluster.address:
@@ -96,15 +102,24 @@ def _opened(resolved: ResolvedRun, display: Display) -> Iterator[Lease]:
         folder.record(resolved.provenance)
         preflight.announce(display)
         try:
-            with _joining_metrics(folder, lease), log.kept_in(folder):
+            with _joining_metrics(folder, lease), log.kept_in(folder), _connection(resolved):
                 initialize.store_models(resolved.training, folder, display)
                 if resolved.task_data and not resolved.is_finished:
+                    teach.teach(resolved.training, resolved.task_data, display)
                     resolved.task_data.write(folder.tokenizer, folder.shards)
                 yield lease
         except InputError:
             if is_new:
                 folder.abandon()
             raise
+
+
+def _connection(resolved: ResolvedRun) -> AbstractContextManager[None]:
+    """A task's workers may label, train and score, one after another."""
+    cluster = resolved.training.cluster
+    if resolved.training.task.name and cluster.workers > 1:
+        return ray_workers.sharing_one_connection(cluster)
+    return nullcontext()
 
 
 @contextmanager
@@ -178,27 +193,42 @@ def _model(resolved: ResolvedRun, lease: Lease, display: Display) -> dict[str, A
     folder, training = resolved.folder, resolved.training
     steps = training.train.steps
     if resolved.is_finished:
-        step = steps
+        step = min(steps, metrics.last_record(folder.metrics).get("step", steps))
         display.note("This run is finished already.")
     else:
+        initialize.prune_teacher(training, folder, display)
         step = train_steps(training, resolved.prompts, folder, lease, display)
-        if step == steps:
+        if step == steps or folder.stopped_early(step):
             evaluate.forget(training, folder)
             export.export_final(training, folder, display.note)
 
     measured = measures.measured(folder, step)
     result = {"out": folder.url, "model": None, "step": step} | measured
     display.note(f"Step {step} of {steps}{measures.describe(measured)}.")
-    if step < steps:
+    if folder.stopped_early(step):
+        display.note(f"Stopped early: {training.train.patience} evaluations brought no new best.")
+    elif step < steps:
         display.note("Stopped at train.stop_at. The same command with train.stop_at=null goes on.")
         return result
 
+    if Best.STEP in measured:
+        by = training.ranking.removeprefix("valid_")
+        display.note(f"The model is that of step {measured[Best.STEP]}, which had the best {by}.")
     result |= {"model": folder.model} | evaluate.evaluate(training, folder, display)
-    display.note(f"The model is in {folder.show(folder.model)}. Try it:")
-    name = shlex.quote(folder.shown)
-    if training.task.name:
-        display.note(f"  lacuna eval {training.task.name} {name} FILE --predictions new.jsonl")
+    place = folder.show(folder.model)
+    if result.get("scores", {}).get(ONE_ANSWER):
+        display.note(f"The model is in {place}. {ONE_ANSWER_WARNING}")
     else:
-        text = "It is a <mask> of" if "mask" in training.objective.needs else "It is a"
-        display.note(f"  lacuna generate {name} {shlex.quote(text)}")
+        display.note(f"The model is in {place}. Try it:")
+        display.note(f"  {_trial(training, shlex.quote(folder.shown))}")
     return result
+
+
+def _trial(training: Training, run: str) -> str:
+    """A command that uses a run's model."""
+    if training.task.name == EMBED:
+        return f"lacuna embed {run} FILE --to vectors.npy"
+    if training.task.name:
+        return f"lacuna predict {run} FILE --to labelled.csv"
+    text = "It is a <mask> of" if "mask" in training.objective.needs else "It is a"
+    return f"lacuna generate {run} {shlex.quote(text)}"

@@ -4,7 +4,7 @@ import signal
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from pipeline.run.events import RunEvent
 from pipeline.run.folder import RunFolder
 from pipeline.run.lease import Lease
 from pipeline.stages import measures
+from training import trackers
 from training.checkpoint import checkpoints
 from training.checkpoint.checkpoints import Checkpoint
 from training.checkpoint.coordinator import CheckpointCoordinator
@@ -29,6 +30,7 @@ from training.eval.zero_shot.base import Prompt
 from training.events import Event, Note, Restored, StepFinished
 from training.job import WorkerContext
 from training.question import Question
+from training.trackers.base import Tracker
 from training.worker import work
 
 _READ_BYTES = 1 << 30
@@ -44,7 +46,8 @@ def train_steps(
 ) -> int:
     """Train what is left, and return the step of the newest checkpoint."""
     manifest = Manifest.load(run.shards)
-    job = SupervisedTraining(training, run, manifest, lease, display)
+    own = trackers.of_run(run, training.train.trackers, display.note)
+    job = SupervisedTraining(training, run, manifest, lease, display, own)
     if job.done:
         return job.saved
     taken = _rows_taken(training, run)
@@ -53,10 +56,15 @@ def train_steps(
         own.verify(folder)
         _warn_of_repeated_noise(training, own, taken[folder], display)
     capacity.check(training, manifest.vocabulary)
+    measures.check_ranked(training, manifest)
     measures.warn_of_small_holdout(training, manifest, display.note)
     job.benchmarks = measures.encode(prompts, training, run, manifest)
 
-    with display.bar("Training") as job.update, process.noting(signal.SIGTERM, job.stop):
+    with (
+        trackers.closing(own),
+        display.bar("Training") as job.update,
+        process.noting(signal.SIGTERM, job.stop),
+    ):
         job.update(0, None, "starting the workers")
         ray_workers.supervise(job, training.cluster, run.url)
     if not job.done:
@@ -93,7 +101,13 @@ class SupervisedTraining:
     benchmarks: dict[str, list[Question]]
 
     def __init__(
-        self, training: Training, run: RunFolder, manifest: Manifest, lease: Lease, display: Display
+        self,
+        training: Training,
+        run: RunFolder,
+        manifest: Manifest,
+        lease: Lease,
+        display: Display,
+        trackers: Sequence[Tracker],
     ) -> None:
         self._training, self._train = training, training.train
         self._run, self._manifest = run, manifest
@@ -102,6 +116,8 @@ class SupervisedTraining:
         self._suspect_steps: set[int] = set()
         self._held_out = ""
         self._resume = self._latest_step()
+        self._stopped_at = self._resume if run.stopped_early(self._resume) else None
+        self._trackers = trackers
         self.stop = threading.Event()
 
     @property
@@ -110,7 +126,8 @@ class SupervisedTraining:
 
     @property
     def done(self) -> bool:
-        return self.saved >= self._train.last_step
+        stopped_at = self._coordinator.stopped_at if self._coordinator else None
+        return self.saved >= self._train.last_step or self.saved in (stopped_at, self._stopped_at)
 
     def _latest_step(self) -> int:
         def is_left_to_workers(saved: Checkpoint) -> bool:
@@ -138,7 +155,7 @@ class SupervisedTraining:
         if self._resume:
             self._note(f"Resuming from step {self._resume}.")
         job = self._training.whole_job(run, self._manifest, self._resume)
-        self._coordinator = CheckpointCoordinator(job, run, self._manifest.digest)
+        self._coordinator = CheckpointCoordinator(job, self._trackers, self._manifest.digest)
         start = RunEvent(
             events.now(), "start", self._resume, workers=workers, zero=self._train.zero
         )
@@ -170,6 +187,9 @@ class SupervisedTraining:
     def _remark(self, record: dict[str, Any]) -> str:
         if "valid_loss" in record:
             self._held_out = f", held-out {record['valid_loss']:.3f}"
+        for name in self._training.score_names[:1]:
+            if record.get(f"valid_{name}") is not None:
+                self._held_out += f", {name} {record[f'valid_{name}']:.2f}"
         remark = (
             f"step {record['step']}/{self._train.steps}, loss {record['loss']:.3f}"
             f"{self._held_out}, {record['tokens_per_s']:,.0f} tokens/s"

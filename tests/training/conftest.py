@@ -12,6 +12,7 @@ from pipeline.resolve.settings import Training
 from pipeline.run.folder import RunFolder
 from tests.support import prepare_once, small_recipe
 from tests.training.pool import run_loop
+from training import trackers
 from training.checkpoint import checkpoints
 from training.checkpoint.coordinator import CheckpointCoordinator
 from training.job import TrainJob
@@ -44,7 +45,7 @@ class Run:
         job = replace(self.job, resume=saved.step if saved else 0)
         self.results = pool.call(function, job, *arguments)
         self.notes = self.results[0]
-        coordinator = CheckpointCoordinator(job, self.folder, self.manifest.digest)
+        coordinator = CheckpointCoordinator(job, trackers.of_run(self.folder), self.manifest.digest)
         for event in itertools.chain(*pool.events):
             coordinator.receive(event)
         return self

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 from data_prep.errors import InputError, RunError
 from data_prep.io.storage import NewerFormatError
 from tests.training.pool import run_loop
+from training import trackers
 from training.checkpoint import checkpoints, parts
 from training.checkpoint.coordinator import CheckpointCoordinator
 
@@ -173,7 +174,7 @@ def test_a_checkpoint_counts_only_with_every_worker_s_part(new_run, pool):
     run = new_run("gpt2", steps=2)
     pool(2).call(run_loop, run.job)
     first, second = pool(2).events
-    coordinator = CheckpointCoordinator(run.job, run.folder, run.manifest.digest)
+    coordinator = CheckpointCoordinator(run.job, trackers.of_run(run.folder), run.manifest.digest)
     for event in first:
         coordinator.receive(event)
     assert not checkpoints.is_complete(run.job.checkpoints, 2)

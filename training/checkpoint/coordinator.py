@@ -3,23 +3,28 @@
 So workers that outlive their driver, or die in the middle of a save, change nothing.
 """
 
-from data_prep.io.run_paths import RunPaths
+from collections.abc import Sequence
+
+from training.best import STOPPED, Best
 from training.checkpoint import checkpoints
 from training.checkpoint.parts import Part
 from training.events import CheckpointPartSaved, Event, StepFinished
 from training.job import TrainJob
-from training.trackers import TRACKERS
+from training.trackers.base import Tracker
 
 
 class CheckpointCoordinator:
-    def __init__(self, job: TrainJob, run: RunPaths, shards_digest: str) -> None:
+    def __init__(self, job: TrainJob, trackers: Sequence[Tracker], shards_digest: str) -> None:
         self._job = job
         self._shards_digest = shards_digest
-        self._trackers = [make(run) for make in TRACKERS.values()]
+        self._trackers = trackers
         for tracker in self._trackers:
             tracker.start(job.resume)
         self._parts: dict[int, dict[int, Part]] = {}
+        self._bests = [job.best.step] if job.best else []
         self.reached = self.saved = job.resume
+        self.stopped_at: int | None = None
+        """The step at which the run's patience ran out."""
 
     def receive(self, event: Event) -> None:
         match event:
@@ -27,6 +32,10 @@ class CheckpointCoordinator:
                 for tracker in self._trackers:
                     tracker.log(record)
                 self.reached = record["step"]
+                if record.get(Best.STEP) == self.reached:
+                    self._bests.append(self.reached)
+                if record.get(STOPPED):
+                    self.stopped_at = self.reached
             case CheckpointPartSaved(step=step):
                 parts = self._parts.setdefault(step, {})
                 parts[event.rank] = event.part
@@ -51,6 +60,6 @@ class CheckpointCoordinator:
         )
         self.saved = step
         if job.train.keep_checkpoints:
-            checkpoints.prune(
-                job.checkpoints, step, job.train.keep_checkpoints, job.train.milestones
-            )
+            best = [each for each in self._bests if each <= step][-1:]
+            kept = [*job.train.milestones, *best]
+            checkpoints.prune(job.checkpoints, step, job.train.keep_checkpoints, kept)

@@ -1,6 +1,8 @@
 """Has a model answer a zero-shot benchmark's questions, and `lacuna eval` on such a benchmark."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import tee
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ from training.eval.zero_shot import ZERO_SHOT
 from training.eval.zero_shot.base import Tally
 from training.inference.likelihood import SCORERS
 from training.inference.load import Pretraining, check_length, device_of, load_language_model
+from training.inference.spread import OnModel, Spread
+from training.models.transformer import Transformer
 from training.progress import Reporter
 from training.question import Question
 from training.tasks.base import Arrays, tensors
@@ -52,6 +56,7 @@ def score(
     task: TaskSettings,
     reporter: Reporter,
     pretraining: Pretraining | None,
+    spread: Spread = map,
 ) -> dict[str, Any]:
     prompts = read_prompts(name, "FILE", data, task, reporter.note)
     model, draft, objective, trained_len = load_language_model(model_name, pretraining)
@@ -77,12 +82,18 @@ def score(
     texts = [option for question in questions for option in question.options]
     done = np.zeros(len(texts), bool)
     with reporter.bar("Scoring") as update:
+        batches, sent = tee(scorer.batches(texts, vocabulary))
+        results = spread(OnModel(model, partial(_scored, scorer.score)), sent)
 
         def run(batch: Arrays) -> Tensor:
-            found = scorer.score(model, tensors(batch, device_of(model)))
+            found = torch.tensor(next(results))
             done[batch["owners"]] = True
             update(int(done.sum()), len(done), f"{done.sum():,}/{len(done):,} texts")
             return found
 
-        found = tally(questions, scorer.batches(texts, vocabulary), run)
+        found = tally(questions, batches, run)
     return {"examples": len(questions), "cut": cut} | ZERO_SHOT[name].scores(found)
+
+
+def _scored(score: Callable[..., Tensor], model: Transformer, batch: Arrays) -> np.ndarray:
+    return score(model, tensors(batch, device_of(model))).double().cpu().numpy()

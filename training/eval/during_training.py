@@ -1,8 +1,8 @@
-"""What the workers measure between steps: the held-out loss, and zero-shot benchmarks."""
+"""What the workers measure between steps: the held-out loss, a task's scores, and benchmarks."""
 
 import math
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,9 @@ from training.tasks.base import Arrays, tensors
 from training.trackers.base import Record
 from training.trainer import Trainer
 
+if TYPE_CHECKING:
+    from training.eval.task_scorer import TaskScorer
+
 
 class Evaluator:
     """Each replica takes its share of the examples. Nothing that training reads is changed."""
@@ -34,6 +37,8 @@ class Evaluator:
         loader = self._trainer.loader(step)
         model = self._trainer.model_at(step).eval()
         record = self._held_out(loader)
+        if record and self._job.scoring:
+            record |= self._task_scorer.scores()
         for name, questions in self._job.benchmarks.items():
             scores = ZERO_SHOT[name].scores(self._answer(questions, loader))
             record[name] = scores.pop("accuracy")
@@ -67,6 +72,12 @@ class Evaluator:
                 size += len(self._tokenizer.decode(inputs["targets"].tolist()).encode())
             self._bytes[loader.phase.shards] = size
         return self._bytes[loader.phase.shards]
+
+    @cached_property
+    def _task_scorer(self) -> "TaskScorer":
+        from training.eval.task_scorer import TaskScorer  # pretraining needs none of its imports
+
+        return TaskScorer(self._trainer)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from data_prep.errors import InputError
 from data_prep.io import scratch
 from data_prep.io.run_paths import RunPaths
 from data_prep.job import PrepJob
-from data_prep.objectives.base import Objective
+from data_prep.objectives.base import Objective, Row
 from data_prep.objectives.masked import FullSentences
 from data_prep.readers.sources import find_sources
 from data_prep.settings import DataSettings
@@ -22,9 +23,10 @@ from training.data.order import Rows
 from training.export.importing import read_architecture
 from training.families import FAMILIES
 from training.inference.load import Pretraining, check_length, device_of, load_language_model
+from training.inference.spread import OnModel, Spread
 from training.models.transformer import Transformer
 from training.progress import Reporter
-from training.tasks.base import tensors
+from training.tasks.base import Task, tensors
 from training.tasks.pretrain import pretraining_task
 
 _BATCH_TOKENS = 4096
@@ -40,6 +42,7 @@ def score(
     task: TaskSettings,
     reporter: Reporter,
     pretraining: Pretraining | None = None,
+    spread: Spread = map,
 ) -> dict[str, Any]:
     """Score the model that has this `name` on the text of `data.input`."""
     with scratch.folder() as work:
@@ -64,7 +67,7 @@ def score(
         total = 0.0
         targets = 0
         with reporter.bar("Scoring") as update:
-            for loss, count in _SCORERS.get(objective.loss, _as_in_training)(model, job):
+            for loss, count in _SCORERS.get(objective.loss, _as_in_training)(model, job, spread):
                 total += loss
                 targets += count
                 update(targets, None, f"{targets:,} targets")
@@ -97,34 +100,43 @@ def _without_pairs(objective: Objective) -> Objective:
     return objective
 
 
-def _as_in_training(model: Transformer, job: PrepJob) -> _Sums:
+def _as_in_training(model: Transformer, job: PrepJob, spread: Spread) -> _Sums:
     rows = Rows(job.run.shards, job.run_here(), job.objective, 0)
     data = job.data
     task = pretraining_task(job.objective, job.vocabulary, data.seq_len, False, data.mask_documents)
     size = max(1, _BATCH_TOKENS // data.seq_len)
-    for start in range(0, rows.per_pass, size):
-        batch = list(map(rows.train, range(start, min(start + size, rows.per_pass))))
-        arrays, counts, _ = task.collate(batch, len(batch))
-        yield float(task.losses(model, tensors(arrays, device_of(model)))[0]), counts[0]
+    batches = (
+        list(map(rows.train, range(start, min(start + size, rows.per_pass))))
+        for start in range(0, rows.per_pass, size)
+    )
+    return spread(OnModel(model, partial(_batch_loss, task)), batches)
 
 
-def _left_to_right(model: Transformer, job: PrepJob) -> _Sums:
+def _batch_loss(task: Task, model: Transformer, rows: list[Row]) -> tuple[float, int]:
+    arrays, counts, _ = task.collate(rows, len(rows))
+    return float(task.losses(model, tensors(arrays, device_of(model)))[0]), counts[0]
+
+
+def _left_to_right(model: Transformer, job: PrepJob, spread: Spread) -> _Sums:
     """XLNet predicts each token of a document after an end token, and carries its memory along."""
     objective: Any = job.objective
     length = objective.segment_length(job.data.seq_len)
     encoder = load_encoder(job.run.tokenizer)
-    for text in (text for source in job.sources for text in source.documents(job.data)):
-        ids = torch.tensor([job.vocabulary.eos, *encoder.encode(text).tolist()])
-        memory = None
-        for segment in ids.to(device_of(model)).split(length):
-            positions = torch.arange(len(segment), device=segment.device)
-            wanted = positions if memory else positions[1:]
-            inputs = segment[None], positions[None] + 1, torch.zeros_like(positions)[None]
-            states, memory = model.permute(
-                *inputs, wanted[None], memory, objective.memory or length
-            )
-            loss = model.token_loss(states, positions[: len(wanted)], segment[wanted])
-            yield float(loss), len(wanted)
+    texts = (text for source in job.sources for text in source.documents(job.data))
+    documents = ([job.vocabulary.eos, *encoder.encode(text).tolist()] for text in texts)
+    loss = partial(_document_loss, length, objective.memory or length)
+    return spread(OnModel(model, loss), documents)
+
+
+def _document_loss(length: int, keep: int, model: Transformer, ids: list[int]) -> tuple[float, int]:
+    total, memory = 0.0, None
+    for segment in torch.tensor(ids, device=device_of(model)).split(length):
+        positions = torch.arange(len(segment), device=segment.device)
+        wanted = positions if memory else positions[1:]
+        inputs = segment[None], positions[None] + 1, torch.zeros_like(positions)[None]
+        states, memory = model.permute(*inputs, wanted[None], memory, keep)
+        total += float(model.token_loss(states, positions[: len(wanted)], segment[wanted]))
+    return total, len(ids) - 1
 
 
 _SCORERS = {"permutation_lm": _left_to_right}

@@ -37,12 +37,12 @@ def _is_from_an_earlier_release(url: str) -> bool:
 FILE = ownership.File(_is_from_an_earlier_release, has_receipt=True)
 
 
-def check(url: str, inputs: str) -> None:
-    """Raise unless predictions may be written to the URL. `inputs` names the files to score."""
+def check(url: str, inputs: str, option: str = "--predictions", kind: ownership.File = FILE) -> None:
+    """Raise unless a file of this kind may be written to the URL. `inputs` are to be read."""
     for source in expand(inputs, "FILE", None, os.devnull, lambda _: None):
         if _real(source.url) == _real(url):
-            raise InputError(f"--predictions {url} is one of the files to score. Name another.")
-    FILE.check(url)
+            raise InputError(f"{option} {url} is one of the files to score. Name another.")
+    kind.check(url)
 
 
 def _real(url: str) -> str:

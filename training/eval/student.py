@@ -29,7 +29,7 @@ def compare(job: TrainJob, saved: Checkpoint) -> dict[str, Any]:
     manifest = Manifest.load(job.shards)
     models = {
         "teacher": on_device(job.teacher.arch, imported.weights(job.teacher.folder)),
-        "student": on_device(replace(job.arch, projection=None), saved.weights()),
+        "student": on_device(job.arch, saved.weights()),
     }
     task = task_without_teacher(job, manifest.vocabulary, all_positions=True)
     rows = Rows(job.shards, manifest, job.noise, job.seed)
@@ -59,10 +59,10 @@ def compare(job: TrainJob, saved: Checkpoint) -> dict[str, Any]:
         agreed += int((decisions["teacher"] == decisions["student"]).all(1).sum())
 
     is_scored = held_out and targets
-    is_regression = job.arch.head and job.arch.head.kind == "regression"
+    is_regression = job.arch.embeds or (job.arch.head and job.arch.head.kind == "regression")
     sides = {
         name: {
-            "parameters": model.arch.parameters,
+            "parameters": replace(model.arch, projection=None).parameters,
             "tokens_per_s": round(tokens / seconds[name], 1),
             "loss": losses[name] / targets if is_scored else None,
         }

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from data_prep.settings import DataSettings
 from data_prep.tasks import summary
@@ -18,34 +18,64 @@ from training.export.huggingface import TASK
 from training.export.importing import read_config, read_model
 from training.progress import Reporter
 
+if TYPE_CHECKING:
+    from training.inference.predict import Predictor
+    from training.inference.spread import Spread
+
+ONE_ANSWER = "one_answer"
+ONE_ANSWER_WARNING = (
+    "Warning: it gives the same answer to every example, so it has not learnt the task. "
+    "Try another train.lr, more task.epochs, or more examples of the rare labels."
+)
+
 
 def evaluate(
-    name: str, data: DataSettings, task: TaskSettings, predictions: str | None, reporter: Reporter
+    name: str,
+    data: DataSettings,
+    task: TaskSettings,
+    predictions: str | None,
+    reporter: Reporter,
+    spread: "Spread" = map,
 ) -> dict[str, Any]:
     """Read `data.input`, show what was understood of it, and score the model on it."""
-    file = str(data.input)
     if predictions:
-        predictions_file.check(predictions, file)
+        predictions_file.check(predictions, str(data.input))
+    records, head = read_examples(name, "FILE", data, task, reporter, not predictions)
+    predictor = load(name, task, data.given_seq_len, spread)
+    scores = score(name, predictor, records, task, data.language, predictions, reporter, head)
+    if scores.get(ONE_ANSWER):
+        reporter.note(ONE_ANSWER_WARNING)
+    return scores
+
+
+def read_examples(
+    name: str, key: str, data: DataSettings, task: TaskSettings, reporter: Reporter, labelled: bool
+) -> tuple[list[Example | LeftOut], Head | None]:
+    """The records of `data.input`, which the user named as `key`, and the head that they meet."""
     head = read_model(name)[1].head
     if head and head.task != task.name:
         head = None  # refused when the model is loaded, unless it writes text for either task
-    dataset = read_dataset(file, "FILE", data, task, reporter.note, not predictions, head)
+    dataset = read_dataset(str(data.input), key, data, task, reporter.note, labelled, head)
     if head and head.labels:
         if dataset.task.needs_names:
             head = named(head, dataset.names)
         dataset.match(head)
         Labels(head, by_index=True).check(dataset.labelled)
     reporter.note(summary.describe_files(dataset))
-    seq_len = data.seq_len if "seq_len" in data.model_fields_set else None
-    records = dataset.first(data.max_documents)
-    return score(name, records, task, seq_len, data.language, predictions, reporter, head)
+    return dataset.first(data.max_documents), head
+
+
+def load(name: str, task: TaskSettings, seq_len: int | None, spread: "Spread") -> "Predictor":
+    from training.inference.predict import Predictor  # it loads torch
+
+    return Predictor.load(name, task, seq_len, spread)
 
 
 def score(
     name: str,
+    predictor: "Predictor",
     records: Sequence[Example | LeftOut],
     task: TaskSettings,
-    seq_len: int | None,
     language: str,
     predictions: str | None,
     reporter: Reporter,
@@ -55,10 +85,8 @@ def score(
 
     A `head` gives other names to the model's labels.
     """
-    from training.eval.metrics import measure
-    from training.inference.predict import Predictor
+    from training.eval.metrics import baseline, gives_one_answer, measure
 
-    predictor = Predictor.load(name, task, seq_len)
     labels = (head or predictor.head).labels
     head = replace(predictor.head, task=str(task.name), labels=labels)
     predictor.head = head
@@ -81,7 +109,11 @@ def score(
         return counts
     scored = [each for each, e in zip(found, examples, strict=True) if e.label is not None]
     scores = measure(head, labelled, scored, language)
-    return counts | ({"accuracy": scores["accuracy"]} if lacks_names else scores)
+    if lacks_names:
+        scores = {"accuracy": scores["accuracy"]}
+    majority = baseline(head, labelled, language)
+    scores |= {f"majority_{key}": majority[key] for key in scores if key in majority}
+    return counts | scores | ({ONE_ANSWER: True} if gives_one_answer(labelled, scored) else {})
 
 
 def _describe_labels(
@@ -107,8 +139,13 @@ def _describe_labels(
 
 
 def describe(scores: dict[str, Any], between: str) -> str:
-    """The scores as text, with `between` between them."""
-    shown = {
-        name: "none" if value is None else f"{round(value, 4):,}" for name, value in scores.items()
-    }
-    return between.join(f"{name}: {value}" for name, value in shown.items())
+    """The scores as text, with `between` between them. Each has its baseline beside it."""
+
+    def shown(name: str) -> str:
+        return "none" if scores[name] is None else f"{round(scores[name], 4):,}"
+
+    def beside(name: str) -> str:
+        return f" (majority baseline {shown(name)})" if name in scores else ""
+
+    own = (name for name in scores if name != ONE_ANSWER and not name.startswith("majority_"))
+    return between.join(f"{name}: {shown(name)}{beside(f'majority_{name}')}" for name in own)

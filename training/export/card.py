@@ -1,6 +1,13 @@
 """The model card. It names no path of the user's, since a card is made to be published."""
 
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
 from training.export.model import TrainedModel
+from training.export.origin import Origin
 from training.families import FAMILIES
 
 _NO_CLASS = "No `transformers` class holds all of it. `lacuna eval` and `lacuna generate` load it."
@@ -10,25 +17,35 @@ from transformers import {0}, AutoTokenizer
 tokenizer = AutoTokenizer.from_pretrained(folder)
 model = {0}.from_pretrained(folder)
 ```"""
+_EMBEDDER_USAGE = """```python
+from sentence_transformers import SentenceTransformer
+
+vectors = SentenceTransformer(folder).encode(["A text."])
+```"""
+_HUB_TASKS = {
+    "classify": "text-classification",
+    "tag": "token-classification",
+    "qa": "question-answering",
+    "choice": "multiple-choice",
+    "summarize": "summarization",
+    "translate": "translation",
+    "embed": "sentence-similarity",
+}
+_COUNTS = ("examples", "cut", "left_out", "one_answer")
 
 
 def model_card(model: TrainedModel) -> str:
     """The card in Markdown. A run reads its `Steps` row to learn which step `model/` holds."""
     arch, history = model.arch, model.history
+    origin = Origin(**model.usage.get("origin", {}))
     how = f"Fine-tuned for `{arch.head.task}`" if arch.head else "Pretrained"
     if history.had_teacher:
         how += " under a teacher"
     start = "random" if history.started_at_random else "another model's"
-    loss = "not measured" if history.held_out_loss is None else f"{history.held_out_loss:.4f}"
-    scores = [f"| Bits per byte | {history.bits_per_byte:.4f} |\n"] if history.bits_per_byte else []
-    for name, (accuracy, error) in history.benchmarks.items():
-        scores.append(f"| Zero-shot accuracy, {name} | {accuracy:.2f} ± {error or 0:.2f} |\n")
-    family = FAMILIES[model.family].exporter(arch)
-    loader = family.class_of(arch) if arch.head else family.auto_class
+    metadata = yaml.safe_dump(_metadata(model, origin), sort_keys=False, allow_unicode=True)
+    rows = "".join(f"| {title} | {value} |\n" for title, value in _rows(model, origin))
     return f"""---
-library_name: transformers
-tags: [{model.family}, lacuna]
----
+{metadata}---
 
 # A {model.family} model with {arch.parameters:,} parameters
 
@@ -36,10 +53,76 @@ tags: [{model.family}, lacuna]
 
 | | |
 |---|---|
-| Steps | {history.step:,} of {history.steps:,} |
-| Batch | {history.batch_size} sequences of {history.seq_len} tokens |
-| Tokens seen | {history.tokens_seen:,} |
-| Held-out loss | {loss} |
-{"".join(scores)}
-{_USAGE.format(loader) if loader else _NO_CLASS}
+{rows}
+{_usage(model)}
 """
+
+
+def _metadata(model: TrainedModel, origin: Origin) -> dict[str, Any]:
+    """The fields by which the Hub files and shows a model."""
+    head, history = model.arch.head, model.history
+    library = "sentence-transformers" if model.arch.embeds else "transformers"
+    metadata: dict[str, Any] = {"library_name": library, "tags": [model.family, "lacuna"]}
+    metadata |= {key: value for key, value in origin._asdict().items() if value}
+    if not head:
+        return metadata
+    metadata["pipeline_tag"] = _HUB_TASKS[head.task]
+    if head.labels:
+        metadata["labels"] = list(head.labels)
+    metrics = [{"type": name, "value": round(score, 4)} for name, score in _scores(model).items()]
+    if metrics:
+        examples = f"{history.scores['examples']:,} held-out examples"
+        result = {
+            "task": {"type": _HUB_TASKS[head.task]},
+            "dataset": {"name": examples, "type": "custom"},
+            "metrics": metrics,
+        }
+        metadata["model-index"] = [{"name": f"{model.family}-{head.task}", "results": [result]}]
+    return metadata
+
+
+def _scores(model: TrainedModel) -> dict[str, float]:
+    return {
+        name: score
+        for name, score in model.history.scores.items()
+        if score is not None and name not in _COUNTS and not name.startswith("majority_")
+    }
+
+
+def _rows(model: TrainedModel, origin: Origin) -> Iterator[tuple[str, str]]:
+    history = model.history
+    loss = history.held_out_loss
+    yield "Steps", f"{history.step:,} of {history.steps:,}"
+    yield "Batch", f"{history.batch_size} sequences of {history.seq_len} tokens"
+    yield "Tokens seen", f"{history.tokens_seen:,}"
+    yield "Held-out loss", "not measured" if loss is None else f"{loss:.4f}"
+    if history.bits_per_byte:
+        yield "Bits per byte", f"{history.bits_per_byte:.4f}"
+    for name, (accuracy, error) in history.benchmarks.items():
+        yield f"Zero-shot accuracy, {name}", f"{accuracy:.2f} ± {error or 0:.2f}"
+    for name, score in _scores(model).items():
+        baseline = history.scores.get(f"majority_{name}")
+        beside = "" if baseline is None else f" (majority baseline {baseline:.2f})"
+        yield f"Held-out {name}", f"{score:.2f}{beside}"
+    if model.arch.head and model.arch.head.labels:
+        yield "Labels", ", ".join(map(_as_text, model.arch.head.labels))
+    if origin.base_model:
+        yield "Base model", _as_text(origin.base_model)
+    if origin.license:
+        yield "The base model's licence", _as_text(origin.license)
+
+
+def _as_text(text: str) -> str:
+    """A user's text for a cell of a table, in which no character means anything to Markdown."""
+    return re.sub(r"([\\`*_\[\]<>|&~$!])", r"\\\1", " ".join(text.split()))
+
+
+def _usage(model: TrainedModel) -> str:
+    arch = model.arch
+    if arch.embeds:
+        return _EMBEDDER_USAGE
+    family = FAMILIES[model.family].exporter(arch)
+    loader = family.class_of(arch)
+    if loader == family.model_class and not arch.head:
+        loader = family.auto_class
+    return _USAGE.format(loader) if loader else _NO_CLASS

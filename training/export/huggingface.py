@@ -10,7 +10,7 @@ from data_prep.objectives.base import Vocabulary
 from data_prep.tokenizer import folder as tokenizers
 from training.architecture import Architecture
 from training.checkpoint import tensor_file
-from training.export import usage
+from training.export import sentences, usage
 from training.export.card import model_card
 from training.export.model import TrainedModel
 from training.families import FAMILIES
@@ -34,7 +34,8 @@ _SLAB_VALUES = 1 << 18
 
 FOLDER = ownership.Folder(
     r"(generation_|tokenizer_)?config\.json|README\.md|(source_)?tokenizer\.(json|model)"
-    r"|model(-\d{5})?\.safetensors(\.index\.json)?",
+    r"|model(-\d{5})?\.safetensors(\.index\.json)?"
+    r"|(modules|sentence_bert_config|config_sentence_transformers|1_Pooling/config)\.json",
     lambda url: ownership.is_json_with(storage.join(url, CONFIG), "lacuna_family"),
     CONFIG,
 )
@@ -47,6 +48,9 @@ def write(model: TrainedModel, folder: str) -> None:
     write_tokenizer(model.tokenizer, model.arch, folder)
     storage.write(storage.join(folder, CARD), model_card(model))
     usage.add_to_tokenizer(model.usage, folder)
+    if "embedder" in model.usage:
+        embedder = sentences.Embedder(**model.usage["embedder"])
+        sentences.write(embedder, model.arch.hidden, model.arch.positions, folder)
     generation = model.generation or model.usage.get("generation")
     if generation:
         storage.write_json(storage.join(folder, GENERATION), generation)
@@ -63,7 +67,7 @@ def write(model: TrainedModel, folder: str) -> None:
 def config_of(family: Family, arch: Architecture, vocabulary: Vocabulary) -> dict[str, Any]:
     family = family.exporter(arch)
     config = family.config(arch) | dict.fromkeys(family.dropouts, arch.dropout)
-    name = family.class_of(arch)
+    name = family.body_class if arch.embeds else family.class_of(arch)
     config |= {
         "architectures": [name] if name else [],
         "model_type": family.model_type + (WITH_SOURCE if arch.source_layers else ""),
@@ -81,7 +85,7 @@ def config_of(family: Family, arch: Architecture, vocabulary: Vocabulary) -> dic
 
 def _task_config(arch: Architecture) -> dict[str, Any]:
     head = arch.head
-    if not head:
+    if not head or arch.embeds:
         return {}
     ours = {"version": TASK_VERSION, "name": head.task, "unanswerable": head.unanswerable}
     if arch.source_layers:

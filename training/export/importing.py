@@ -11,8 +11,9 @@ from safetensors.numpy import load_file
 
 from data_prep.errors import InputError
 from data_prep.io import storage
-from data_prep.tasks.head import Head
+from data_prep.tasks.head import EMBED, Head
 from training.architecture import ACTIVATIONS, Architecture
+from training.export import sentences
 from training.export.huggingface import INDEX, PROBLEMS, SINGLE, TASK, TASK_VERSION, WITH_SOURCE
 from training.export.locate import located
 from training.families import FAMILIES
@@ -80,6 +81,17 @@ def read_architecture(name: str) -> tuple[str, Architecture]:
     return _architecture(name, raw)
 
 
+def read_embedder(name: str) -> tuple[str, Architecture, sentences.Embedder]:
+    """A model's family, its body with the head that pools it, and how its vectors are made."""
+    family, arch = read_model(name)
+    if arch.source_layers:
+        raise InputError(f"{name} has a source encoder of its own, so it can only translate")
+    own = load_quietly(name, sentences.read) or sentences.Embedder(["mean"], False, None)
+    own.check(name)
+    head = Head(task=EMBED, kind=own.pooling[0])
+    return family, FAMILIES[family].with_head(arch, head), own
+
+
 def _architecture(name: str, raw: dict[str, Any]) -> tuple[str, Architecture]:
     kind = str(raw.get("model_type")).removesuffix(WITH_SOURCE)
     kind = _SAME_MODEL.get(kind, kind)
@@ -122,7 +134,7 @@ def read_weights(
         )
         stored = model.state_dict().items()
         theirs = {key: t.numpy() for key, t in stored if key not in report["missing_keys"]}
-        output = None if arch.outputs else model.get_output_embeddings()
+        output = model.get_output_embeddings() if arch.predicts_tokens else None
     else:
         theirs = load_quietly(name, _read_tensors)
     if theirs.get("final_logits_bias", np.zeros(1)).any():

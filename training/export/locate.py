@@ -62,7 +62,8 @@ def _model_of(run: RunPaths) -> str:
 @cache
 def _download(url: str) -> str:
     copy = tempfile.mkdtemp(dir=scratch.own())
-    for file in storage.names(url):
-        if file.endswith((".json", ".txt", ".model", ".jinja", ".safetensors")):
+    poolings = (f"{name}/config.json" for name in storage.names(url) if name.endswith("_Pooling"))
+    for file in [*storage.names(url), *poolings]:
+        if file.endswith((".json", ".txt", ".model", ".jinja", ".safetensors", "README.md")):
             storage.copy(storage.join(url, file), storage.join(copy, file))
     return copy

@@ -22,6 +22,8 @@ class History(NamedTuple):
     bits_per_byte: float | None = None
     benchmarks: Mapping[str, tuple[float, float | None]] = {}
     """Each zero-shot accuracy, with its standard error."""
+    scores: Mapping[str, Any] = {}
+    """A task's, on its validation examples."""
 
 
 @dataclass(frozen=True)
@@ -40,4 +42,4 @@ class TrainedModel:
     generation: dict[str, Any] | None = None
     """The search settings of a model that was fine-tuned to write."""
     usage: dict[str, Any] = field(default_factory=dict)
-    """How the model that it began from is prompted: see `usage.py`."""
+    """How the model that it began from is used, and whose it is: see `usage.py`."""

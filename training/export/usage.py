@@ -7,7 +7,8 @@ from data_prep.io import storage
 from data_prep.tokenizer import folder as tokenizers
 
 Usage = dict[str, Any]
-"""Any of `chat_template`, `generation`, `start` (a token and its id) and `post_processor`."""
+"""Any of `chat_template`, `generation`, `start` (a token and its id) and `post_processor`; and
+the fields of an `Origin` under `origin`, and of an `Embedder` under `embedder`."""
 
 _NOT_SETTINGS = ("transformers_version", "_from_model_config")
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from data_prep.objectives.base import Vocabulary
+from data_prep.objectives.masked import FullSentences
 from data_prep.objectives.pairs import NextSentence, SentenceOrder
 from training.architecture import Architecture
 from training.families.base import Config, encoder_classes
@@ -21,9 +22,8 @@ _LAYER = {
 
 
 class Albert(Bert):
-    objectives = (SentenceOrder, NextSentence)
+    objectives = (SentenceOrder, NextSentence, FullSentences)
     own_keys = ("embedding", "share")
-    shares_layers = True
     student = None
     task_classes = encoder_classes("Albert", "albert.pooler")
     model_type = "albert"
@@ -35,6 +35,9 @@ class Albert(Bert):
     def architecture(self, model: ModelSettings, vocabulary: Vocabulary) -> Architecture:
         arch = replace(super().architecture(model, vocabulary), activation="gelu_new")
         return replace(arch, embedding=model.embedding or 128, share=model.share or "all")
+
+    def class_of(self, arch: Architecture) -> str | None:
+        return super().class_of(arch) if arch.outputs or arch.pair_head else "AlbertForMaskedLM"
 
     def config(self, arch: Architecture) -> Config:
         return super().config(arch) | {"num_hidden_groups": _groups(arch)}

@@ -1,5 +1,6 @@
 """What a model family declares. Nothing here needs torch."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,7 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from data_prep.objectives.base import Objective, Vocabulary
-from data_prep.tasks.head import Head, Style
+from data_prep.tasks.head import EMBED, Head, Style
 from training.architecture import Architecture
 from training.families.weight_mapping import Mappings, module
 from training.settings import ModelSettings
@@ -54,8 +55,6 @@ class Family(ABC):
     """Its keys in a recipe's `model` section that other families lack."""
     relative_positions = False
     """Whether it has no position table, so that `model.max_positions` does not limit it."""
-    shares_layers = False
-    """Whether its layers share weights, so that a student with half of them is no smaller."""
     student: str | None = None
     """The family of its students, where that is another one."""
     fills_masks = False
@@ -125,8 +124,15 @@ class Family(ABC):
             return self.task_classes[arch.head.task].name
         return None if arch.source_layers else self.model_class
 
+    @property
+    def body_class(self) -> str:
+        """The `transformers` class of the model without any head."""
+        return re.sub("(For|LMHead).*", "Model", self.model_class)
+
     def with_head(self, arch: Architecture, head: Head) -> Architecture:
         """The architecture with a task's head in place of its pretraining heads."""
+        if head.task == EMBED:
+            return replace(arch, head=head, masked_head=False, pair_head=False)
         if not head.outputs:
             return replace(arch, head=head)
         names = self.task_classes[head.task]

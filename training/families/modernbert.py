@@ -72,7 +72,7 @@ class ModernBert(Family):
 
     def with_head(self, arch: Architecture, head: Head) -> Architecture:
         """Its task classes keep the layer and the norm of the masked head."""
-        return replace(super().with_head(arch, head), masked_head=True)
+        return replace(super().with_head(arch, head), masked_head=bool(head.outputs))
 
     def config(self, arch: Architecture) -> Config:
         bases = {_GLOBAL: arch.rope_base, _LOCAL: arch.local_rope_base}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -17,32 +18,42 @@ from data_prep.tasks.rows import Encoder
 from data_prep.tasks.settings import TaskSettings
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.folder import Fitted
+from training.architecture import Architecture
 from training.export.huggingface import TASK
 from training.export.importing import load_quietly, read_config, read_model
 from training.export.locate import located
 from training.inference.encoding import encoder_for, source_tokenizer
 from training.inference.load import check_length, device_of, load_model
+from training.inference.spread import OnModel, Spread
 from training.models.transformer import Transformer
 from training.tasks.base import at_positions, ids_and_mask, tensors
 from training.tasks.finetune import Outputs, Prediction
 from training.tasks.labelling import Labelling
-from training.tasks.registry import TASKS
+from training.tasks.registry import TASKS, loss_of
 
-_BATCH_TOKENS = {"cpu": 4096, "cuda": 32768}
+Progress = Callable[[int, int], None]
+"""Is told the rows that are done, and their total."""
+
+_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 4096, 32768
 _BATCH_BEAMS = 128
 
 
 @dataclass
 class Predictor:
-    model: Transformer
+    arch: Architecture
     head: Head
     tokenizer: Fitted
     encoder: Encoder
     search: Any
     """A `GenerationConfig` if the task writes text, and None otherwise."""
+    compute: Callable[[list[Row]], list[Any]]
+    """Gives each row's [positions, outputs], or the ids that the model writes for it."""
+    spread: Spread = map
 
     @classmethod
-    def load(cls, name: str, task: TaskSettings, seq_len: int | None) -> "Predictor":
+    def load(
+        cls, name: str, task: TaskSettings, seq_len: int | None, spread: Spread = map
+    ) -> "Predictor":
         """What `task` and `seq_len` leave open is as the model was trained."""
         family, arch = read_model(name)
         wanted = str(task.name)
@@ -65,30 +76,38 @@ class Predictor:
         source = source_tokenizer(name) if arch.source_layers else None
         encoder = encoder_for(arch, tokenizer, source, settings, seq_len)
         search = _search(name, task, encoder.target_len) if writes else None
-        return cls(load_model(name, family, arch), head, tokenizer, encoder, search)
+        compute = OnModel(load_model(name, family, arch), computation(arch, encoder, search))
+        return cls(arch, head, tokenizer, encoder, search, compute, spread)
 
     def predict(
-        self, examples: Sequence[Example], progress: Callable[[int, int], None] = lambda *_: None
+        self, examples: Sequence[Example], progress: Progress = lambda *_: None
     ) -> list[Prediction]:
-        """One for each example, in order. `progress` is told the rows done and their total."""
+        """One for each example, in order."""
         parts = list(self.encoder.parts(examples, None))
-        compute = self._texts if self.search else self._logits
-        by_row: dict[int, Any] = {}
-        for batch in self._batches([len(part.row["original"]) for part in parts]):
-            by_row |= zip(batch, compute([parts[index].row for index in batch]), strict=True)
-            progress(len(by_row), len(parts))
         by_example: list[Outputs] = [[] for _ in examples]
-        for index, part in enumerate(parts):
-            by_example[part.example].append((part, by_row[index]))
+        for part, found in zip(parts, self.outputs([p.row for p in parts], progress), strict=True):
+            by_example[part.example].append((part, found))
         predict = TASKS[self.head.task].predict
         pairs = zip(examples, by_example, strict=True)
         return [predict(example, outputs, self.head, self.encoder) for example, outputs in pairs]
 
+    def outputs(self, rows: Sequence[Row], progress: Progress = lambda *_: None) -> list[Any]:
+        """For each row, the head's [positions, outputs] or the text that the model writes."""
+        batches = list(self._batches([len(row["original"]) for row in rows]))
+        results = self.spread(self.compute, ([rows[n] for n in batch] for batch in batches))
+        by_row: dict[int, Any] = {}
+        for batch, found in zip(batches, results, strict=True):
+            if self.search:
+                found = [self.tokenizer.pipeline.decode(ids).strip() for ids in found]
+            by_row |= zip(batch, found, strict=True)
+            progress(len(by_row), len(rows))
+        return [by_row[index] for index in range(len(rows))]
+
     def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
         """The indexes of rows of similar length, longest first. Prompts must be equally long."""
         order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-        are_prompts = self.search and not self.model.arch.encoder_layers
-        tokens = _BATCH_TOKENS[device_of(self.model).type]
+        are_prompts = self.search and not self.arch.encoder_layers
+        tokens = _GPU_BATCH_TOKENS if torch.cuda.is_available() else _CPU_BATCH_TOKENS
         for _, group in groupby(order, lambda index: lengths[index] if are_prompts else 0):
             waiting = list(group)
             while waiting:
@@ -98,25 +117,33 @@ class Predictor:
                 yield waiting[:size]
                 del waiting[:size]
 
-    @torch.no_grad()
-    def _logits(self, rows: list[Row]) -> list[np.ndarray]:
-        model = self.model
-        task = TASKS[self.head.task].loss(
-            model.arch, self.tokenizer.vocabulary, self.encoder.seq_len
-        )
-        assert isinstance(task, Labelling)
-        inputs = tensors(task.arrays(rows, len(rows)), device_of(model))
-        states = at_positions(task.states(model, inputs), inputs)
-        return task.by_row(task.logits(model, states, inputs).cpu().numpy(), rows)
 
-    def _texts(self, rows: list[Row]) -> list[str]:
-        from training.inference import decode  # it loads the generation code of `transformers`
+def labelling_of(arch: Architecture, encoder: Encoder) -> Labelling:
+    task = loss_of(arch, encoder.vocabulary, encoder.seq_len)
+    assert isinstance(task, Labelling)
+    return task
 
-        sources = [row["original"] for row in rows]
-        arrays = ids_and_mask(sources, len(sources), max(map(len, sources)), 0)
-        inputs = tensors(arrays, device_of(self.model))
-        written = decode.write(self.model, inputs["ids"], inputs.get("mask"), self.search)
-        return [self.tokenizer.pipeline.decode(ids).strip() for ids in written]
+
+def computation(
+    arch: Architecture, encoder: Encoder, search: Any
+) -> Callable[[Transformer, list[Row]], list[Any]]:
+    """A `Predictor`'s `compute`, for any model of this architecture."""
+    return partial(_write, search) if search else partial(_label, labelling_of(arch, encoder))
+
+
+def _label(task: Labelling, model: Transformer, rows: list[Row]) -> list[np.ndarray]:
+    inputs = tensors(task.arrays(rows, len(rows)), device_of(model))
+    states = at_positions(task.states(model, inputs), inputs)
+    return task.by_row(task.outputs(model, states).cpu().numpy(), rows)
+
+
+def _write(search: Any, model: Transformer, rows: list[Row]) -> list[list[int]]:
+    from training.inference import decode  # it loads the generation code of `transformers`
+
+    sources = [row["original"] for row in rows]
+    arrays = ids_and_mask(sources, len(sources), max(map(len, sources)), 0)
+    inputs = tensors(arrays, device_of(model))
+    return decode.write(model, inputs["ids"], inputs.get("mask"), search)
 
 
 def _search(name: str, task: TaskSettings, target_len: int) -> Any:

@@ -1,12 +1,15 @@
 """A student's shape and first weights, from its teacher's. It needs no torch."""
 
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from training.architecture import Architecture, Stack
+from training.models.pruning import can_prune
+from training.settings import DistillSettings
 
-_WIDTHS = ("hidden", "heads", "query_width", "key_width", "ffn", "gated")
+_WIDTHS = ("hidden", "heads", "query_width", "key_width", "ffn", "gated", "embedding", "share")
 
 
 def like_teacher(student: Architecture, teacher: Architecture) -> Architecture:
@@ -32,8 +35,15 @@ def chosen_layers(teacher: int, student: int) -> list[int]:
     return [int(layer + 0.5) for layer in np.linspace(0, teacher - 1, student)]
 
 
-def kept_layers(student: Architecture, teacher: Architecture, stack: Stack) -> list[int]:
-    """Those layers, but where local ones have their own rotary base, the nearest of each's kind."""
+def kept_layers(
+    student: Architecture, teacher: Architecture, stack: Stack, lower: bool = False
+) -> list[int]:
+    """The `lower` layers, or else the chosen ones.
+
+    Where local layers have their own rotary base, it takes the nearest of each one's kind.
+    """
+    if lower:
+        return list(range(student.stacks[stack]))
     chosen = chosen_layers(teacher.stacks[stack], student.stacks[stack])
     if not teacher.local_rope_base:
         return chosen
@@ -51,13 +61,33 @@ def can_copy(student: Architecture, teacher: Architecture) -> bool:
     return all(getattr(student, key) == getattr(teacher, key) for key in _WIDTHS)
 
 
+def start_of(
+    student: Architecture, teacher: Architecture, settings: DistillSettings, resets: bool
+) -> Literal["copied", "pruned", "random"]:
+    """Where a student's first weights come from."""
+    if resets:
+        return "random"
+    if can_copy(student, teacher):
+        return "copied"
+    return "pruned" if settings.narrower == "pruned" and can_prune(student, teacher) else "random"
+
+
+def without_segments(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A BERT's weights with its first segment added to each position, which computes the same."""
+    kept = {name: weight for name, weight in weights.items() if name != "segments"}
+    return kept | {"encoder_positions": weights["encoder_positions"] + weights["segments"][0]}
+
+
 def copied(
-    student: Architecture, teacher: Architecture, weights: dict[str, np.ndarray]
+    student: Architecture,
+    teacher: Architecture,
+    weights: dict[str, np.ndarray],
+    lower: bool = False,
 ) -> dict[str, np.ndarray]:
     """The student's first weights: each of the teacher's that it has a place for."""
     names = {name: name for name in student.outer_shapes()}
     for stack in student.stacks:
-        for ours, theirs in enumerate(kept_layers(student, teacher, stack)):
+        for ours, theirs in enumerate(kept_layers(student, teacher, stack, lower)):
             for name in student.layer_shapes(stack):
                 names[f"{stack}.{ours}.{name}"] = f"{stack}.{theirs}.{name}"
     shapes = student.shapes()

@@ -32,6 +32,7 @@ from training.nn.projection import Weights, project
 from training.nn.recompute import recomputed, repeated_part
 from training.nn.relative import relate
 from training.nn.rotary import rotation_at
+from training.nn.trace import Trace
 from training.parallel.slices import local_shapes
 from training.parallel.tensor import ALONE, TensorGroup
 
@@ -71,6 +72,8 @@ class Transformer(_WeightOwner):
         self.locality = 0.0
         """The strength of the encoder's distance penalty in training."""
         self.has_matching_head = False
+        self.trace: Trace | None = None
+        """Where the layers record what they compute."""
         self._compiled = compiled
         self._block = _compile(block) if compiled else block
         self._repeated = _compile(repeated_part(arch)) if compiled else repeated_part(arch)
@@ -123,7 +126,8 @@ class Transformer(_WeightOwner):
         x, last = pack(embedded, packing), contexts[-1]
         for layer, context in zip(layers[:-1], contexts, strict=False):
             x = layer(self._run_block, x, context)
-        if wanted is None or last.window or documents or arch.buckets:  # these need all queries
+        needs_all_queries = last.window or documents or arch.buckets or self.trace
+        if wanted is None or needs_all_queries:
             x = self._finish(stack, layers[-1](self._run_block, x, last))
             return _at(unpack(x, packing), wanted)
         base = base_of(len(layers) - 1, self.rope_base, arch)
@@ -247,8 +251,8 @@ class Transformer(_WeightOwner):
         return logits.cut_at(self.arch.vocab_size)
 
     def token_logits(self, states: Tensor) -> Tensor:
-        hidden, weight, bias, _ = self.output(states)
-        return F.linear(hidden, weight, bias)
+        hidden, weight, bias, group = self.output(states)
+        return group.concatenate(F.linear(hidden, weight, bias))[..., : self.arch.vocab_size]
 
     def task_logits(self, states: Tensor) -> Tensor:
         assert self.arch.head
@@ -280,7 +284,7 @@ class Transformer(_WeightOwner):
 
     def _tokens(self, ids: Tensor) -> Tensor:
         # A sparse gradient is added into the output projection's, and needs no table of its own.
-        is_sparse = ids.is_cpu and self.arch.tied and not self.arch.outputs
+        is_sparse = ids.is_cpu and self.arch.tied and self.arch.predicts_tokens
         table, group = self.weights["tokens"], self._group
         if group.size == 1:
             return F.embedding(ids, table, sparse=is_sparse)
@@ -317,12 +321,19 @@ class Transformer(_WeightOwner):
         own = layer.weights
         outer = self.weights.items()
         shared = {k.removeprefix("shared_"): w for k, w in outer if k.startswith("shared_")}
-        arguments = x, own | shared, context._replace(group=self._group), self.arch, self._p
+        arguments = own | shared, context._replace(group=self._group), self.arch
+        output = self._layer_output(layer, x, *arguments, self._p)
+        if self.trace and layer in self._layers(self.trace.stack):
+            with saved_by_reference(own.values()):
+                self.trace.record(x, output, *arguments)
+        return output
+
+    def _layer_output(self, layer: Layer, *arguments: Any) -> Tensor:
         if not self.training:
             return block(*arguments)
         if layer.is_recomputed:
             return recomputed(self._repeated, *arguments)
-        with saved_by_reference(own.values()):
+        with saved_by_reference(layer.weights.values()):
             return self._block(*arguments)
 
 

@@ -64,7 +64,7 @@ def self_attention(
     if context.relative and context.keys is not None:
         heads = relative_attention(x, context.keys, weights, context.relative, arch.heads, p)
         return project(_join_heads(heads, context.packing), weights, "self_out")
-    q, k, v = _queries_keys_values(x, weights, context, arch)
+    q, k, v = queries_keys_values(x, weights, context, arch)
     if arch.qk_norm:
         q, k = (
             _head_norm(q, weights, "query_norm", arch, group),
@@ -82,7 +82,7 @@ def self_attention(
     return project_parts(_join_heads(heads, context.packing), weights, "self_out", group)
 
 
-def _queries_keys_values(
+def queries_keys_values(
     x: Tensor, weights: Weights, context: Context, arch: Architecture
 ) -> list[Tensor]:
     packing = context.packing

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -21,6 +22,13 @@ class TensorGroup(NamedTuple):
     def fan_out(self, x: Tensor) -> Tensor:
         """Mark an input that each worker takes into its own part, so its gradients are added up."""
         return _FanOut.apply(x, self.name) if self.size > 1 else x
+
+    def concatenate(self, x: Tensor) -> Tensor:
+        """Every worker's `x` side by side along the last axis. Each gets its own gradient."""
+        if self.size == 1:
+            return x
+        width = x.shape[-1]
+        return self.sum(F.pad(x, (self.rank * width, (self.size - 1 - self.rank) * width)))
 
     def stack(self, x: Tensor) -> Tensor:
         """Every worker's `x` along a new first axis, without a gradient."""

@@ -16,7 +16,7 @@ def flops_per_token(
     forward pass.
     """
     predicted = 1 if arch.head else objective.predicted
-    if not (teacher and teacher.settings.taught):
+    if not (teacher and teacher.runs):
         return _flops(arch, predicted, seq_len)
     predicted = 1 if arch.masked_head and teacher.settings.positions == "all" else predicted
     return _flops(arch, predicted, seq_len) + _flops(teacher.arch, predicted, seq_len) / 3

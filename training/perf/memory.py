@@ -155,7 +155,7 @@ class Worker:
         """The weights, a teacher's too, their gradients and the optimizer's state."""
         count, replicas, width = self.parameters, self.layout.replicas, self.weight_width
         held = 0
-        if self.teacher and self.teacher.settings.taught:
+        if self.teacher and self.teacher.runs:
             held += self.teacher.arch.parameters * (4 if self.precision == "fp32" else 2)
         if not self.stage:
             return held + 8 * count + self.moment_bytes

@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, mode
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from data_prep.tasks.fields import Example
 from data_prep.tasks.head import Head
 from data_prep.tasks.rows import Encoder
 from training.tasks.base import Arrays, token_mask
-from training.tasks.finetune import FineTuning, Outputs, Prediction, Scores
+from training.tasks.finetune import FineTuning, Outputs, Prediction, Scores, softmax
 from training.tasks.labelling import Labelling
 
 
@@ -29,13 +29,25 @@ class MultipleChoice(Labelling):
         arrays = super().arrays(options, max(1, len(options)))
         return arrays | {"grid": grid, "cells": np.flatnonzero(grid)}
 
+    def positions_in(self, row: Row) -> int:
+        return len(row["lengths"])
+
+    def target_of(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs.argmax(0)
+
 
 def predict(example: Example, outputs: Outputs, head: Head, encoder: Encoder) -> Prediction:
     [(_, logits)] = outputs
     index = int(logits.argmax())
     keys = example.keys or string.ascii_uppercase
     key = keys[index] if index < len(keys) else str(index)
-    return {"prediction": key, "index": index, "option": example.options[index]}
+    probability = round(float(softmax(logits[:, 0])[index]), 6)
+    found = {"prediction": key, "probability": probability}
+    return found | {"index": index, "option": example.options[index]}
+
+
+def majority(head: Head, examples: Sequence[Example]) -> list[Prediction]:
+    return [{"index": mode(example.label for example in examples)}] * len(examples)
 
 
 def score(
@@ -45,4 +57,4 @@ def score(
     return {"accuracy": 100 * fmean(example.label == each["index"] for example, each in pairs)}
 
 
-TASK = FineTuning(MultipleChoice, predict, score, example_of=None)
+TASK = FineTuning(MultipleChoice, predict, score, majority, example_of=None)

@@ -10,14 +10,18 @@ from training.checkpoint import imported
 from training.job import TrainJob
 from training.models.transformer import with_weights
 from training.tasks.base import COMPILED_WIDTHS, Task
-from training.tasks.distill import Distillation
+from training.tasks.distill import Distillation, StoredDistillation
 from training.tasks.pretrain import pretraining_task
-from training.tasks.registry import TASKS
+from training.tasks.registry import loss_of
 
 
 def task_without_teacher(job: TrainJob, vocabulary: Vocabulary, all_positions: bool) -> Task:
     if job.arch.head:
-        return TASKS[job.arch.head.task].loss(job.arch, vocabulary, job.seq_len)
+        arch = job.arch
+        if job.teacher:  # a BERT needs the segments that its student does without
+            segments = max(arch.segment_types, job.teacher.arch.segment_types)
+            arch = replace(arch, segment_types=segments)
+        return loss_of(arch, vocabulary, job.seq_len)
     options = all_positions, job.mask_documents
     return pretraining_task(job.objective, vocabulary, job.seq_len, *options)
 
@@ -36,9 +40,11 @@ def task_of(
         task = replace(task, widths=COMPILED_WIDTHS)
     if not job.teacher:
         return task
-    folder, arch, settings = job.teacher
+    folder, arch, settings, _ = job.teacher
+    if settings.taught and not job.teacher.runs:
+        return StoredDistillation(task, settings)
     teacher = None
-    if settings.taught:
+    if job.teacher.runs:
         teacher = with_weights(arch, imported.weights(folder)).to(device, dtype)
     return Distillation(task, teacher, settings)
 

@@ -15,13 +15,15 @@ from data_prep.tasks.labels import Labels
 from data_prep.tasks.rows import Encoder
 from training.architecture import Architecture
 from training.tasks.finetune import FineTuning, Outputs, Prediction, Scores
-from training.tasks.labelling import Labelling
+from training.tasks.labelling import Labelling, as_bits, as_floats
 
 
 class Regression(Labelling):
     def labels(self, targets: np.ndarray) -> np.ndarray:
-        """Shards hold whole numbers, so a float is stored as its bits."""
-        return targets.astype(np.uint32).view(np.float32).reshape(-1, self.arch.outputs)
+        return as_floats(targets).reshape(-1, self.arch.outputs)
+
+    def target_of(self, outputs: np.ndarray) -> np.ndarray:
+        return as_bits(outputs)
 
     def hard_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return F.mse_loss(logits, labels, reduction="sum") / logits.shape[1]
@@ -32,6 +34,9 @@ class Regression(Labelling):
 
 class MultiLabel(Labelling):
     labels = Regression.labels
+
+    def target_of(self, outputs: np.ndarray) -> np.ndarray:
+        return as_bits(outputs > 0)
 
     def hard_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(logits, labels, reduction="sum") / logits.shape[1]
@@ -52,17 +57,31 @@ def loss(arch: Architecture, vocabulary: Vocabulary, seq_len: int) -> Labelling:
 
 
 def predict(example: Example, outputs: Outputs, head: Head, encoder: Encoder) -> Prediction:
-    logits = torch.from_numpy(outputs[0][1])
+    logits = torch.tensor(outputs[0][1][0])
     if head.kind == "regression":
         return {"prediction": logits.squeeze().tolist()}
     is_multi = head.kind == "multi"
     probabilities = logits.sigmoid() if is_multi else logits.softmax(0)
     named = dict(zip(head.labels, probabilities.tolist(), strict=True))
     likely = [name for name, probability in named.items() if probability > 0.5]
+    rounded = {name: round(probability, 6) for name, probability in named.items()}
+    best = head.labels[logits.argmax()]
     return {
-        "prediction": likely if is_multi else head.labels[logits.argmax()],
-        "probabilities": {name: round(probability, 6) for name, probability in named.items()},
+        "prediction": likely if is_multi else best,
+        "probability": [rounded[name] for name in likely] if is_multi else rounded[best],
+        "probabilities": rounded,
     }
+
+
+def majority(head: Head, examples: Sequence[Example]) -> list[Prediction]:
+    gold = np.array(list(map(Labels(head, by_index=True).of, examples)))
+    if head.kind == "regression":
+        answer = gold.mean(0).tolist()
+    elif head.kind == "multi":
+        answer = [head.labels[index] for index in np.flatnonzero(gold.mean(0) > 0.5)]
+    else:
+        answer = head.labels[np.bincount(gold[:, 0]).argmax()]
+    return [{"prediction": answer}] * len(examples)
 
 
 def score(
@@ -98,4 +117,4 @@ def _correlations(gold: np.ndarray, predicted: np.ndarray) -> Scores:
     return scores | {"mse": float(np.square(gold - predicted).mean())}
 
 
-TASK = FineTuning(loss, predict, score)
+TASK = FineTuning(loss, predict, score, majority)

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from data_prep.objectives.base import Vocabulary
 from data_prep.tasks.fields import Example
 from data_prep.tasks.head import Head
@@ -12,10 +14,16 @@ from training.architecture import Architecture
 from training.tasks.base import Task
 
 Outputs = list[tuple[Part, Any]]
-"""Each row of one example, with the model's logits for it or the text that it wrote."""
+"""Each row of one example, with the head's [positions, outputs] or the text that it wrote."""
 Prediction = dict[str, Any]
 """The `prediction` itself, and what else `--predictions` writes beside it."""
 Scores = dict[str, Any]
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """Probabilities along the last axis."""
+    logits = logits.astype(np.float64)
+    return np.exp(logits - np.logaddexp.reduce(logits, -1, keepdims=True))
 
 
 def _example_of(text: str) -> Example:
@@ -34,6 +42,8 @@ class FineTuning(NamedTuple):
     """It must not read the example's label."""
     score: Callable[[Head, Sequence[Example], list[Prediction], str], Scores]
     """The metrics of labelled examples in a language, from 0 to 100."""
+    majority: Callable[[Head, Sequence[Example]], list[Prediction]] | None = None
+    """The predictions of a baseline that always gives the examples' commonest answer."""
     scoring_len: int = 512
     """The sequence length for a published model, which does not say how it was trained."""
     example_of: Callable[[str], Example] | None = _example_of

@@ -31,7 +31,16 @@ def joined(parts: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.int64), *parts])
 
 
-def _mean(states: Tensor, mask: Tensor | None) -> Tensor:
+def as_bits(floats: np.ndarray) -> np.ndarray:
+    """Shards hold whole numbers, so a float is stored as its bits."""
+    return floats.astype(np.float32).ravel().view(np.uint32)
+
+
+def as_floats(bits: np.ndarray) -> np.ndarray:
+    return bits.astype(np.uint32).view(np.float32)
+
+
+def token_mean(states: Tensor, mask: Tensor | None) -> Tensor:
     """[batch, length, hidden] to [batch, 1, hidden], without the padding."""
     if mask is None:
         return states.mean(1, keepdim=True)
@@ -85,28 +94,43 @@ class Labelling:
         if not model.arch.encoder_layers:
             return model.decode(ids, mask=mask)
         if model.arch.mean_pooling and "wanted" in inputs:
-            return _mean(model.encode(ids, mask), mask)
+            return token_mean(model.encode(ids, mask), mask)
         encoded = model.encode(ids, mask, inputs.get("segments"), inputs.get("wanted"))
         if not model.arch.decoder_layers:
             return encoded
         return model.decode(inputs["decoder_ids"], encoded, mask, mask=mask)
 
     def logits(self, model: Transformer, states: Tensor, inputs: Inputs) -> Tensor:
-        """[positions, hidden] states to [labels, classes] logits.
+        """[positions, hidden] states to [labels, classes] logits."""
+        return self.arranged(self.outputs(model, states), inputs)
+
+    def outputs(self, model: Transformer, states: Tensor) -> Tensor:
+        """[positions, hidden] states to the head's [positions, outputs]."""
+        return model.task_logits(states)
+
+    def arranged(self, outputs: Tensor, inputs: Inputs) -> Tensor:
+        """The head's outputs as [labels, classes] logits.
 
         With a `grid`, a row's positions are the classes, once for each output of the head.
         `cells` are the grid's true entries.
         """
-        logits = model.task_logits(states)
         if "grid" not in inputs:
-            return logits
+            return outputs
         grid = inputs["grid"]
-        absent = logits.new_full((logits.shape[1], grid.numel()), _ABSENT)
-        return absent.index_copy(1, inputs["cells"], logits.T).view(-1, grid.shape[1])
+        absent = outputs.new_full((outputs.shape[1], grid.numel()), _ABSENT)
+        return absent.index_copy(1, inputs["cells"], outputs.T).view(-1, grid.shape[1])
 
-    def by_row(self, logits: np.ndarray, rows: Sequence[Row]) -> list[np.ndarray]:
-        """Split a batch's logits into those of each row."""
-        return list(logits)
+    def positions_in(self, row: Row) -> int:
+        """How many of a row's positions the head reads."""
+        return 1
+
+    def by_row(self, outputs: np.ndarray, rows: Sequence[Row]) -> list[np.ndarray]:
+        """Split a batch's outputs into each row's [positions, outputs]."""
+        return np.split(outputs, np.cumsum(list(map(self.positions_in, rows)))[:-1])
+
+    def target_of(self, outputs: np.ndarray) -> np.ndarray:
+        """The stored target that a row would have, if a model with these outputs had labelled it."""
+        return outputs.argmax(1)
 
     def losses(self, model: Transformer, inputs: Inputs) -> Tensor:
         states = at_positions(self.states(model, inputs), inputs)

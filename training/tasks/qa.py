@@ -14,7 +14,7 @@ from data_prep.tasks.fields import Example
 from data_prep.tasks.head import Head
 from data_prep.tasks.rows import Encoder
 from training.tasks.base import Arrays, token_mask
-from training.tasks.finetune import FineTuning, Outputs, Prediction, Scores
+from training.tasks.finetune import FineTuning, Outputs, Prediction, Scores, softmax
 from training.tasks.labelling import Labelling
 from training.tasks.words import UNSPACED, WORD
 
@@ -42,19 +42,23 @@ class SpanExtraction(Labelling):
         grid = token_mask(sequences, len(rows), arrays["ids"].shape[1])
         return arrays | {"grid": grid, "cells": np.flatnonzero(grid)}
 
-    def by_row(self, logits: np.ndarray, rows: Sequence[Row]) -> list[np.ndarray]:
-        return list(logits.reshape(2, len(rows), -1).swapaxes(0, 1))  # each [2, length]
+    def positions_in(self, row: Row) -> int:
+        return len(row["original"])
+
+    def target_of(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs.argmax(0)
 
 
 def predict(example: Example, outputs: Outputs, head: Head, encoder: Encoder) -> Prediction:
     """The best span of all windows, unless the model may abstain and every window prefers to."""
     best = -np.inf
     start = end = 0
+    probability = 0.0
     for part, logits in outputs:
         count = len(part.offsets)
         if not count:
             continue
-        starts, ends = logits[:, part.start : part.start + count]
+        starts, ends = logits[part.start : part.start + count].T
         distance = np.arange(count) - np.arange(count)[:, None]  # [start, end]
         allowed = (distance >= 0) & (distance < encoder.task.answer_len)
         sums = np.where(allowed, starts[:, None] + ends, -np.inf)
@@ -62,9 +66,18 @@ def predict(example: Example, outputs: Outputs, head: Head, encoder: Encoder) ->
         if sums[first, last] > best:
             best = sums[first, last]
             start, end = part.offsets[first][0], part.offsets[last][1]
-    no_answer = min(logits[:, encoder.null_place(part.row)].sum() for part, logits in outputs)
+            probability = round(float(softmax(starts)[first] * softmax(ends)[last]), 6)
+    no_answer = min(logits[encoder.null_place(part.row)].sum() for part, logits in outputs)
     answer = "" if head.unanswerable and no_answer > best else example.text[start:end].strip()
-    return {"prediction": answer, "start": example.text.find(answer, start) if answer else None}
+    if not answer:
+        return {"prediction": "", "probability": None, "start": None}
+    place = example.text.find(answer, start)
+    return {"prediction": answer, "probability": probability, "start": place}
+
+
+def majority(head: Head, examples: Sequence[Example]) -> list[Prediction]:
+    """No answer at all is the commonest one, wherever it is allowed."""
+    return [{"prediction": ""}] * len(examples)
 
 
 def score(
@@ -104,4 +117,4 @@ def _f1(gold: list[str], predicted: list[str]) -> float:
     return 2 * shared / (len(gold) + len(predicted)) if gold or predicted else 1
 
 
-TASK = FineTuning(SpanExtraction, predict, score, scoring_len=384, example_of=None)
+TASK = FineTuning(SpanExtraction, predict, score, majority, scoring_len=384, example_of=None)

@@ -1,6 +1,11 @@
 """The fine-tuning tasks by name. It loads torch; `data_prep/tasks/` holds their other half."""
 
+from data_prep.objectives.base import Vocabulary
+from data_prep.tasks.head import EMBED
+from training.architecture import Architecture
 from training.tasks import choice, classify, qa, summarize, tag, translate
+from training.tasks.base import Task
+from training.tasks.embed import Embedding
 
 TASKS = {
     "classify": classify.TASK,
@@ -10,3 +15,10 @@ TASKS = {
     "summarize": summarize.TASK,
     "translate": translate.TASK,
 }
+
+
+def loss_of(arch: Architecture, vocabulary: Vocabulary, seq_len: int) -> Task:
+    """What a model with a head is trained on."""
+    assert arch.head
+    make = Embedding if arch.head.task == EMBED else TASKS[arch.head.task].loss
+    return make(arch, vocabulary, seq_len)

@@ -11,7 +11,7 @@ from data_prep.tasks.head import Head
 from data_prep.tasks.labels import Labels
 from data_prep.tasks.rows import Encoder
 from training.tasks.base import Arrays
-from training.tasks.finetune import FineTuning, Outputs, Prediction, Scores
+from training.tasks.finetune import FineTuning, Outputs, Prediction, Scores, softmax
 from training.tasks.labelling import Labelling
 
 _OUTSIDE = ("O", "o", "0")
@@ -31,13 +31,23 @@ class Tagging(Labelling):
         """Not shifted: a tag is best read at its own token, and no BART class asks otherwise."""
         return ids
 
-    def by_row(self, logits: np.ndarray, rows: Sequence[Row]) -> list[np.ndarray]:
-        return np.split(logits, np.cumsum([len(row["places"]) for row in rows])[:-1])
+    def positions_in(self, row: Row) -> int:
+        return len(row["places"])
 
 
 def predict(example: Example, outputs: Outputs, head: Head, encoder: Encoder) -> Prediction:
-    tags = [head.labels[index] for _, logits in outputs for index in logits.argmax(1)]
-    return {"prediction": tags, "words": example.words}
+    logits = np.concatenate([each for _, each in outputs])
+    return {
+        "prediction": [head.labels[index] for index in logits.argmax(1)],
+        "probability": softmax(logits).max(1).round(6).tolist(),
+        "words": example.words,
+    }
+
+
+def majority(head: Head, examples: Sequence[Example]) -> list[Prediction]:
+    gold = np.concatenate(list(map(Labels(head, by_index=True).of, examples)))
+    tag = head.labels[np.bincount(gold).argmax()]
+    return [{"prediction": [tag] * len(example.words)} for example in examples]
 
 
 def score(
@@ -85,4 +95,4 @@ def _show(found: Prediction) -> str:
     return "\n".join(map("\t".join, zip(found["words"], found["prediction"], strict=True)))
 
 
-TASK = FineTuning(Tagging, predict, score, example_of=_example_of, show=_show)
+TASK = FineTuning(Tagging, predict, score, majority, example_of=_example_of, show=_show)

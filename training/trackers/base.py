@@ -14,3 +14,11 @@ class Tracker(Protocol):
 
     def flush(self) -> None:
         """Make all that was logged durable. It is called before each checkpoint counts."""
+
+    def close(self) -> None:
+        """End this command's part of the record."""
+
+
+def numbers_in(record: Record) -> dict[str, float]:
+    """The fields that can be drawn as a curve over the steps."""
+    return {k: v for k, v in record.items() if isinstance(v, int | float) and k != "step"}

@@ -92,6 +92,9 @@ class MetricsFile:
     def flush(self) -> None:
         self._file.flush()
 
+    def close(self) -> None:
+        pass  # what came after the last checkpoint will be taken again
+
 
 def _remove_parts(url: str, first: int) -> None:
     """Delete the parts from this offset on."""

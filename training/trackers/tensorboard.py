@@ -6,7 +6,7 @@ from typing import Any
 
 from data_prep.io import storage
 from data_prep.io.run_paths import RunPaths
-from training.trackers.base import Record
+from training.trackers.base import Record, numbers_in
 from training.trackers.growing import GrowingFile
 
 
@@ -26,12 +26,15 @@ class TensorBoard:
         return storage.join(self._folder, f"events.out.tfevents.{time.time_ns()}")
 
     def log(self, record: Record) -> None:
-        numbers = {k: v for k, v in record.items() if isinstance(v, int | float) and k != "step"}
+        numbers = numbers_in(record)
         values = [{"tag": name, "simple_value": value} for name, value in numbers.items()]
         self._file.write(_event(step=record["step"], summary={"value": values}))
 
     def flush(self) -> None:
         self._file.flush()
+
+    def close(self) -> None:
+        pass
 
 
 def _event(**fields: Any) -> bytes:

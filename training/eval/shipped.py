@@ -1,0 +1,176 @@
+"""Compares an ONNX file, run by onnxruntime, with the model that it was made from."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from data_prep.errors import RunError
+from data_prep.objectives.base import Row
+from data_prep.settings import DataSettings
+from data_prep.tasks import layout, registry
+from data_prep.tasks.fields import Example
+from data_prep.tasks.files import LeftOut
+from data_prep.tasks.head import Head
+from data_prep.tasks.settings import TaskSettings
+from data_prep.tokenizer import folder as tokenizers
+from training.architecture import Architecture
+from training.eval import tasks
+from training.export import onnx
+from training.export.locate import located
+from training.inference.load import load_model
+from training.inference.predict import Predictor, labelling_of
+from training.models.transformer import Transformer
+from training.progress import Reporter
+from training.tasks.base import Arrays, ids_and_mask, tensors
+from training.tasks.embed import pooled
+from training.tasks.labelling import Labelling, token_mean
+
+_TEXT = (
+    "The committee met in Lisbon on Monday, and agreed after a long and lively debate that the "
+    "old bridge should stay. Not everyone was pleased: 12 of its 40 members voted against. "
+)
+_CHECKED_LENGTHS = ([9], [40, 23, 5], [200, 131])
+"""The rows of each batch that is checked. The last are longer than ModernBERT's window."""
+_TIMED_TOKENS = 128
+_TIMINGS = 15
+_MOST_ERROR, _NOTABLE_INT8_ERROR = 1e-3, 0.2
+
+
+class Examples(NamedTuple):
+    records: list[Example | LeftOut]
+    head: Head | None
+    data: DataSettings
+    task: TaskSettings
+
+
+class _Session:
+    def __init__(self, folder: str, arch: Architecture) -> None:
+        runtime = onnx.runtime()
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        path = os.path.join(folder, onnx.FILE)
+        self._session = runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        self._arch = arch
+
+    def __call__(self, arrays: Arrays) -> np.ndarray:
+        """[batch, outputs] for a whole sequence, or else [batch, length, outputs]."""
+        ids = arrays["ids"]
+        given = ids, arrays.get("mask", np.ones_like(ids)), arrays.get("segments", 0 * ids)
+        names = onnx.input_names(self._arch)
+        feed = {name: each.astype(np.int64) for name, each in zip(names, given, strict=False)}
+        first, *others = self._session.run(None, feed)
+        return np.stack([first, *others], -1) if others and not self._arch.embeds else first
+
+    def compute(self, task: Labelling, rows: list[Row]) -> list[np.ndarray]:
+        """What a `Predictor` asks of its model."""
+        arrays = task.arrays(rows, len(rows))
+        found = self(arrays)
+        return task.by_row(found.reshape(-1, found.shape[-1])[arrays["positions"]], rows)
+
+
+def compare(
+    name: str, folder: str, int8: bool, examples: Examples | None, reporter: Reporter
+) -> dict[str, Any]:
+    """Raises if a file in fp32 computes anything else than the model."""
+    family, arch, normalizes = onnx.read_encoder(name)
+    original = partial(_outputs, load_model(name, family, arch).cpu(), normalizes)
+    session = _Session(folder, arch)
+    batch = partial(_batch, layout.unchanged(tokenizers.from_path(located(name))), arch)
+    error = max(_error(original, session, batch(lengths)) for lengths in _CHECKED_LENGTHS)
+    if not (int8 or error <= _MOST_ERROR):
+        raise RunError(f"the ONNX graph's outputs differ from the model's, by {error:.2g}")
+    if not error <= _NOTABLE_INT8_ERROR:
+        reporter.note("Warning: 8 bits change this model's outputs much. Score it with data.valid.")
+
+    timed = batch([_TIMED_TOKENS])
+    latencies = _latencies([original, session], timed)
+    graph = (entry for entry in os.scandir(folder) if entry.name.startswith(onnx.FILE))
+    sizes = 4 * arch.parameters, sum(entry.stat().st_size for entry in graph)
+    sides: list[dict[str, Any]] = [
+        {"bytes": size, "latency_ms": round(1000 * seconds, 3)}
+        for size, seconds in zip(sizes, latencies, strict=True)
+    ]
+    if examples:
+        for side, scores in zip(sides, _scores(name, session, examples, reporter), strict=True):
+            side["scores"] = scores
+    return {
+        "original": sides[0],
+        "onnx": sides[1],
+        "tokens": timed["ids"].shape[1],
+        "speedup": round(latencies[0] / latencies[1], 2),
+        "error": error,
+    }
+
+
+def _batch(tokenizer: tokenizers.Fitted, arch: Architecture, lengths: list[int]) -> Arrays:
+    """Rows of a sample text with about these lengths. All but the first hold a pair."""
+    joiner = layout.Layout(tokenizer.pipeline)
+    ids = joiner.encode([_TEXT * 10])[0].ids
+    rows = []
+    for number, length in enumerate(lengths):
+        count = max(2, min(length, arch.positions) - joiner.specials(2 if number else 1))
+        texts = [ids[: count // 2], ids[count // 2 : count]] if number else [ids[:count]]
+        rows.append(joiner.join(*texts))
+    width = max(len(row.ids) for row in rows)
+    arrays = ids_and_mask([row.ids for row in rows], len(rows), width, tokenizer.vocabulary.pad)
+    if arch.takes_segments:
+        arrays["segments"] = ids_and_mask([row.segments for row in rows], len(rows), width, 0)["ids"]
+    return arrays
+
+
+@torch.no_grad()
+def _outputs(model: Transformer, normalizes: bool, arrays: Arrays) -> np.ndarray:
+    """What the graph should give, by Lacuna's own code."""
+    inputs, arch = tensors(arrays, torch.device("cpu")), model.arch
+    mask = inputs.get("mask")
+    states = model.encode(inputs["ids"], mask, inputs.get("segments"))
+    if not arch.head:
+        return model.token_logits(states).numpy()
+    if arch.embeds:
+        vectors = pooled(states, mask, arch.head.kind)[:, 0]
+        return (torch.nn.functional.normalize(vectors) if normalizes else vectors).numpy()
+    if arch.head.task in ("classify", "choice"):
+        states = (token_mean(states, mask) if arch.mean_pooling else states)[:, 0]
+    return model.task_logits(states).numpy()
+
+
+def _error(original: Callable[[Arrays], np.ndarray], session: _Session, arrays: Arrays) -> float:
+    """The norm of the difference, over that of the original's outputs."""
+    expected, found = original(arrays), session(arrays)
+    if expected.ndim == 3 and "mask" in arrays:
+        expected, found = expected[arrays["mask"]], found[arrays["mask"]]
+    size = max(np.linalg.norm(expected), 1)
+    return float(np.linalg.norm(found - expected) / size)
+
+
+def _latencies(models: list[Callable[[Arrays], np.ndarray]], arrays: Arrays) -> list[float]:
+    """The median seconds of each. They take turns, so that a busy machine slows them alike."""
+    seconds: list[list[float]] = [[] for _ in models]
+    for _ in range(_TIMINGS):
+        for model, own in zip(models, seconds, strict=True):
+            began = time.perf_counter()
+            model(arrays)
+            own.append(time.perf_counter() - began)
+    return list(map(median, seconds))
+
+
+def _scores(
+    name: str, session: _Session, examples: Examples, reporter: Reporter
+) -> list[dict[str, Any]]:
+    records, head, data, task = examples
+    original = Predictor.load(name, task, data.given_seq_len)
+    compute = partial(session.compute, labelling_of(original.arch, original.encoder))
+    found = [
+        tasks.score(name, predictor, records, task, data.language, None, reporter, head)
+        for predictor in (original, replace(original, compute=compute))
+    ]
+    names = registry.TASKS[original.head.task].score_names(original.head)
+    return [{key: scores[key] for key in names if key in scores} for scores in found]

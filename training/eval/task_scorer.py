@@ -1,0 +1,72 @@
+"""A task's scores during training, on a fixed sample of the validation examples."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from tokenizers import Tokenizer
+
+from data_prep import seeds
+from data_prep.io import storage
+from data_prep.objectives.base import Row
+from data_prep.shards.manifest import Manifest
+from data_prep.tasks.storing import validation_examples
+from data_prep.tokenizer import folder as tokenizers
+from training.eval.metrics import measure
+from training.inference.encoding import encoder_for
+from training.inference.predict import Predictor, computation
+from training.trackers.base import Record
+from training.trainer import Trainer
+
+
+class TaskScorer:
+    def __init__(self, trainer: Trainer) -> None:
+        job = trainer.job
+        assert job.scoring and job.tokenizer and job.arch.head
+        self._trainer, self._language = trainer, job.scoring.language
+        examples = validation_examples(job.shards)
+        order = seeds.generator(job.seed, "scored").permutation(len(examples))
+        self._examples = [examples[index] for index in order[: job.train.eval_examples]]
+
+        vocabulary = Manifest.load(job.shards).vocabulary
+        tokenizer = tokenizers.Fitted(tokenizers.load_pipeline(job.tokenizer), {}, vocabulary)
+        source = None
+        if job.arch.source_layers:
+            stored = storage.read(storage.join(job.tokenizer, tokenizers.SOURCE))
+            source = Tokenizer.from_str(stored.decode())
+        encoder = encoder_for(job.arch, tokenizer, source, job.scoring.task, job.seq_len)
+        search = _greedy(job.scoring.search) if job.scoring.search else None
+        self._computation = computation(job.arch, encoder, search)
+        self._predictor = Predictor(
+            job.arch, job.arch.head, tokenizer, encoder, search, self._compute, self._spread
+        )
+
+    def scores(self) -> Record:
+        """Every worker gets the same."""
+        found = self._predictor.predict(self._examples)
+        scores = measure(self._predictor.head, self._examples, found, self._language)
+        return {f"valid_{name}": score for name, score in scores.items()}
+
+    def _compute(self, rows: list[Row]) -> Any:
+        def function(model: Any, _: Any) -> Any:
+            return self._computation(model, rows)
+
+        return self._trainer.forward(function, {})
+
+    def _spread(self, compute: Callable[[Any], Any], batches: Iterable[Any]) -> Iterator[Any]:
+        """Each replica takes its share. Under ZeRO 3 all must take the same steps, so they do all."""
+        mesh = self._trainer.mesh
+        if mesh.data_size == 1 or self._trainer.engine.stage == 3:
+            return map(compute, batches)
+        waiting = list(batches)
+        shares: list[Any] = [None] * mesh.data_size
+        own = list(map(compute, waiting[mesh.data_rank :: mesh.data_size]))
+        dist.all_gather_object(shares, own, mesh.data)
+        return (shares[n % len(shares)][n // len(shares)] for n in range(len(waiting)))
+
+
+def _greedy(search: dict[str, Any]) -> Any:
+    """The model's search with one beam, which is several times as fast."""
+    from transformers import GenerationConfig
+
+    return GenerationConfig(**search | {"num_beams": 1})

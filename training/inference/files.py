@@ -1,0 +1,125 @@
+"""`lacuna predict` and `lacuna embed`: a model's answer to each record of a file."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from data_prep.errors import InputError
+from data_prep.io import ownership, tables
+from data_prep.settings import DataSettings
+from data_prep.tasks import streaming
+from data_prep.tasks.fields import Example
+from data_prep.tasks.files import LeftOut
+from data_prep.tasks.head import EMBED
+from data_prep.tasks.labels import named
+from data_prep.tasks.settings import TaskSettings
+from data_prep.tasks.streaming import Item
+from training.export.importing import read_model
+from training.inference.embed import TextEmbedder
+from training.inference.predict import Predictor
+from training.inference.spread import Spread
+from training.progress import Reporter
+
+OUTPUT = ownership.File(lambda url: False, has_receipt=True)
+"""Its columns are the user's, so only its receipt shows that Lacuna wrote it."""
+
+
+def task_of(name: str, given: str | None) -> str:
+    """The task that a model was fine-tuned for, unless the user has named one."""
+    head = read_model(name)[1].head
+    if not (given or head):
+        raise InputError(
+            f"{name} does not say which task it does. Fine-tune it first; or, for a published "
+            "model that writes, set task.name=summarize or task.name=translate."
+        )
+    return given or str(head and head.task)
+
+
+def predict(
+    name: str, data: DataSettings, task: TaskSettings, to: str, reporter: Reporter, spread: Spread
+) -> dict[str, int]:
+    """Write each record of `data.input` with its prediction. Returns what was counted."""
+    write = tables.writer_for(to)
+    predictor = Predictor.load(name, task, data.given_seq_len, spread)
+    predictor.head = named(predictor.head, task.labels) if task.labels else predictor.head
+    counts = dict.fromkeys(("examples", "cut", "left_out"), 0)
+
+    def labelled() -> Iterator[tables.Records]:
+        for items in _chunks(data, task, reporter, "Labelling"):
+            examples = [item.example for item in items if isinstance(item.example, Example)]
+            found = iter(predictor.predict(examples))
+            counts["examples"] += len(examples)
+            counts["cut"] += len(predictor.encoder.cut)
+            counts["left_out"] += len(items) - len(examples)
+            yield [_record(item, found) for item in items]
+
+    with OUTPUT.writing(to) as path:
+        write(labelled(), path, reporter.note)
+    return counts
+
+
+def _record(item: Item, predictions: Iterator[dict[str, Any]]) -> dict[str, Any]:
+    """The record's columns, and then ours. One of its own that has such a name is renamed."""
+    if isinstance(item.example, LeftOut):
+        ours = {"prediction": None, "left_out": item.example.problem or item.example.reason}
+    else:
+        ours = next(predictions)
+    ours = {k: v for k, v in ours.items() if k != "words" or v not in item.values.values()}
+
+    def free(name: str) -> str:
+        while name in ours or name in item.values:
+            name = f"input_{name}"
+        return name
+
+    return {free(k) if k in ours else k: value for k, value in item.values.items()} | ours
+
+
+def embed(
+    name: str, data: DataSettings, to: str, reporter: Reporter, spread: Spread
+) -> dict[str, int]:
+    """Write a row for each record of `data.input`. One without a text counts as an empty text."""
+    embedder = TextEmbedder.load(name, data.given_seq_len, spread)
+    task, width = TaskSettings.model_validate({"name": EMBED}), embedder.predictor.arch.hidden
+    counts = dict.fromkeys(("examples", "cut", "empty"), 0)
+    with OUTPUT.writing(to) as path, open(path, "wb") as file:
+        _write_header(file, 0, width)
+        for items in _chunks(data, task, reporter, "Embedding"):
+            examples = [_stripped(item.example) for item in items]
+            file.write(embedder.vectors(examples).astype("<f4").tobytes())
+            counts["examples"] += len(examples)
+            counts["cut"] += len(embedder.predictor.encoder.cut)
+            counts["empty"] += sum(not example.text for example in examples)
+        file.seek(0)
+        _write_header(file, counts["examples"], width)
+    return counts | {"width": width}
+
+
+def _stripped(example: Example | LeftOut) -> Example:
+    """As sentence-transformers strips it."""
+    if isinstance(example, LeftOut):
+        return Example(example.place)
+    return replace(example, text=example.text.strip())
+
+
+def _write_header(file: BinaryIO, rows: int, width: int) -> None:
+    """NumPy pads it, so that it keeps its length as the rows grow."""
+    header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
+    np.lib.format.write_array_header_1_0(file, header)
+
+
+def _chunks(
+    data: DataSettings, task: TaskSettings, reporter: Reporter, title: str
+) -> Iterator[list[Item]]:
+    """The records up to `data.max_documents`, with their progress shown."""
+    done = 0
+    with reporter.bar(title) as update:
+        for items in streaming.chunks(str(data.input), "FILE", data, task, reporter.note):
+            items = items[: data.max_documents - done] if data.max_documents else items
+            yield items
+            done += len(items)
+            update(done, None, f"{done:,} records")
+            if done == data.max_documents:
+                break
+        update(done, done, f"{done:,} records")
