@@ -87,7 +87,11 @@ def run(recipe: _Recipe, overrides: _Keys = None) -> Result:
 
 
 def plan(
-    recipe: _Recipe, overrides: _Keys = None, *, device: str | None = None, price: float | None = None
+    recipe: _Recipe,
+    overrides: _Keys = None,
+    *,
+    device: str | None = None,
+    price: float | None = None,
 ) -> dict[str, Any]:
     """A recipe's size, memory and time, without training. `price` is that of a GPU for an hour."""
     with _recipe_file(recipe) as file:

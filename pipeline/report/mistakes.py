@@ -66,7 +66,9 @@ def _worst(head: Head, examples: list[Example], found: list[Any], language: str)
     pairs = list(zip(examples, found, strict=True))[:_MOST_RANKED]
     ranked = [(_shortfall(head, *pair, language), _confidence(pair[1]), *pair) for pair in pairs]
     ranked.sort(key=lambda each: each[:2], reverse=True)
-    return [_shown(head, example, answer) for loss, _, example, answer in ranked[:_MISTAKES] if loss]
+    return [
+        _shown(head, example, answer) for loss, _, example, answer in ranked[:_MISTAKES] if loss
+    ]
 
 
 def _shortfall(head: Head, example: Example, answer: dict[str, Any], language: str) -> float:

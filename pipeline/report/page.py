@@ -53,7 +53,11 @@ def write(names: list[str], to: str | None) -> str:
     template = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     page = pages.from_string(template).render(
-        runs=runs, charts=_charts(runs), differing=differing, metrics=metrics, warning=ONE_ANSWER_WARNING
+        runs=runs,
+        charts=_charts(runs),
+        differing=differing,
+        metrics=metrics,
+        warning=ONE_ANSWER_WARNING,
     )
     FILE.write(to, page.encode(errors="backslashreplace"))
     return to

@@ -189,7 +189,9 @@ def _check_teacher(recipe: Recipe, teacher: Architecture, arch: Architecture) ->
             "model.init and the teacher are of different kinds, and read text differently"
         )
     if teacher.relative and (recipe.distill.hidden or recipe.distill.relations):
-        raise InputError("distill.hidden and distill.relations do not work for XLNet. Set both to 0.")
+        raise InputError(
+            "distill.hidden and distill.relations do not work for XLNet. Set both to 0."
+        )
     if recipe.objective.pairs and not task:
         raise InputError(
             f"a student learns no pairs, so model.init cannot be a {recipe.model.family}"

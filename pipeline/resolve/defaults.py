@@ -14,7 +14,13 @@ from training.architecture import Architecture
 from training.checkpoint import imported
 from training.checkpoint.imported import Described
 from training.export import sentences
-from training.export.importing import load_quietly, read_architecture, read_config, read_embedder, read_model
+from training.export.importing import (
+    load_quietly,
+    read_architecture,
+    read_config,
+    read_embedder,
+    read_model,
+)
 from training.families import FAMILIES
 
 Describe = Callable[[str, str], Described]

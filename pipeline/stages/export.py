@@ -22,7 +22,7 @@ from training.trackers.metrics import last_record
 
 
 def export_final(training: Training, run: RunFolder, note: Callable[[str], None]) -> None:
-    """Write the last step's model, or the best one's, into the run. A model that was exported there is kept."""
+    """Write the last or the best step's model into the run. One that was there is kept."""
     if run.has_model:
         aside = RunPaths.at(run.new_superseded())
         huggingface.FOLDER.move(run.model, aside.model)

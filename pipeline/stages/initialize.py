@@ -48,7 +48,9 @@ def store_models(training: Training, run: RunFolder, display: Display) -> None:
         weights = _first_weights(training, source, arch, display)
     elif start == "copied":
         weights = _from_teacher(training, arch, imported.weights(run.teacher), display)
-    kept_usage = imported.usage(run.init) if stored else _usage(training, source, arch, start, display)
+    kept_usage = (
+        imported.usage(run.init) if stored else _usage(training, source, arch, start, display)
+    )
     imported.store(run.init, source, Described(training.model.family, arch), weights, kept_usage)
 
 

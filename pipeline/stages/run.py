@@ -203,7 +203,7 @@ def _model(resolved: ResolvedRun, lease: Lease, display: Display) -> dict[str, A
             export.export_final(training, folder, display.note)
 
     measured = measures.measured(folder, step)
-    result = {"out": folder.url, "model": None, "step": step} | measured
+    result: dict[str, Any] = {"out": folder.url, "model": None, "step": step} | measured
     display.note(f"Step {step} of {steps}{measures.describe(measured)}.")
     if folder.stopped_early(step):
         display.note(f"Stopped early: {training.train.patience} evaluations brought no new best.")

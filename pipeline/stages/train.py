@@ -46,8 +46,8 @@ def train_steps(
 ) -> int:
     """Train what is left, and return the step of the newest checkpoint."""
     manifest = Manifest.load(run.shards)
-    own = trackers.of_run(run, training.train.trackers, display.note)
-    job = SupervisedTraining(training, run, manifest, lease, display, own)
+    tracking = trackers.of_run(run, training.train.trackers, display.note)
+    job = SupervisedTraining(training, run, manifest, lease, display, tracking)
     if job.done:
         return job.saved
     taken = _rows_taken(training, run)
@@ -61,7 +61,7 @@ def train_steps(
     job.benchmarks = measures.encode(prompts, training, run, manifest)
 
     with (
-        trackers.closing(own),
+        trackers.closing(tracking),
         display.bar("Training") as job.update,
         process.noting(signal.SIGTERM, job.stop),
     ):

@@ -37,7 +37,9 @@ def _is_from_an_earlier_release(url: str) -> bool:
 FILE = ownership.File(_is_from_an_earlier_release, has_receipt=True)
 
 
-def check(url: str, inputs: str, option: str = "--predictions", kind: ownership.File = FILE) -> None:
+def check(
+    url: str, inputs: str, option: str = "--predictions", kind: ownership.File = FILE
+) -> None:
     """Raise unless a file of this kind may be written to the URL. `inputs` are to be read."""
     for source in expand(inputs, "FILE", None, os.devnull, lambda _: None):
         if _real(source.url) == _real(url):

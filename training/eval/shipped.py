@@ -122,7 +122,9 @@ def _batch(tokenizer: tokenizers.Fitted, arch: Architecture, lengths: list[int])
     width = max(len(row.ids) for row in rows)
     arrays = ids_and_mask([row.ids for row in rows], len(rows), width, tokenizer.vocabulary.pad)
     if arch.takes_segments:
-        arrays["segments"] = ids_and_mask([row.segments for row in rows], len(rows), width, 0)["ids"]
+        arrays["segments"] = ids_and_mask([row.segments for row in rows], len(rows), width, 0)[
+            "ids"
+        ]
     return arrays
 
 
@@ -147,7 +149,7 @@ def _error(original: Callable[[Arrays], np.ndarray], session: _Session, arrays: 
     expected, found = original(arrays), session(arrays)
     if expected.ndim == 3 and "mask" in arrays:
         expected, found = expected[arrays["mask"]], found[arrays["mask"]]
-    size = max(np.linalg.norm(expected), 1)
+    size = max(float(np.linalg.norm(expected)), 1)
     return float(np.linalg.norm(found - expected) / size)
 
 

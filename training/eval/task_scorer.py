@@ -22,7 +22,9 @@ from training.trainer import Trainer
 class TaskScorer:
     def __init__(self, trainer: Trainer) -> None:
         job = trainer.job
-        assert job.scoring and job.tokenizer and job.arch.head
+        assert job.scoring
+        assert job.tokenizer
+        assert job.arch.head
         self._trainer, self._language = trainer, job.scoring.language
         examples = validation_examples(job.shards)
         order = seeds.generator(job.seed, "scored").permutation(len(examples))
@@ -54,7 +56,7 @@ class TaskScorer:
         return self._trainer.forward(function, {})
 
     def _spread(self, compute: Callable[[Any], Any], batches: Iterable[Any]) -> Iterator[Any]:
-        """Each replica takes its share. Under ZeRO 3 all must take the same steps, so they do all."""
+        """Each replica takes its share. ZeRO 3 keeps them in step, so there each takes all."""
         mesh = self._trainer.mesh
         if mesh.data_size == 1 or self._trainer.engine.stage == 3:
             return map(compute, batches)

@@ -28,7 +28,7 @@ class TextEmbedder:
 
     @classmethod
     def load(cls, name: str, seq_len: int | None, spread: Spread = map) -> "TextEmbedder":
-        """It pools as sentence-transformers would: by the model's own files, or else by the mean."""
+        """It pools as sentence-transformers would: by the model's files, or else by the mean."""
         family, arch, own = read_embedder(name)
         assert arch.head
         seq_len = seq_len or min(own.length or _USUAL_LENGTH, arch.positions)

@@ -1,6 +1,6 @@
 """Cuts a teacher down to a narrower student: its most important channels, heads and neurons.
 
-Importance comes as an array for each sublayer's output projection, of that weight's shape. It needs no torch.
+Importance comes as an array for each sublayer's output projection, of that weight's shape.
 """
 
 from collections.abc import Mapping

@@ -129,7 +129,7 @@ class Labelling:
         return np.split(outputs, np.cumsum(list(map(self.positions_in, rows)))[:-1])
 
     def target_of(self, outputs: np.ndarray) -> np.ndarray:
-        """The stored target that a row would have, if a model with these outputs had labelled it."""
+        """The stored target of a row that a model with these outputs has labelled."""
         return outputs.argmax(1)
 
     def losses(self, model: Transformer, inputs: Inputs) -> Tensor:

@@ -14,7 +14,7 @@ _MOST_WAITING = 100_000
 
 
 class Guarded:
-    """Calls a tracker on a thread of its own. After a failure, it starts the tracker again later."""
+    """Calls a tracker on a thread of its own. One that has failed is started again later."""
 
     def __init__(self, name: str, tracker: Tracker, note: Callable[[str], None]) -> None:
         self._name, self._tracker, self._note = name, tracker, note

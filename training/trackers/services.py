@@ -42,7 +42,7 @@ def _run_id(run: RunPaths, service: str, create: Callable[[], str]) -> str:
 
 def _recipe(run: RunPaths) -> dict[str, Any]:
     """The stored recipe, which holds no secrets, by its dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in yaml.safe_load(storage.read(run.recipe_file)).items():
         is_section = isinstance(value, dict)
         flat |= {f"{name}.{k}": v for k, v in value.items()} if is_section else {name: value}
@@ -105,7 +105,9 @@ class Mlflow:
         client, name = self._client, os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
         found = client.get_experiment_by_name(name)
         experiment = found.experiment_id if found else client.create_experiment(name)
-        run_id = client.create_run(experiment, run_name=posixpath.basename(self._run.url)).info.run_id
+        run_id = client.create_run(
+            experiment, run_name=posixpath.basename(self._run.url)
+        ).info.run_id
         recipe = _recipe(self._run).items()
         client.log_batch(run_id, params=[Param(key, str(value)[:500]) for key, value in recipe])
         return run_id
