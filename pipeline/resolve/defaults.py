@@ -121,7 +121,7 @@ def derive(tree: Tree, describe: Describe | None = None) -> Recipe:
             "objective": {"online": bool(arch.encoder_layers)},  # GPT has no noise
         }
     if teacher and family == "albert":  # a student learns no pairs
-        defaults["objective"] = defaults.get("objective", {}) | {"name": "full_sentences"}
+        defaults["objective"] = defaults.get("objective", {}) | {"name": "masked"}
     if family in FAMILIES and FAMILIES[family].dropout is not None:
         model.setdefault("dropout", FAMILIES[family].dropout)
     for section, keys in defaults.items():
@@ -186,6 +186,8 @@ def _fill_in_student(model: Tree, family: str, teacher: Architecture) -> int:
         "decoder_layers": None,
         "kv_heads": teacher.kv_heads and gcd(teacher.kv_heads, heads),
     }
+    if teacher.kv_heads == teacher.heads:
+        inherited["kv_heads"] = heads
     if teacher.query_width == teacher.hidden:  # its heads follow from its width
         inherited["head_size"] = None
     for key, value in inherited.items():

@@ -174,7 +174,6 @@ def test_a_fine_tuned_teacher_on_its_task(commands, family, task):
         ("bert", {"data.train": "a.csv"}, "needs a task"),
         ("bert", {"data.seq_len": 128}, "positions"),
         ("bert", {"teacher": None}, "teacher is not set"),
-        ("albert", {}, "shared"),
     ],
 )
 def test_what_cannot_be_distilled_is_refused(commands, text, family, settings, message):

@@ -34,10 +34,9 @@ def test_it_is_an_added_mask_in_transformers(new_run):
 @pytest.mark.parametrize("family", ["bert", "xlnet", "bart"])
 def test_it_has_faded_at_its_share_of_the_steps(new_run, pool, family):
     """Nothing is learnt, so the gradients differ by the penalty alone."""
-    without, fading = (
-        new_run(family, steps=4, lr=0, locality_share=share).train(pool(1)).column("grad_norm")
-        for share in (0, 0.75)
-    )
+    wide = {"model.hidden": 192}  # in a narrow BART, the encoder moves only the last bit
+    runs = (new_run(family, wide, steps=4, lr=0, locality_share=share) for share in (0, 0.75))
+    without, fading = (run.train(pool(1)).column("grad_norm") for run in runs)
     assert np.equal(without, fading).tolist() == [False, False, True, True]
 
 

@@ -1,7 +1,6 @@
 """`lacuna predict` and `lacuna embed`: a model's answer to each record of a file."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -86,7 +85,7 @@ def embed(
     with OUTPUT.writing(to) as path, open(path, "wb") as file:
         _write_header(file, 0, width)
         for items in _chunks(data, task, reporter, "Embedding"):
-            examples = [_stripped(item.example) for item in items]
+            examples = [_or_empty(item.example) for item in items]
             file.write(embedder.vectors(examples).astype("<f4").tobytes())
             counts["examples"] += len(examples)
             counts["cut"] += len(embedder.predictor.encoder.cut)
@@ -96,11 +95,8 @@ def embed(
     return counts | {"width": width}
 
 
-def _stripped(example: Example | LeftOut) -> Example:
-    """As sentence-transformers strips it."""
-    if isinstance(example, LeftOut):
-        return Example(example.place)
-    return replace(example, text=example.text.strip())
+def _or_empty(example: Example | LeftOut) -> Example:
+    return Example(example.place) if isinstance(example, LeftOut) else example
 
 
 def _write_header(file: BinaryIO, rows: int, width: int) -> None:

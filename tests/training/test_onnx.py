@@ -1,0 +1,69 @@
+"""ONNX files in onnxruntime, beside the `transformers` models that they were made from."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import transformers
+from pytest import approx
+
+from tests.training.commands import examples
+from tests.training.without_deepspeed import one_pass
+
+STILL = {"train.steps": 1, "train.batch_size": 6, "data.seq_len": 48}
+TEXTS = ["the name", "a class is the type of an object, and a function is an object too " * 2]
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "stock", "outputs"),
+    [
+        ("bert", "qa", "QuestionAnswering", ["start_logits", "end_logits"]),
+        ("modernbert", "tag", "TokenClassification", ["logits"]),
+        ("albert", "classify", "SequenceClassification", ["logits"]),
+        ("roberta", None, "MaskedLM", ["logits"]),
+    ],
+)
+def test_any_batch_gives_the_models_outputs(commands, family, task, stock, outputs):
+    model, keys = commands.model(family), []
+    if task:
+        file = commands.file(examples(task, 12))
+        tuned = one_pass(commands.finetune, task, model, file, STILL).result
+        model, keys = tuned["model"], [f"data.valid={file}"]
+    figures = commands.json("export", model, "--format=onnx", "--to", to := commands.path(), *keys)
+    if task:
+        scores = figures["onnx"]["scores"]
+        assert scores == figures["original"]["scores"] and scores["f1"] == tuned["scores"]["f1"]
+
+    session = onnxruntime.InferenceSession(to / "model.onnx")
+    original = getattr(transformers, f"AutoModelFor{stock}").from_pretrained(model)
+    for texts in (TEXTS, TEXTS[:1]):
+        inputs = transformers.AutoTokenizer.from_pretrained(to)(texts, padding=True)
+        found = session.run(outputs, {name: np.array(ids) for name, ids in inputs.items()})
+        expected = original(**inputs.convert_to_tensors("pt"))
+        real = inputs["attention_mask"].numpy() > 0 if found[0].shape[1] > 2 else ...
+        for name, array in zip(outputs, found, strict=True):
+            assert array[real] == approx(expected[name].detach().numpy()[real], abs=1e-3)
+
+
+def test_eight_bits_make_a_smaller_file_that_chooses_alike(commands):
+    file = commands.file(examples("choice", 12))
+    model = commands.model("distilbert", rough=False, **{"model.hidden": 192})
+    tuned = one_pass(commands.finetune, "choice", model, file, STILL).result["out"]
+    options = "--format=onnx", "--int8", "--step=1", f"--to={commands.path()}"
+    figures = commands.json("export", tuned, *options, f"data.valid={file}")
+    assert figures["onnx"]["bytes"] < 0.4 * figures["original"]["bytes"]
+    assert 0 < figures["error"] < 0.05 and "accuracy" in figures["onnx"]["scores"]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("gpt2", ["--format=onnx"], "takes BERT"),
+        ("bert", ["--format=gguf"], "takes Llama"),
+        ("bert", ["--format=onnx", "data.valid=a.csv"], "not fine-tuned"),
+        ("bert", ["--int8"], "needs --format"),
+    ],
+)
+def test_what_cannot_be_exported_leaves_no_folder(commands, family, options, message):
+    to = commands.path()
+    said = commands("export", commands.model(family), "--to", to, *options, status=2)
+    assert message in said.stderr and not to.exists()

@@ -1,0 +1,107 @@
+"""`lacuna predict`, beside `transformers` and `eval --predictions`."""
+
+import csv
+
+import pandas
+import pytest
+import transformers
+from pytest import approx
+
+from data_prep.tasks import streaming
+from tests.training.commands import examples, lines
+from tests.training.test_unlabelled import without_labels
+from tests.training.without_deepspeed import one_pass
+
+STILL = {"train.steps": 1, "train.batch_size": 6, "data.seq_len": 48, "task.target_len": 6}
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(streaming, "CHUNK_RECORDS", 8)
+
+
+@pytest.fixture
+def tuned(commands):
+    def make(task, family="roberta"):
+        file = commands.file(examples(task, 12))
+        return one_pass(commands.finetune, task, commands.model(family), file, STILL).result[
+            "model"
+        ]
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("ending", "read"),
+    [
+        ("jsonl", lambda path: pandas.read_json(path, lines=True)),
+        ("csv", pandas.read_csv),
+        ("parquet", pandas.read_parquet),
+    ],
+)
+def test_a_table_keeps_its_columns_and_its_order(commands, tuned, tmp_path, ending, read):
+    model = tuned("classify")
+    texts = [record["text"] for record in examples("classify", 30, seed=1)]
+    table = pandas.DataFrame(
+        {"n": range(30), "review": texts, "note": 'é, "x"\ny', "prediction": 1}
+    )
+    table.to_csv(tmp_path / "in.csv", index=False)
+    to = tmp_path / f"out.{ending}"
+    assert commands.json("predict", model, tmp_path / "in.csv", "--to", to)["examples"] == 30
+    found = read(to)
+    kept = table.rename(columns={"prediction": "input_prediction"})
+    assert found.iloc[:, :4].astype(str).to_dict() == kept.astype(str).to_dict()
+    expected = transformers.pipeline("text-classification", model)(texts)
+    assert list(found["prediction"]) == [each["label"] for each in expected]
+    assert list(found["probability"]) == approx([each["score"] for each in expected], abs=1e-4)
+
+
+@pytest.mark.parametrize("task", ["tag", "qa", "choice", "summarize", "translate"])
+def test_every_task_gives_what_eval_does_with_labels(commands, tuned, tmp_path, task):
+    model = tuned(task, "mass" if task in ("summarize", "translate") else "bert")
+    records = examples(task, 20, seed=1)
+    expected = commands.eval(task, model, commands.file(records))[1]
+    bare = without_labels(records)
+    commands("predict", model, commands.file(bare), "--to", tmp_path / "out.jsonl")
+    found = lines(tmp_path / "out.jsonl")
+    assert [each["prediction"] for each in found] == [each["prediction"] for each in expected]
+    assert all(own.items() <= each.items() for own, each in zip(bare, found, strict=True))
+    assert ("probability" in found[0]) == (task in ("tag", "qa", "choice"))
+
+
+@pytest.mark.parametrize("between", [(" ", "\n"), ("\n", "\n\n"), (" O\n", " O\n\n")])
+def test_sentences_to_tag_are_never_cut_between_chunks(commands, tuned, tmp_path, between):
+    sentences = [record["tokens"] for record in examples("tag", 20, seed=1)]
+    (tmp_path / "in.txt").write_text("".join(between[0].join(s) + between[1] for s in sentences))
+    commands("predict", tuned("tag"), tmp_path / "in.txt", "--to", tmp_path / "out.jsonl")
+    found = lines(tmp_path / "out.jsonl")
+    assert [len(each["prediction"]) for each in found] == list(map(len, sentences))
+
+
+def test_a_record_without_a_text_keeps_its_row_and_a_formula_stays_text(commands, tuned, tmp_path):
+    file = commands.file([{"text": "=1+1", "n": "-2.5"}, {"text": "", "n": "@x"}, {"text": "the"}])
+    said = commands("predict", tuned("classify"), file, "--to", tmp_path / "out.csv").stderr
+    with open(tmp_path / "out.csv", newline="") as table:
+        rows = list(csv.DictReader(table))
+    assert [(row["text"], row["n"]) for row in rows] == [
+        ("'=1+1", "-2.5"),
+        ("", "'@x"),
+        ("the", ""),
+    ]
+    assert [bool(row["prediction"]) for row in rows] == [True, False, True]
+    assert "2 cells start like a formula" in said
+
+
+def test_only_its_own_output_is_replaced(commands, tuned, tmp_path):
+    model, file, to = tuned("classify"), commands.file([{"text": "the"}]), tmp_path / "out.jsonl"
+    for _ in range(2):
+        commands("predict", model, file, "--to", to)
+    to.write_text("mine")
+    commands("predict", model, file, "--to", to, status=2)
+    assert to.read_text() == "mine"
+    for arguments, message in {
+        (model, file, "--to", file): "one of the files",
+        (model, file, "--to", tmp_path / "a.xlsx"): "must end in",
+        (commands.model("bert"), file, "--to", tmp_path / "a.csv"): "Fine-tune it first",
+    }.items():
+        assert message in commands("predict", *arguments, status=2).stderr
