@@ -130,6 +130,8 @@ def _labelled_splits(
     labels.check([*train, *valid])
     if head.labels:
         understood.append(summary.describe_labels(head, train))
+    if keeps_old:
+        understood += summary.describe_other_scheme(head, train)
     if files.task.needs_names and head.is_numbered:
         understood.append(summary.ASK_FOR_NAMES)
     return Splits(head, labels, {"train": train, "valid": valid}, understood)

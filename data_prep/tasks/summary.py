@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -128,3 +129,18 @@ def inspect(dataset: Dataset, rows: int) -> tuple[dict[str, Any], str]:
         "rows": [dataset.task.shown(example, head) for example in examples[:rows]],
     }
     return result, "\n".join(lines)
+
+
+def describe_other_scheme(teacher: Head, examples: Sequence[Example]) -> list[str]:
+    """A warning if the examples' tags are IOB1, and the teacher's look like IOB2."""
+    kinds = [label[2:] for label in teacher.labels if label.startswith("I-")]
+    if teacher.task != "tag" or not all(f"B-{kind}" in teacher.labels for kind in kinds):
+        return []
+    pairs = (pair for example in examples for pair in pairwise(["O", *example.label]))
+    starts = Counter(tag[:2] for before, tag in pairs if before == "O")
+    if starts["I-"] <= starts["B-"]:
+        return []
+    return [
+        "Warning: the entities of data.train start with I-. If the teacher's start with B-, the "
+        "two teach different tags, so set distill.hard=0."
+    ]

@@ -86,7 +86,8 @@ def test_numbered_tags_get_accuracy_alone_until_they_are_named(commands, model, 
         write(tmp_path / "a.jsonl", SENTENCES),
     )
     result = commands(*command, "--json")
-    assert json.loads(result.stdout) == {"examples": 2, "cut": 0, "accuracy": 50}
+    scores = {"accuracy": 50, "majority_accuracy": 50, "one_answer": True}
+    assert json.loads(result.stdout) == {"examples": 2, "cut": 0} | scores
     assert "task.labels=" in result.stderr
     named = commands.json(*command, f"task.labels={','.join(TAGS)}")
     assert (named["f1"], named["accuracy"]) == (0, 50)
@@ -203,3 +204,12 @@ def test_a_stored_recipe_tells_a_given_text_field_from_the_default(model, tmp_pa
     both = write(tmp_path / "b.jsonl", [each | {"text": "is"} for each in REVIEWS])
     stored = finetuning("classify", classifier, both, "data.text_field=text").provenance.recipe
     assert "data.text_field='text'" in again(stored)
+
+
+@pytest.mark.parametrize(("first", "warns"), [("I-PER", True), ("B-PER", False)])
+def test_a_teacher_of_another_tagging_scheme_is_warned_of(model, tmp_path, first, warns):
+    file = write(tmp_path / "a.jsonl", [{"tokens": ["the", "name"], "tags": [first, "I-PER"]}] * 4)
+    given = f"teacher={model('TokenClassification', TAGS)}", f"data.train={file}"
+    recipe = defaults.load("distill-tiny", [*given, f"out={tmp_path}/run"])
+    understood = " ".join(resolve(recipe, Display()).task_data.understood)
+    assert ("distill.hard=0" in understood) == warns

@@ -56,13 +56,18 @@ class TaskScorer:
         return self._trainer.forward(function, {})
 
     def _spread(self, compute: Callable[[Any], Any], batches: Iterable[Any]) -> Iterator[Any]:
-        """Each replica takes its share. ZeRO 3 keeps them in step, so there each takes all."""
+        """Each replica takes its share.
+
+        ZeRO needs all to run the same layers. So a short share is filled up, and where texts are
+        written, whose lengths differ, each replica takes all batches.
+        """
         mesh = self._trainer.mesh
-        if mesh.data_size == 1 or self._trainer.engine.stage == 3:
+        if mesh.data_size == 1 or (self._trainer.engine.stage and self._predictor.search):
             return map(compute, batches)
         waiting = list(batches)
+        filled = waiting + waiting[-1:] * (-len(waiting) % mesh.data_size)
         shares: list[Any] = [None] * mesh.data_size
-        own = list(map(compute, waiting[mesh.data_rank :: mesh.data_size]))
+        own = list(map(compute, filled[mesh.data_rank :: mesh.data_size]))
         dist.all_gather_object(shares, own, mesh.data)
         return (shares[n % len(shares)][n // len(shares)] for n in range(len(waiting)))
 
