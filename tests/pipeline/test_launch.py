@@ -111,7 +111,11 @@ def test_workers_get_that_setting_on_any_node_unless_the_user_has_chosen(monkeyp
         ("inspect -n 3 --json tag a.txt", "inspect tag ./a.txt -n3 --json", ""),
         ("inspect tag -n3", "inspect ./tag -n3", ""),
         ("eval --json tag tag *.txt", "eval tag ./tag ./*.txt cluster.address=auto --json", ""),
-        ("eval tag b/c a.txt --predictions p", "eval tag b/c ./a.txt cluster.address=auto --predictions=./p", "./p"),
+        (
+            "eval tag b/c a.txt --predictions p",
+            "eval tag b/c ./a.txt cluster.address=auto --predictions=./p",
+            "./p",
+        ),
         ("generate --seed 3 tag a.txt", "generate ./tag a.txt --seed=3", ""),
         ("generate tag out=x", "generate ./tag out=x", ""),
         ("export tag --step 3 --to=new", "export ./tag --step=3 --to=./new", "./new"),

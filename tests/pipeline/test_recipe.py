@@ -115,8 +115,12 @@ def test_a_run_keeps_the_edition_that_it_began_with(tmp_path):
 
 def test_a_chain_keeps_the_recipes_that_it_began_with(tmp_path):
     began = chain.read("chain-tiny", [f"out={tmp_path}"])
-    began["stages"]["pretrain"] = read_tree("bert-tiny", ["edition=2"])
-    del began["stages"]["pretrain"]["out"]
+    for stage, name in {"pretrain": "bert-tiny", "distill": "distill-tiny"}.items():
+        began["stages"][stage] = read_tree(name, ["edition=2"])
+        del began["stages"][stage]["out"]
+    del began["stages"]["distill"]["edition"]
+    began["stages"]["distill"]["data"] = {"prepared": "@pretrain"}
+    began["stages"]["distill"]["teacher"] = "@pretrain"
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump({"version": 1, **began}, sort_keys=False))
     assert chain.read("chain-tiny", [f"out={tmp_path}"]) == began
 
