@@ -3,6 +3,7 @@ edition: 3
 data: {seq_len: 512}
 tokenizer: {vocab_size: 30522}
 model: {family: distilbert, layers: 6, hidden: 768, heads: 12}
+distill: {narrower: pruned}
 train:
   steps: 10000
   batch_size: 2000

@@ -141,7 +141,7 @@ def _fill_in_task(tree: Tree, taught: Head | None) -> None:
 
 
 def _fill_in_embedding(tree: Tree) -> None:
-    """The teacher's vectors are the labels, so there is no soft loss beside the hard one."""
+    """The teacher's vectors are the labels, so a soft or cosine term would repeat the hard one."""
     data = tree["data"]
     if isinstance(data.get("input"), str) and not data.get("unlabelled"):
         data["unlabelled"] = data.pop("input")
@@ -150,7 +150,7 @@ def _fill_in_embedding(tree: Tree) -> None:
             f"teacher={tree['teacher']} gives vectors, which its student learns from texts alone. "
             "Name those in data.unlabelled, and leave out data.train."
         )
-    tree["distill"]["soft"] = 0
+    tree["distill"] |= {"soft": 0, "cosine": 0}
     data.setdefault("holdout", 0.01)
 
 
