@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from pytest import approx
 from torch.testing import assert_close
 
-from training.kernels import attention, dropout, flash, linear, vocabulary
+from training.kernels import attention, dropout, flash, linear, long_causal, vocabulary
 from training.kernels.vocabulary import Logits
 
 
@@ -155,6 +155,18 @@ def test_attention_in_bf16(monkeypatch, causal, window):
         behind = torch.arange(10)[:, None] - torch.arange(10)
         mask = (behind >= 0) & (behind < (window or 10))
     plain = F.scaled_dot_product_attention(*(part.float() for part in inputs), mask)
+    assert_same(ours.float(), plain, inputs, 0.04)
+
+
+@pytest.mark.parametrize("key_heads", [2, 6])
+def test_long_causal_rows_in_bf16(monkeypatch, key_heads):
+    monkeypatch.setattr(long_causal, "_CHUNK", 4)
+    monkeypatch.setattr(attention, "holds_scores", lambda *_: False)
+    inputs = leaves(*[(2, n, 10, 8) for n in (6, key_heads, key_heads)], dtype=torch.bfloat16)
+    with mock.patch.object(attention, "_fused", side_effect=AssertionError):
+        ours = attention.attention(*inputs, None, True, 0)
+    floats = (part.float() for part in inputs)
+    plain = F.scaled_dot_product_attention(*floats, is_causal=True, enable_gqa=True)
     assert_same(ours.float(), plain, inputs, 0.04)
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from training.kernels import flash
+from training.kernels import flash, long_causal
 from training.kernels.dropout import keep_mask
 from training.parallel.tensor import ALONE, TensorGroup
 from training.perf.memory import holds_scores
@@ -54,6 +54,9 @@ def attention(
     learns_in_bf16 = q.requires_grad and q.dtype == torch.bfloat16
     learns_bias = mask is not None and mask.requires_grad
     is_plain = holds_scores(q.device.type, p, learns_in_bf16, k.shape[2], learns_bias)
+    is_only_causal = causal and mask is None and not (window or documents)
+    if q.is_cpu and learns_in_bf16 and is_only_causal and not is_plain:
+        return long_causal.attention(q, k, v)
     if k.shape[1] != q.shape[1] and (is_plain or not q.is_cpu):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     if is_plain:
