@@ -35,4 +35,6 @@ def choose_compile(
         return True
     if device.type == "cpu" and precision == "fp32":
         return False  # nearly all of such a step is matrix multiplication
+    if device.type == "cpu" and job.arch.head:
+        return False  # a task's batch is largely padding, which only uncompiled blocks skip
     return job.flops > _WORTH_COMPILING[machine.kind(device)]
