@@ -208,7 +208,8 @@ def test_a_stored_recipe_tells_a_given_text_field_from_the_default(model, tmp_pa
 
 @pytest.mark.parametrize(("first", "warns"), [("I-PER", True), ("B-PER", False)])
 def test_a_teacher_of_another_tagging_scheme_is_warned_of(model, tmp_path, first, warns):
-    file = write(tmp_path / "a.jsonl", [{"tokens": ["the", "name"], "tags": [first, "I-PER"]}] * 4)
+    record = {"tokens": ["the", "full", "name"], "tags": ["O", first, "I-PER"]}
+    file = write(tmp_path / "a.jsonl", [record] * 4)
     given = f"teacher={model('TokenClassification', TAGS)}", f"data.train={file}"
     recipe = defaults.load("distill-tiny", [*given, f"out={tmp_path}/run"])
     understood = " ".join(resolve(recipe, Display()).task_data.understood)

@@ -115,6 +115,7 @@ def test_a_narrower_student_on_any_split(commands, text, zero, precision):
         "model.hidden": 20,
         "train.steps": 4,
         "distill.positions": "targets" if zero == 1 else "all",
+        **({"distill.narrower": "random"} if zero < 2 else {}),
     }
     alone = commands.distill(teacher, settings)
     settings |= {"cluster.workers": 2, "train.zero": zero, "train.precision": precision}
@@ -127,7 +128,8 @@ def test_a_narrower_student_on_any_split(commands, text, zero, precision):
     )
     saved = RunFolder.at(split["out"]).checkpoint(4)
     assert saved.shapes["projection_weight"] == [30, 20]
-    assert saved.weight("tokens").std() == approx(0.02, rel=0.05)
+    spread = 0.02 if zero < 2 else 0.2  # that of new weights, or of the teacher's
+    assert saved.weight("tokens").std() == approx(spread, rel=0.05)
     model, report = transformers.AutoModelForMaskedLM.from_pretrained(
         split["model"], output_loading_info=True
     )
