@@ -8,6 +8,7 @@ import signal
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from pipeline.run.folder import RunFolder
 from tests.rigs import drill
@@ -18,6 +19,7 @@ from training.trackers.metrics import read_metrics
 ENDLESS = ["train.steps=100000", "train.checkpoint_every=null", "train.eval_every=100000"]
 
 
+@pytest.mark.platform
 def test_a_short_drill_on_s3(s3, lacuna, here, tmp_path, corpus):
     keys = [f"data.input={corpus}", "data.max_documents=60", "data.noised_copies=4"]
     keys += ["train.steps=150", "model.hidden=32"]
