@@ -17,7 +17,7 @@ SHAPE = {"model.hidden": 64, "model.heads": 4, "model.kv_heads": 2, "model.ffn":
 
 
 def llama(program, folder, *options, text=""):
-    command = [f"llama-{program}", "-m", folder / "model.gguf", "--no-escape", *options]
+    command = [f"llama-{program}", "-m", folder / "model.gguf", *options]
     done = subprocess.run(command, input=text.encode(), capture_output=True, check=True)
     return done.stdout
 
@@ -28,7 +28,8 @@ def exported(commands, model, *options):
 
 
 def assert_same_ids(folder, model):
-    found = llama("tokenize", folder, "--ids", "--stdin", "--no-parse-special", text=TEXT)
+    options = "--ids", "--stdin", "--no-escape", "--no-parse-special"
+    found = llama("tokenize", folder, *options, text=TEXT)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     assert json.loads(found) == tokenizer(TEXT, split_special_tokens=True)["input_ids"]
 
@@ -46,8 +47,8 @@ def assert_same_text(folder, model, prompt="A class definition is an object of t
     inputs = tokenizer(prompt, return_tensors="pt")
     original = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     ids = original.generate(**inputs, max_new_tokens=16, do_sample=False)[0]
-    options = ["-p", prompt, "-n", "16", "--temp", "0", "-t", "1", "-no-cnv", "--flash-attn", "off"]
-    found = llama("completion", folder, *options, "-ctk", "f32", "-ctv", "f32")
+    # llama-completion prints from a thread that it does not wait for, and can lose the last tokens.
+    found = llama("simple", folder, "-n", "16", prompt)
     expected = b"".join(token_bytes(tokenizer, index) for index in ids.tolist())
     assert found.strip() == expected.strip()
     assert len(set(ids[-16:].tolist())) > 4
