@@ -20,6 +20,7 @@ _SMALL = [
     *("model.layers=4", "model.hidden=256", "model.heads=4", "tokenizer.vocab_size=50000"),
     *("data.seq_len=128", "train.batch_size=16", "train.optimizer=adamw", "model.dropout=0.1"),
     *("model.ffn=null", "train.locality_share=0", "train.matching_head=false"),
+    "train.softmax_stride=1",
 ]
 _BASE = [
     *("model.layers=12", "model.hidden=768", "model.heads=12"),

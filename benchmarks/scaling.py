@@ -44,7 +44,10 @@ _COMMON = [
     "cluster.cores=1",
     "data.seq_len=128",
 ]
-_SCALED = ["model.layers=8", "model.hidden=512", "model.heads=8", "tokenizer.vocab_size=16000"]
+_SCALED = [
+    *("model.layers=8", "model.hidden=512", "model.heads=8", "tokenizer.vocab_size=16000"),
+    *("train.locality_share=0", "train.softmax_stride=1"),
+]
 """34M parameters."""
 _SIZES = {
     "bert, 11M": ["bert-tiny", "model.layers=4", "model.hidden=384", "train.batch_size=32"],

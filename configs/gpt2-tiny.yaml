@@ -6,8 +6,10 @@ model: {family: gpt2, layers: 2, hidden: 128, heads: 4, dropout: 0}
 train:
   steps: 1600
   batch_size: 12
+  locality_share: 0.3
+  softmax_stride: 4
   optimizer: muon
-  lr: 1.2e-2
+  lr: 1.6e-2
   warmup_steps: 30
   decay: wsd
   decay_share: 0.8

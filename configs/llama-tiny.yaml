@@ -6,6 +6,8 @@ model: {family: llama, layers: 2, hidden: 128, heads: 4, ffn: 352, dropout: 0}
 train:
   steps: 1400
   batch_size: 12
+  locality_share: 0.3
+  softmax_stride: 4
   optimizer: muon
   lr: 1.2e-2
   warmup_steps: 30

@@ -55,6 +55,7 @@ _PLAIN = {
     "train.checkpoint_every": 100,
     "train.eval_every": 100,
     "train.locality_share": 0,
+    "train.softmax_stride": 1,
     "model.dropout": 0.1,
     "model.ffn": None,
 }

@@ -103,6 +103,11 @@ class TrainJob:
         return max(0.0, 1 - step / steps)
 
     @property
+    def softmax_stride(self) -> int:
+        """1 for the whole softmax, which a task and a student always take."""
+        return 1 if self.teacher or self.arch.head else self.train.softmax_stride
+
+    @property
     def has_matching_head(self) -> bool:
         return self.train.matching_head and self.objective.pairs and not self.init
 

@@ -105,7 +105,9 @@ class TrainSettings(Settings):
     final_lr_share: float = Field(0.1, ge=0, le=1)
     """The share of its peak to which the learning rate falls."""
     locality_share: float = Field(0, ge=0, le=1)
-    """A new encoder attends to near tokens at first. That fades over this share of the steps."""
+    """A new model attends to near tokens at first. That fades over this share of the steps."""
+    softmax_stride: int = Field(1, ge=1, le=1024)
+    """Pretraining's softmax takes the batch's targets, and one in so many of the other pieces."""
     matching_head: bool = False
     """A new BERT or ALBERT has a head that attends to equal tokens, which helps compare texts."""
     optimizer: Literal["adamw", "lamb", "muon"] = "adamw"

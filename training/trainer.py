@@ -21,6 +21,7 @@ from training.events import Note
 from training.job import Phase, TrainJob, WorkerContext
 from training.kernels import machine
 from training.kernels.linear import peak_flops
+from training.kernels.sampled_softmax import Sample, sample_at
 from training.models.transformer import Transformer
 from training.parallel.mesh import Mesh, common_node_size
 from training.parallel.split import Split
@@ -136,7 +137,7 @@ class Trainer:
         whether any worker has set it.
         """
         torch.manual_seed(seeds.derive(self.job.seed, "dropout", step, self.mesh.data_rank))
-        self.model_at(step)
+        self.model_at(step).sample = self._sample(step, batch)
         own_totals = self.to_device(batch.totals)
         totals = self.all_reduce(own_totals, self.mesh.data)
         scales = self.weights / totals[:-3].clamp(min=1)  # [terms]
@@ -168,6 +169,15 @@ class Trainer:
             "batch": batch_hash([high, low]),
             "signals": list(map(bool, raised)),
         }
+
+    def _sample(self, step: int, batch: LocalBatch) -> Sample | None:
+        stride = self.job.softmax_stride
+        if stride == 1:
+            return None
+        targets = torch.cat([inputs["targets"] for inputs in batch.micro_batches])
+        own = torch.bincount(targets, minlength=self.job.arch.vocab_size)
+        counts = self.all_reduce(self.to_device(own), self.mesh.data)
+        return sample_at(step, stride, counts > 0, self.mesh.tensor)
 
     def means(self, sums: Tensor, counts: Tensor) -> Record:
         """The loss, and each of its terms unless it is the only one."""

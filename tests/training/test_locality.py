@@ -1,4 +1,4 @@
-"""The distance penalty with which an encoder may begin."""
+"""The distance penalty with which a model may begin."""
 
 import numpy as np
 import pytest
@@ -31,7 +31,23 @@ def test_it_is_an_added_mask_in_transformers(new_run):
     assert_close(ours.eval().encode(ids, mask)[mask], plain[mask], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["bert", "xlnet", "bart"])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_decoder_still_sees_no_later_token(new_run, family):
+    run = new_run(family, EVEN)
+    arch, weights = run.job.arch, rough_weights(run.job.arch)
+    ours = our_model(arch, weights).train()
+    theirs = their_model(run.recipe.family, arch, run.manifest.vocabulary, weights).base_model
+    ids, distance = torch.randint(5, 600, (2, 12)), torch.arange(12)[:, None] - torch.arange(12)
+    penalty = -0.5 * torch.tensor([1, 1 / 16])[:, None, None] * distance
+    added = torch.where(distance >= 0, penalty, -torch.inf).expand(2, -1, -1, -1)
+
+    ours.locality = 0.5
+    expected = theirs(ids, attention_mask=added).last_hidden_state
+    assert_close(ours.decode(ids), expected, atol=1e-4, rtol=1e-4)
+    assert_close(ours.eval().decode(ids), theirs(ids).last_hidden_state, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["bert", "xlnet", "bart", "gpt3"])
 def test_it_has_faded_at_its_share_of_the_steps(new_run, pool, family):
     """Nothing is learnt, so the gradients differ by the penalty alone."""
     wide = {"model.hidden": 192}  # in a narrow BART, the encoder moves only the last bit

@@ -37,8 +37,8 @@ def attention(
     """[batch, heads, length, width] each. Keys and values may have a divisor of the heads.
 
     `mask` is false at the padding that ends a row of keys, or is added to the scores. Causal
-    attention takes none. A query sees only keys that are less than `window` away, and that are in
-    its own one of the `documents`.
+    attention takes only the latter. A query sees only keys that are less than `window` away, and
+    that are in its own one of the `documents`.
     """
     window = window if window and window < q.shape[2] else None
     is_biased = mask is not None and mask.is_floating_point()
@@ -61,7 +61,7 @@ def attention(
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     if is_plain:
         q, k, v = (q * q.shape[-1] ** -0.5).contiguous(), k.contiguous(), v.contiguous()
-    if not (window or documents or (causal and is_plain)):
+    if not (window or documents or (causal and (is_plain or is_biased))):
         return _plain(q, k, v, mask, p, group) if is_plain else _fused(q, k, v, mask, p, causal)
 
     # A chunk of queries needs no key that is out of its reach, which saves much of the work.

@@ -18,6 +18,7 @@ from training.architecture import Architecture, Shapes, Stack
 from training.kernels import vocabulary
 from training.kernels.attention import Documents
 from training.kernels.dropout import dropout
+from training.kernels.sampled_softmax import Sample
 from training.models.references import saved_by_reference
 from training.nn.attention import Context, KVCache, tree_mask
 from training.nn.block import block
@@ -70,7 +71,9 @@ class Transformer(_WeightOwner):
         self.dropout = arch.dropout
         self.rope_base = arch.rope_base
         self.locality = 0.0
-        """The strength of the encoder's distance penalty in training."""
+        """The strength of the first stack's distance penalty in training."""
+        self.sample: Sample | None = None
+        """The pieces that the softmax takes in training, if not all."""
         self.has_matching_head = False
         self.trace: Trace | None = None
         """Where the layers record what they compute."""
@@ -186,6 +189,10 @@ class Transformer(_WeightOwner):
             keys = int(positions[-1]) + 1 if pasts else ids.shape[1]
             bias = self._bucket_bias("decoder", ids.shape[1], keys)
             context = context._replace(causal=False, mask=bias.to(x.dtype))
+        if self.training and self.locality and encoded is None:
+            order = _count(ids)
+            penalty = self._penalty((order[:, None] - order)[None, None])
+            context = context._replace(mask=penalty.to(x.dtype))
         if encoded is not None:
             encoded = self._group.fan_out(pack(encoded, key_packing))
             context = context._replace(encoded=encoded, encoded_mask=_over_keys(encoded_mask))
@@ -240,7 +247,10 @@ class Transformer(_WeightOwner):
     def token_loss(self, states: Tensor, positions: Tensor, targets: Tensor) -> Tensor:
         """The summed cross-entropy of `targets` at `positions` in the flattened batch."""
         chosen = states.flatten(0, 1).index_select(0, positions)  # [targets, hidden]
-        return vocabulary.cross_entropy(self.output(chosen), targets, self.compiles)
+        logits = self.output(chosen)
+        if self.training and self.sample:
+            logits, targets = self.sample.of(logits), self.sample.columns[targets]
+        return vocabulary.cross_entropy(logits, targets, self.compiles)
 
     def output(self, states: Tensor) -> vocabulary.Logits:
         weights = self.weights

@@ -1,8 +1,9 @@
-"""A penalty on distant keys, with which an encoder begins its training.
+"""A penalty on distant keys, with which a model begins its training.
 
 From random weights, a masked model takes thousands of steps to find a token's neighbours, and
 learns only token frequencies until then. The penalty shows them to it, as ALiBi's does (Press et
-al., 2022). It then fades to nothing, so the trained model is an ordinary one.
+al., 2022). A decoder with learned positions gains from it too. It then fades to nothing, so the
+trained model is an ordinary one.
 """
 
 import torch
