@@ -92,6 +92,18 @@ def _without_dashboard_packages() -> AbstractContextManager[None]:
 
 
 @contextmanager
+def _without_idle_servers() -> Iterator[None]:
+    """Patch Ray to start no API server and no autoscaler, which take seconds and serve nobody."""
+    from ray._private.node import Node
+
+    def skip(*_: Any, **__: Any) -> None:
+        pass
+
+    with _replaced(Node, "start_api_server", skip), _replaced(Node, "start_monitor", skip):
+        yield
+
+
+@contextmanager
 def _without_cloud_lookup(home: str) -> Iterator[None]:
     """Give Ray a home with the file that keeps it from asking the clouds' metadata addresses."""
     Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -118,7 +130,7 @@ def _shut_down(children: Children) -> None:
 def _start_embedded(home: str, cores: int) -> dict[str, str]:
     import ray
 
-    with _without_cloud_lookup(home), _without_dashboard_packages():
+    with _without_cloud_lookup(home), _without_dashboard_packages(), _without_idle_servers():
         ray.init(
             address="local",
             num_cpus=cores,

@@ -1,6 +1,7 @@
 """A worker's entry point. Importing it loads no torch."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,6 +20,17 @@ def _lasting_objects() -> Iterator[None]:
         gc.enable()
 
 
+@contextmanager
+def _without_mlflow() -> Iterator[None]:
+    """Hide MLflow from DeepSpeed, which would spend over a second on importing it for its tuner."""
+    sys.modules.setdefault("mlflow", None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if sys.modules["mlflow"] is None:
+            del sys.modules["mlflow"]
+
+
 def work(job: TrainJob, context: WorkerContext) -> None:
     with _lasting_objects():
         from training.distributed.group import joined
@@ -26,7 +38,7 @@ def work(job: TrainJob, context: WorkerContext) -> None:
     retries.expect(job.checkpoints)
     with joined(context, job.hang_timeout) as device:
         # DeepSpeed picks its device when it is imported, so that comes after joining.
-        with _lasting_objects():
+        with _lasting_objects(), _without_mlflow():
             import torch._dynamo  # noqa: F401  (else the optimizer would, more slowly)
 
             from training import loop
