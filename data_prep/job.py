@@ -78,7 +78,7 @@ class PrepJob:
         index = Index.find(self.prepared) if self.prepared else None
         if index:
             key = index.key
-            self.bytes = sum(file["size"] for file in index.files)
+            self.bytes = index.size
             if list(map(storage.public, self.data.paths)) != index.paths:
                 weights = index.weights
         else:

@@ -6,7 +6,7 @@ progress can be watched from outside, and a restarted job skips it.
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 from data_prep.io import ranges, storage
 
 WORK = ".work"
+_RESULTS_AT_ONCE = 64
 
 
 def has_work_files(folder: str) -> bool:
@@ -50,8 +51,11 @@ class WorkDir:
     def result(self, name: str) -> Any:
         return storage.read_json(self / f"done/{name}")
 
-    def results(self, step: str, items: list[Any]) -> list[Any]:
-        return list(ranges.each(lambda item: self.result(f"{step}-{item}"), items, self.folder))
+    def results(self, step: str, items: Sequence[Any]) -> Iterator[Any]:
+        """Only a few are held at a time."""
+        for first in range(0, len(items), _RESULTS_AT_ONCE):
+            names = [f"{step}-{item}" for item in items[first : first + _RESULTS_AT_ONCE]]
+            yield from ranges.each(self.result, names, self.folder)
 
     @lru_cache(16)  # noqa: B019
     def plan(self, step: str) -> dict[str, Any]:

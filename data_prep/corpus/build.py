@@ -1,6 +1,7 @@
 """The steps from the user's files to clean tokens."""
 
 import json
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,6 +14,7 @@ from data_prep.corpus import clean_tokens, dropped, duplicates
 from data_prep.corpus.clean_tokens import Index
 from data_prep.corpus.duplicates import Duplicates
 from data_prep.corpus.key import is_finished
+from data_prep.corpus.ledger import Ledger
 from data_prep.corpus.listing import Listing, Part
 from data_prep.corpus.pieces import Cleaner, Document
 from data_prep.corpus.stats import BAD, CorpusStats
@@ -100,7 +102,8 @@ class Corpus:
         return Duplicates(self.work_dir, self.run.tokens, self._key_counts, self._decode)
 
     def _key_counts(self) -> dict[str, int]:
-        return {name: piece["keys"] for name, piece in self._pieces(self._parts_read()).items()}
+        parts = (pieces for _, pieces in self._parts_tokenized())
+        return {name: piece["keys"] for pieces in parts for name, piece in pieces.items()}
 
     def _decode(self, ids: list[int]) -> str:
         return _decoder(self.run.tokenizer, self.work_dir).decode(ids)
@@ -151,8 +154,8 @@ class Corpus:
             "bad": list(bad.counts.items()),
         }
 
-    def _parts_read(self) -> list[dict[str, Any]]:
-        return self.work_dir.results("read", list(range(self.listing.parts)))
+    def _parts_read(self) -> Iterator[dict[str, Any]]:
+        return self.work_dir.results("read", range(self.listing.parts))
 
     def _plan_rest(self) -> dict[str, Any]:
         storing = (part for part in self._parts_read() if not part.get("tokenized"))
@@ -180,54 +183,61 @@ class Corpus:
             "samples": cleaned.samples.found,
         }
 
-    def _pieces(self, parts: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        """The result of tokenizing each piece, in the corpus's order."""
-        found: dict[str, dict[str, Any]] = {}
-        for part in parts:
-            found |= part.get("tokenized", {}) | {part["pieces"][-1]: part["last"]}
-        rest = self.work_dir.plan("tokenize")["items"]
-        found |= zip(rest, self.work_dir.results("tokenize", rest), strict=True)
-        return dict(sorted(found.items()))
+    def _parts_tokenized(self) -> Iterator[tuple[dict[str, Any], dict[str, dict[str, Any]]]]:
+        """The result of reading each part, with those of tokenizing its pieces, all in order."""
+        stored = self.work_dir.results("tokenize", self.work_dir.plan("tokenize")["items"])
+        for part in self._parts_read():
+            *first, last = part["pieces"]
+            tokenized = part.get("tokenized") or {name: next(stored) for name in first}
+            yield part, tokenized | {last: part["last"]}
 
     def finish(self) -> None:
-        """Write what was dropped, and then the index, which marks the tokens as finished."""
+        """Write the accounts and what was dropped, and then the index, which marks the end."""
         if is_finished(self.run, self.key):
             return
-        parts = self._parts_read()
-        pieces = self._pieces(parts)
         sifted = self.data.dedup != "none"
-        results = [*pieces.items(), *(self._duplicates.results() if sifted else [])]
-        stats = CorpusStats(row for _, result in results for row in result["accounts"])
-        files: dict[int, dict[str, Any]] = {}
-        lines: dict[int, int] = {}
-        before: list[dict[int, int]] = []  # for each part, the lines of its files in earlier ones
-        for sources, part in zip(self.listing.all_parts(), parts, strict=True):
-            before.append({})
-            for (file, source), (count, found) in zip(sources, part["readings"], strict=True):
-                blank = {"url": storage.public(source.url), "size": 0, "entry": source.entry}
-                files[file] = files.get(file, blank) | found
-                files[file]["size"] += source.size
-                before[-1][file] = lines.get(file, 0)
-                lines[file] = before[-1][file] + count
-            for file, count in part["bad"]:
-                stats.add(file, BAD, count, 0)
-
-        samples = [(_part_of(piece), s) for piece, result in results for s in result["samples"]]
-        bad = [(n, self.work_dir / f"bad-{n}") for n, part in enumerate(parts) if part["bad"]]
-        dropped.write(
-            self.run.dropped, samples, bad, [file["url"] for file in files.values()], before
-        )
+        verdicts = self._duplicates.results() if sifted else {}
+        documents: dict[str, int] = {}
+        samples, bad = [], []
+        accounts = storage.join(self.run.tokens, clean_tokens.FILES)
+        with storage.writing(accounts) as path, open(path, "w") as lines:
+            ledger = Ledger(lines)
+            parts = zip(self.listing.all_parts(), self._parts_tokenized(), strict=True)
+            for number, (sources, (part, pieces)) in enumerate(parts):
+                documents |= {name: piece["documents"] for name, piece in pieces.items()}
+                results = [*pieces.values(), *(verdicts[name] for name in pieces if sifted)]
+                samples += [(number, each) for result in results for each in result["samples"]]
+                stats = CorpusStats(row for result in results for row in result["accounts"])
+                for file, count in part["bad"]:
+                    stats.add(file, BAD, count, 0)
+                if part["bad"]:
+                    bad.append((number, self.work_dir / f"bad-{number}"))
+                ledger.add(number, sources, part["readings"], stats)
+            ledger.end_file()
+        self._write_dropped(samples, bad, ledger)
         Index(
             key=self.key,
-            files=list(files.values()),
+            size=self.listing.size,
+            entries=ledger.entries,
             paths=[storage.public(path) for path in self.data.paths],
             weights=self.data.weights,
-            pieces={name: piece["documents"] for name, piece in pieces.items()},
+            pieces=documents,
             sentences=bool(self.languages),
             sifted=sifted,
-            accounts=list(stats.rows()),
+            accounts=list(ledger.totals.rows()),
         ).save(self.run.tokens)
         self.work_dir.forget_files()
+
+    def _write_dropped(
+        self, samples: list[tuple[int, Any]], bad: list[tuple[int, str]], ledger: Ledger
+    ) -> None:
+        sources_of = lru_cache(1)(lambda part: dict(self.listing.part(part)))
+
+        def locate(part: int, file: int) -> tuple[str, int]:
+            url = storage.public(sources_of(part)[file].url)
+            return url, ledger.lines_before.get((part, file), 0)
+
+        dropped.write(self.run.dropped, samples, bad, locate)
 
 
 def _part_of(piece: str) -> int:

@@ -5,6 +5,7 @@ that starts a sentence, and the next one a token that starts a word.
 """
 
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import lru_cache
@@ -12,15 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from data_prep.corpus.stats import Row
+from data_prep.corpus.stats import CorpusStats, Row
 from data_prep.errors import InputError
 from data_prep.io import ownership, storage
 from data_prep.steps import has_work_files
 
-VERSION = 1
+VERSION = 2
 NAME = "index.json"
+FILES = "files.jsonl"
 FOLDER = ownership.Folder(
-    rf"index\.json|\d{{6}}-\d{{5,}}\.(tokens|documents|copies)|{ownership.WORK_FILES}",
+    rf"index\.json|files\.jsonl|\d{{6}}-\d{{5,}}\.(tokens|documents|copies)|{ownership.WORK_FILES}",
     lambda url: (
         ownership.is_json_with(f"{url}/{NAME}", "version", "key", "pieces") or has_work_files(url)
     ),
@@ -38,8 +40,10 @@ class Index:
 
     key: str
     """The cache key of all that the tokens were made from."""
-    files: list[dict[str, Any]]
-    """Each one's `url`, `size` and `entry` of `data.input`, and how it was read."""
+    size: int
+    """The bytes of the corpus's files."""
+    entries: list[tuple[int, int]]
+    """The first file of each run of files from one entry of `data.input`, with that entry."""
     paths: list[str]
     weights: list[float] | None
     pieces: dict[str, int]
@@ -49,6 +53,11 @@ class Index:
     sifted: bool
     """Whether each piece has a `.copies` file, with a byte that is not 0 for each duplicate."""
     accounts: list[Row]
+    """By entry. Those by file are stored apart, as every worker loads this."""
+
+    def entries_of(self, files: np.ndarray) -> np.ndarray:
+        firsts, entries = np.array(self.entries).T
+        return entries[firsts.searchsorted(files, "right") - 1]
 
     def save(self, folder: str) -> None:
         storage.write_json(storage.join(folder, NAME), {"version": VERSION, **asdict(self)})
@@ -60,11 +69,32 @@ class Index:
             return None
         stored = storage.read_json(url)
         storage.check_version(url, stored, VERSION)
-        del stored["version"]
         try:
-            return cls(**stored)
-        except TypeError as error:
+            return cls(**(_from_version_1(stored) if stored.pop("version") == 1 else stored))
+        except (KeyError, TypeError) as error:
             raise InputError(f"{url} is damaged: {error}") from None
+
+
+def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """That version lists the files itself, and has their accounts."""
+    files = stored.pop("files")
+    totals = CorpusStats((files[row[0]]["entry"], *row[1:]) for row in stored["accounts"])
+    return stored | {
+        "size": sum(file["size"] for file in files),
+        "entries": [(number, file["entry"]) for number, file in enumerate(files)],
+        "accounts": list(totals.rows()),
+    }
+
+
+def read_files(folder: str) -> Iterator[dict[str, Any]]:
+    """Each file's `url`, `size`, `entry` and `accounts`, and how it was read."""
+    stored, url = storage.read_json(storage.join(folder, NAME)), storage.join(folder, FILES)
+    if stored["version"] == 1:
+        stats = CorpusStats(stored["accounts"])
+        return (file | {"accounts": stats.of(n)} for n, file in enumerate(stored["files"]))
+    if not storage.exists(url):
+        raise InputError(f"{url} is missing. Delete {folder} and prepare its run again.")
+    return storage.read_json_lines(url)
 
 
 @lru_cache(1)

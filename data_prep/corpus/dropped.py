@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import IO, Any
 
@@ -38,17 +39,17 @@ def write(
     folder: str,
     samples: list[tuple[int, dict[str, Any]]],
     bad: list[tuple[int, str]],
-    urls: list[str],
-    before: list[dict[int, int]],
+    locate: Callable[[int, int], tuple[str, int]],
 ) -> None:
     """Replace the folder's two files.
 
     Each of `samples` and of the work files in `bad` comes with the number of its part of the
-    corpus. `before[part][file]` is the number of that file's lines in earlier parts.
+    corpus. `locate(part, file)` gives that file's URL, and its count of lines in earlier parts.
     """
 
     def line(part: int, entry: dict[str, Any]) -> bytes:
-        place = {"file": urls[entry["file"]], "line": before[part][entry["file"]] + entry["number"]}
+        url, before = locate(part, entry["file"])
+        place = {"file": url, "line": before + entry["number"]}
         rest = {k: v for k, v in entry.items() if k not in ("file", "number") and v is not None}
         text = json.dumps(place | rest, ensure_ascii=False) + "\n"
         return text.encode(errors="backslashreplace")

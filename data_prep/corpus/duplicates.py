@@ -49,10 +49,10 @@ class Duplicates:
             *self._verdicts.steps("buckets deduplicated", self._judge),
         ]
 
-    def results(self) -> list[tuple[str, dict[str, Any]]]:
-        """Each piece's name, with its `accounts` and `samples`."""
-        buckets = self.work_dir.results("judge", list(range(self._verdicts.buckets)))
-        return [piece for bucket in buckets for piece in bucket.items()]
+    def results(self) -> dict[str, dict[str, Any]]:
+        """By its name, each piece's `accounts` and `samples`."""
+        buckets = self.work_dir.results("judge", range(self._verdicts.buckets))
+        return {piece: result for bucket in buckets for piece, result in bucket.items()}
 
     @property
     def _keys(self) -> Shuffle:
@@ -92,7 +92,7 @@ class Duplicates:
 
     def _plan_judging(self) -> dict[str, Any]:
         buckets, pieces = self._keys.buckets, len(self._keys.plan["pieces"])
-        found = sum(self.work_dir.results("search", list(range(buckets))))
+        found = sum(self.work_dir.results("search", range(buckets)))
         side = shuffle.side_for(max(-(-found // KEYS_IN_BUCKET), -(-pieces // PIECES_IN_BUCKET)))
         return {"inputs": buckets, "side": side}
 

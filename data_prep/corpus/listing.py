@@ -1,8 +1,10 @@
 """The parts of a corpus, in a work file from which each worker reads only its own."""
 
 import json
-from dataclasses import astuple, dataclass, replace
-from itertools import accumulate
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from itertools import accumulate, groupby
+from operator import attrgetter
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from data_prep.io.secrets import hidden
 from data_prep.readers.sources import Source
 
 _GATHERED_BYTES = 1 << 22
+_after_url = attrgetter(*(field.name for field in fields(Source)[1:]))
 
 Part = list[tuple[int, Source]]
 """The sources that one worker reads, each with the number of its file."""
@@ -28,17 +31,20 @@ class Listing:
 
     @classmethod
     def write(cls, url: str, sources: list[Source]) -> "Listing":
-        files = {file: n for n, file in enumerate(dict.fromkeys(source.url for source in sources))}
-        parts = gathered(sources)
-        lines = [
-            json.dumps([(files[s.url], hidden(s.url), *astuple(s)[1:]) for s in part]) + "\n"
-            for part in parts
-        ]
+        secret: dict[int, str] = {}
+
+        def rows() -> Iterator[tuple[object, ...]]:
+            for file, (url, spans) in enumerate(groupby(sources, attrgetter("url"))):
+                if (shown := hidden(url)) != url:
+                    secret[file] = url
+                yield from ((file, shown, *_after_url(source)) for source in spans)
+
+        parts, waiting = gathered(sources), rows()
+        lines = [json.dumps([next(waiting) for _ in part]).encode() + b"\n" for part in parts]
         offsets = accumulate(map(len, lines), initial=16 * (len(parts) + 1))
         sizes = [sum(source.size for source in part) for part in parts]
         table = np.array(list(zip(offsets, [*sizes, 0], strict=True)), "<u8")
-        storage.write(url, table.tobytes() + "".join(lines).encode())
-        secret = {number: file for file, number in files.items() if hidden(file) != file}
+        storage.write(url, b"".join([table.tobytes(), *lines]))
         return cls(url, len(parts), sum(sizes), secret)
 
     def sizes(self) -> list[int]:
@@ -49,14 +55,14 @@ class Listing:
         table = np.frombuffer(storage.read(self.url, 16 * number, 16 * number + 24), "<u8")
         return self._parse(storage.read(self.url, int(table[0]), int(table[2])))
 
-    def all_parts(self) -> list[Part]:
-        return list(map(self._parse, storage.read(self.url)[16 * (self.parts + 1) :].splitlines()))
+    def all_parts(self) -> Iterator[Part]:
+        return map(self._parse, storage.read(self.url, 16 * (self.parts + 1)).splitlines())
 
     def _parse(self, line: bytes) -> Part:
         part = []
-        for file, url, *fields in json.loads(line):
-            source = Source(self.secret_urls.get(file, url), *fields)
-            part.append((file, replace(source, span=(source.span[0], source.span[1]))))
+        for file, url, size, stamp, limit, entry, (start, end), *rest in json.loads(line):
+            url = self.secret_urls.get(file, url)
+            part.append((file, Source(url, size, stamp, limit, entry, (start, end), *rest)))
         return part
 
 

@@ -6,7 +6,7 @@ from typing import Any
 KEPT, BAD, MIX = "kept", "bad_record", "mix"
 
 Row = tuple[int, str, int, int]
-"""A file's number, an outcome, and the documents and tokens that had it."""
+"""The number of a file or an entry, an outcome, and the documents and tokens that had it."""
 
 
 class CorpusStats:
@@ -25,9 +25,13 @@ class CorpusStats:
         self.add(file, KEPT, -documents, -tokens)
         self.add(file, reason, documents, tokens)
 
+    def of(self, file: int) -> list[tuple[str, int, int]]:
+        """Each outcome of one file, with its documents and tokens."""
+        outcomes = sorted(self._counts.get(file, {}).items())
+        return [(name, documents, tokens) for name, (documents, tokens) in outcomes]
+
     def rows(self) -> Iterator[Row]:
-        for file, outcomes in sorted(self._counts.items()):
-            yield from ((file, name, *outcomes[name]) for name in sorted(outcomes))  # type: ignore[misc]
+        return ((file, *account) for file in sorted(self._counts) for account in self.of(file))
 
     def summary(self, files: Iterable[int]) -> dict[str, Any]:
         """For these files, the counts of what was `read`, `kept`, and `dropped` for each reason."""

@@ -129,6 +129,16 @@ def chunks(url: str) -> Iterator[bytes]:
     return (read(url, start, min(start + _CHUNK, total)) for start in range(0, total, _CHUNK))
 
 
+def lines(url: str) -> Iterator[bytes]:
+    """A file's lines, without their ends."""
+    rest = b""
+    for chunk in chunks(url):
+        *whole, rest = (rest + chunk).split(b"\n")
+        yield from whole
+    if rest:
+        yield rest
+
+
 def sha256(url: str) -> str:
     digest = hashlib.sha256()
     for chunk in chunks(url):
@@ -289,6 +299,13 @@ def write_json(url: str, value: Any) -> None:
 def read_json(url: str) -> Any:
     try:
         return json.loads(read(url))
+    except ValueError as error:
+        raise InputError(f"{url} is damaged: {error}") from None
+
+
+def read_json_lines(url: str) -> Iterator[Any]:
+    try:
+        yield from map(json.loads, lines(url))
     except ValueError as error:
         raise InputError(f"{url} is damaged: {error}") from None
 

@@ -4,7 +4,7 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import takewhile
 from pathlib import PurePosixPath
@@ -14,19 +14,42 @@ from data_prep.io import clouds, storage
 from data_prep.io.run_paths import RunPaths
 
 _RUN_PARTS = {posixpath.basename(url) for url in RunPaths("", "run").parts}
+_HIDDEN = re.compile(r"\.|__MACOSX$|__pycache__$")
 
 
 class Listed(NamedTuple):
     url: str
-    info: dict[str, Any]
-    """What fsspec knows of the file."""
+    size: int
+    stamp: str
+    """Changes when the file does."""
+    is_link: bool
     is_named: bool
     """Whether the pattern matched the file itself, and not a folder above it."""
+
+    @classmethod
+    def of(cls, url: str, info: dict[str, Any], is_named: bool = True) -> "Listed":
+        """From what fsspec knows of the file."""
+        stamp = info.get("ETag") or info.get("mtime") or info.get("updated")
+        stamp = stamp or str(info.get("etag")).strip('"')  # Azure's listings may lack the quotes
+        return cls(url, info.get("size") or 0, str(stamp), bool(info.get("islink")), is_named)
 
 
 def real(url: str) -> str:
     """The URL with its links resolved."""
     return os.path.realpath(url) if storage.is_local(url) else url
+
+
+def resolver() -> Callable[[str], str]:
+    """`real` for the absolute URLs of many files. It resolves each folder only once."""
+    real_folder = cache(os.path.realpath)
+
+    def resolve(url: str) -> str:
+        if not storage.is_local(url) or os.path.islink(url):
+            return real(url)
+        folder, name = os.path.split(url)
+        return url if real_folder(folder) == folder else os.path.join(real_folder(folder), name)
+
+    return resolve
 
 
 def list_files(pattern: str, out: str) -> tuple[list[Listed], list[str]]:
@@ -43,7 +66,7 @@ def list_files(pattern: str, out: str) -> tuple[list[Listed], list[str]]:
     root = real(url_of("/".join(literal) or "/"))
     own = storage.absolute(out)
     own = real(own) if storage.is_local(own) else _normalised(own)
-    is_run = cache(_is_run)
+    is_run, resolve = cache(_is_run), resolver()
 
     def is_output(url: str) -> bool:
         for run, part in _possible_runs(url):
@@ -54,11 +77,11 @@ def list_files(pattern: str, out: str) -> tuple[list[Listed], list[str]]:
 
     files: dict[str, Listed] = {}
     outputs = []
-    for name in sorted(found, key=lambda name: (bool(found[name].info.get("islink")), name)):
+    for name in sorted(found, key=lambda name: (found[name].is_link, name)):
         if _is_hidden(name, path):
             continue
         file = found[name]._replace(url=url_of(name))
-        target = os.path.realpath(name) if is_local else file.url
+        target = resolve(name) if is_local else file.url
         receipt = posixpath.join(posixpath.dirname(name), f".{posixpath.basename(name)}.lacuna")
         if is_output(target) or (receipt in found and not file.is_named):
             outputs.append(file.url)
@@ -92,8 +115,7 @@ def _is_run(folder: str) -> bool:
 
 def _is_hidden(name: str, pattern: str) -> bool:
     """A hidden folder counts only if the pattern spells it out."""
-    parts = set(PurePosixPath(name).parts) - set(PurePosixPath(pattern).parts)
-    return any(re.match(r"\.|__MACOSX$|__pycache__$", part) for part in parts)
+    return any(map(_HIDDEN.match, set(name.split("/")) - set(pattern.split("/"))))
 
 
 def _matches(fs: Any, path: str, is_folder: bool) -> dict[str, Listed]:
@@ -108,7 +130,7 @@ def _matches(fs: Any, path: str, is_folder: bool) -> dict[str, Listed]:
             for file in _walk(fs, match, visited):
                 found.setdefault(file.url, file)
         else:
-            found[match] = Listed(match, info, is_named=True)
+            found[match] = Listed.of(match, info)
     return found
 
 
@@ -135,6 +157,6 @@ def _walk(fs: Any, folder: str, visited: set[str]) -> Iterator[Listed]:
         if name == folder.rstrip("/"):
             continue
         if not _is_folder(fs, name, info):
-            yield Listed(name, info, is_named=False)
+            yield Listed.of(name, info, is_named=False)
         elif not _is_hidden(name, folder):
             yield from _walk(fs, name, visited)

@@ -3,7 +3,6 @@
 import glob
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from data_prep import seeds
 from data_prep.errors import InputError
@@ -11,6 +10,7 @@ from data_prep.filters.empty import is_blank
 from data_prep.io import ranges, storage
 from data_prep.readers import folders, formats, path_lists, spans
 from data_prep.readers.base import NoTextError, Reading, Record
+from data_prep.readers.folders import Listed
 from data_prep.readers.reading import records
 from data_prep.readers.spans import WHOLE, Span
 from data_prep.settings import DataSettings
@@ -23,7 +23,7 @@ _MOST_OPENED = 8
 that is left to the workers for the rest."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Source:
     """A file, or a part of a large one."""
 
@@ -79,8 +79,9 @@ def find_files(data: DataSettings, out: str, note: Callable[[str], None]) -> lis
     """The files of `data.input`, each once: in its order, and by name within an entry."""
     if not data.paths or not all(data.paths):
         raise InputError("data.input is not set. Name your text: data.input=my-text/")
+    real = folders.resolver()
     found = {
-        folders.real(source.url): replace(source, entry=entry)
+        real(source.url): replace(source, entry=entry) if entry else source
         for entry, pattern in enumerate(data.paths)
         for source in expand(pattern, "data.input", data, out, note)
     }
@@ -117,7 +118,7 @@ def _split(file: Source, data: DataSettings, each: int) -> Iterator[Source]:
     found = spans.split(Reading(file.url, data), file.size, each)
     for number, span in enumerate(found):
         size = file.size * (number + 1) // len(found) - file.size * number // len(found)
-        yield replace(file, size=size, span=span)
+        yield file if span == WHOLE else replace(file, size=size, span=span)
 
 
 def expand(
@@ -133,8 +134,7 @@ def expand(
             return _listed(pattern, data)
         if kind == "file":
             formats.check_name(pattern)
-            info = storage.call(pattern, lambda fs, path: fs.info(path))
-            return [_source(storage.absolute(pattern), info)]
+            return [_looked_up(pattern)]
         if not kind and not glob.has_magic(pattern):
             raise InputError(f"{key}: {pattern} does not exist")
         listed, outputs = folders.list_files(pattern, out)
@@ -152,11 +152,12 @@ def expand(
     pages: list[str] = []
     lacking = InputError(f"{key}: {pattern} matches no file that is named as text")
     opened = 0
-    for url, info, is_named in listed:
+    for file in listed:
+        url = file.url
         if formats.describes_data(url, has_records):
             descriptions.append(url)
             continue
-        if is_named:
+        if file.is_named:
             formats.check_name(url)
         elif not formats.is_usual(url, data):
             (pages if data and formats.is_page(url) else unusual).append(url)
@@ -164,7 +165,7 @@ def expand(
         elif data and formats.may_lack_text(url):
             opened += 1
             if opened > _MOST_OPENED and data.edition >= 3:
-                files.append(replace(_source(url, info), may_lack_text=True))
+                files.append(replace(_source(file), may_lack_text=True))
                 continue
             try:
                 next(records(Reading(url, data)), None)
@@ -172,7 +173,7 @@ def expand(
                 lacking = error
                 note(f"Left out {error}")
                 continue
-        files.append(_source(url, info))
+        files.append(_source(file))
     for urls, why in (
         (outputs, "where Lacuna writes its own"),
         (descriptions, "that describe the data"),
@@ -189,7 +190,7 @@ def expand(
 def _listed(url: str, data: DataSettings) -> list[Source]:
     def look_up(file: str) -> Source:
         try:
-            return _source(file, storage.call(file, lambda fs, path: fs.info(path)))
+            return _looked_up(file)
         except FileNotFoundError:
             raise InputError(f"{url} lists {file}, which does not exist") from None
 
@@ -197,10 +198,13 @@ def _listed(url: str, data: DataSettings) -> list[Source]:
     return list(ranges.each(look_up, urls, urls[0]))
 
 
-def _source(url: str, info: dict[str, Any]) -> Source:
-    stamp = info.get("ETag") or info.get("mtime") or info.get("updated")
-    stamp = stamp or str(info.get("etag")).strip('"')  # Azure's listings may lack the quotes
-    return Source(url, info.get("size") or 0, str(stamp))
+def _looked_up(url: str) -> Source:
+    info = storage.call(url, lambda fs, path: fs.info(path))
+    return _source(Listed.of(storage.absolute(url), info))
+
+
+def _source(file: Listed) -> Source:
+    return Source(file.url, file.size, file.stamp)
 
 
 def _first(sources: list[Source], data: DataSettings, wanted: int) -> list[Source]:

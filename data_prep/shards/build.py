@@ -1,6 +1,6 @@
 """The steps from clean tokens to an objective's shards."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -19,7 +19,7 @@ from data_prep.objectives import online
 from data_prep.objectives.base import CutAtSentences, Objective, Row, Vocabulary
 from data_prep.settings import DataSettings
 from data_prep.shards import selection
-from data_prep.shards.manifest import FOLDER, Manifest
+from data_prep.shards.manifest import FOLDER, Manifest, listed_or_stored
 from data_prep.shards.noising import in_blocks, row_by_row
 from data_prep.shards.packing import shard_count, shard_windows
 from data_prep.shards.stream import SPLITS, Extent, Stream, joined, sentence_lengths
@@ -81,7 +81,7 @@ class Sharding:
         if finish_tokens:
             finish_tokens()
         index = self._index
-        summary = CorpusStats(index.accounts).summary(range(len(index.files)))
+        summary = CorpusStats(index.accounts).summary(range(len(index.paths)))
         total = summary["kept"]["tokens"]
         if total < 8:
             why = [f"{c['documents']:,} as {reason}" for reason, c in summary["dropped"].items()]
@@ -100,8 +100,7 @@ class Sharding:
         documents = clean_tokens.read_documents(self.tokens, piece)
         kept = clean_tokens.read_kept(self.tokens, piece, self._index)
         starts = clean_tokens.starts_of(documents)
-        sources = self._index.files
-        entries = np.array([sources[file]["entry"] for file in documents["file"].tolist()], int)
+        entries = self._index.entries_of(documents["file"])
         tokens = self._marked(piece, documents["tokens"].astype(np.int64), entries)
         rules = selection.Rules(*plan["rules"])
         stats = CorpusStats()
@@ -144,7 +143,7 @@ class Sharding:
         return tokens
 
     def _plan_shards(self) -> dict[str, Any]:
-        selected = self.work_dir.results("select", self.work_dir.plan("select")["items"])
+        selected = list(self.work_dir.results("select", self.work_dir.plan("select")["items"]))
         files = [file for result in selected for file in result["runs"]]
         windows, _ = self._splits(files)
         names = [
@@ -219,13 +218,16 @@ class Sharding:
             held = {"documents": 0, "tokens": count}
         rest = {"documents": documents - held["documents"], "tokens": tokens - held["tokens"]}
         splits = {"train": rest, "valid": held}
-        stats = CorpusStats([*index.accounts, *plan["accounts"]])
+        stats, mixed_out = CorpusStats(index.accounts), plan["accounts"]
+        entries = index.entries_of(np.array([file for file, *_ in mixed_out], int)).tolist()
+        for entry, (_, *account) in zip(entries, mixed_out, strict=True):
+            stats.add(entry, *account)
         return Manifest(
             documents=documents,
             tokens=tokens,
             splits={split: {**splits[split], "rows": windows[split].rows} for split in SPLITS},
             holdout=holdout,
-            sources=[file | stats.summary([n]) for n, file in enumerate(index.files)],
+            sources=listed_or_stored(self._sources(CorpusStats(mixed_out)), self.run.shards),
             seq_len=self.data.seq_len,
             vocabulary=self.vocabulary,
             train=[copies[f"train-{copy:03d}"] for copy in range(self._copies)],
@@ -233,10 +235,15 @@ class Sharding:
             inputs=[self._input(entry, stats, files) for entry in range(len(index.paths))],
         )
 
+    def _sources(self, mixed_out: CorpusStats) -> Iterator[dict[str, Any]]:
+        """What the manifest says of each file."""
+        for number, file in enumerate(clean_tokens.read_files(self.tokens)):
+            accounts = [*file.pop("accounts"), *mixed_out.of(number)]
+            yield file | CorpusStats((number, *each) for each in accounts).summary([number])
+
     def _input(self, entry: int, stats: CorpusStats, files: list[TokenFile]) -> dict[str, Any]:
         """What the manifest says of one entry of `data.input`."""
-        sources = (n for n, source in enumerate(self._index.files) if source["entry"] == entry)
-        described = {"path": self._index.paths[entry], **stats.summary(sources)}
+        described = {"path": self._index.paths[entry], **stats.summary([entry])}
         if not self.weights:
             return described
         own = (file for file in files if file["split"] == "train" and file["entry"] == entry)

@@ -1,7 +1,10 @@
 """`manifest.json`: the index of a finished set of shards."""
 
 import hashlib
+import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from itertools import chain, islice
 from typing import Any
 
 from data_prep.errors import InputError
@@ -12,15 +15,25 @@ from data_prep.steps import has_work_files
 
 VERSION = 3
 NAME = "manifest.json"
-SOURCES = "manifest-sources.json"
+SOURCES = "manifest-sources.jsonl"
 FOLDER = ownership.Folder(
-    r"manifest(-sources)?\.json|(train|valid)-\d{3,}-\d{6,}\.(tar|rows)|valid-examples\.jsonl|"
-    + ownership.WORK_FILES,
+    r"manifest\.json|(train|valid)-\d{3,}-\d{6,}\.(tar|rows)|"
+    rf"(manifest-sources|valid-examples)\.jsonl|{ownership.WORK_FILES}",
     lambda url: ownership.is_json_with(f"{url}/{NAME}", "version", "splits") or has_work_files(url),
     NAME,
 )
 _HASHED_BYTES = 1 << 30
 _LISTED_SOURCES = 32
+
+
+def listed_or_stored(sources: Iterator[dict[str, Any]], folder: str) -> list[dict[str, Any]] | None:
+    """A manifest's `sources`. If there are many, they are written to a file of their own."""
+    first = list(islice(sources, _LISTED_SOURCES + 1))
+    if len(first) <= _LISTED_SOURCES:
+        return first
+    with storage.writing(storage.join(folder, SOURCES)) as path, open(path, "w") as file:
+        file.writelines(json.dumps(source) + "\n" for source in chain(first, sources))
+    return None
 
 
 @dataclass(frozen=True)
@@ -52,25 +65,15 @@ class Manifest:
 
     def save(self, folder: str) -> None:
         """Write the manifest, which marks the shards as finished, and delete work files."""
-        stored = {"version": VERSION, **asdict(self)}
-        assert self.sources is not None
-        if len(self.sources) > _LISTED_SOURCES:
-            apart = {"version": VERSION, "sources": self.sources}
-            storage.write_json(storage.join(folder, SOURCES), apart)
-            stored["sources"] = None
-        storage.write_json(storage.join(folder, NAME), stored)
+        storage.write_json(storage.join(folder, NAME), {"version": VERSION, **asdict(self)})
         FOLDER.finish(folder)
 
-    def read_sources(self, folder: str) -> list[dict[str, Any]]:
+    def read_sources(self, folder: str) -> Iterator[dict[str, Any]]:
         """The counts for each file, unless they were stored apart and have been deleted."""
-        if self.sources is not None:
-            return self.sources
         url = storage.join(folder, SOURCES)
-        if not storage.exists(url):
-            return []
-        stored = storage.read_json(url)
-        storage.check_version(url, stored, VERSION)
-        return stored["sources"]
+        if self.sources is None and storage.exists(url):
+            return storage.read_json_lines(url)
+        return iter(self.sources or ())
 
     @classmethod
     def load(cls, folder: str) -> "Manifest":

@@ -31,12 +31,11 @@ def is_too_much(held: int, total: int, share: float) -> bool:
 
 
 def make_rules(folder: str, index: Index, share: float, weights: list[float] | None) -> Rules:
-    entries = np.array([file["entry"] for file in index.files])
     low, high = 0, int(share * 2**64)
     sizes = np.zeros(len(index.paths))
     if sum(index.pieces.values()) > _FEW_DOCUMENTS:  # every source then loses the same share
-        for file, outcome, _, tokens in index.accounts:
-            sizes[entries[file]] += tokens if outcome == KEPT else 0
+        for entry, outcome, _, tokens in index.accounts:
+            sizes[entry] += tokens if outcome == KEPT else 0
     else:
 
         def kept(piece: str) -> np.ndarray:
@@ -47,7 +46,7 @@ def make_rules(folder: str, index: Index, share: float, weights: list[float] | N
         if share:
             low, high = _held_out(documents, share, bool(weights))
         learnt = documents[~_between(documents["hash"], low, high)]
-        np.add.at(sizes, entries[learnt["file"]], learnt["tokens"])
+        np.add.at(sizes, index.entries_of(learnt["file"]), learnt["tokens"])
     if not weights:
         return Rules(low, high, None)
     if not sizes.all():

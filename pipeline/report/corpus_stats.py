@@ -1,8 +1,9 @@
 """Shows what a manifest says of the corpus: what was read, dropped and kept."""
 
 import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from rich.table import Table
@@ -76,26 +77,57 @@ def table(manifest: Manifest, data: DataSettings) -> Table:
     return shown
 
 
+@dataclass
+class _Group:
+    """Files that have something in common."""
+
+    files: int = 0
+    total: int = 0
+    first: File = field(default_factory=dict)
+
+    def add(self, file: File, count: int = 0) -> None:
+        self.first = self.first or file
+        self.files += 1
+        self.total += count
+
+    def __str__(self) -> str:
+        return self.first["url"] + (f" and {self.files - 1:,} more" if self.files > 1 else "")
+
+
+def _notes_on_files(files: Iterable[File]) -> Iterator[str]:
+    ways, guesses = defaultdict[str, _Group](_Group), defaultdict[str, _Group](_Group)
+    empty, partly, summed = _Group(), _Group(), _Group()
+    for file in files:
+        if how := _how_read(file):
+            ways[how].add(file, file["read"]["documents"])
+        if file.get("guessed"):
+            guesses[file["guessed"]].add(file)
+        if "read" in file and not file["read"]["documents"]:
+            empty.add(file)
+        if "left_out" in file:
+            partly.add(file, file["left_out"][0])
+        if "totals" in file:
+            summed.add(file, file["totals"])
+    for how, group in _largest_first(ways)[:_MAX_GROUPS]:
+        yield f"Read {group.total:,} document(s) from {group}: {how}."
+    for encoding, group in _largest_first(guesses):
+        yield f"Read {group} as {encoding}. If that is wrong, set data.encoding."
+    if empty.files:
+        yield f"There is no document in {empty}."
+    if partly.files:
+        example = f"{partly.first['left_out'][1]} in {partly.first['url']}"
+        yield f"Left out {partly.total:,} member(s) without documents, such as {example}."
+    if summed.files:
+        yield f"Left out {summed.total:,} row(s) of totals in {summed}."
+
+
+def _largest_first(groups: dict[str, _Group]) -> list[tuple[str, _Group]]:
+    return sorted(groups.items(), key=lambda named: -named[1].files)
+
+
 def notes(manifest: Manifest, run: RunFolder) -> Iterator[str]:
     """What was understood of the corpus, and what was guessed, left out or dropped."""
-    files = manifest.read_sources(run.shards)
-    for how, group in list(_grouped(files, _how_read).items())[:_MAX_GROUPS]:
-        documents = sum(file["read"]["documents"] for file in group)
-        yield f"Read {documents:,} document(s) from {_named(group)}: {how}."
-    for encoding, group in _grouped(files, lambda file: file.get("guessed")).items():
-        yield f"Read {_named(group)} as {encoding}. If that is wrong, set data.encoding."
-    empty = [file for file in files if "read" in file and not file["read"]["documents"]]
-    if empty:
-        yield f"There is no document in {_named(empty)}."
-    partly = [file for file in files if "left_out" in file]
-    if partly:
-        count = sum(file["left_out"][0] for file in partly)
-        example = f"{partly[0]['left_out'][1]} in {partly[0]['url']}"
-        yield f"Left out {count:,} member(s) without documents, such as {example}."
-    summed = [file for file in files if "totals" in file]
-    if summed:
-        count = sum(file["totals"] for file in summed)
-        yield f"Left out {count:,} row(s) of totals in {_named(summed)}."
+    yield from _notes_on_files(manifest.read_sources(run.shards))
     reasons: Counter[str] = Counter()
     for entry in manifest.inputs:
         reasons.update({name: counts["documents"] for name, counts in entry["dropped"].items()})
@@ -122,18 +154,3 @@ def _how_read(file: File) -> str | None:
     if "encoding" in file:
         parts.append(file["encoding"])
     return ", ".join(parts)
-
-
-def _grouped(files: list[File], key: Callable[[File], str | None]) -> dict[str, list[File]]:
-    """The files that have each key, the largest group first."""
-    groups: dict[str, list[File]] = {}
-    for file in files:
-        name = key(file)
-        if name:
-            groups.setdefault(name, []).append(file)
-    return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
-
-
-def _named(files: list[File]) -> str:
-    others = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
-    return files[0]["url"] + others

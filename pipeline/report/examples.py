@@ -117,9 +117,9 @@ def show(run: RunFolder, found: list[Example], console: Console) -> None:
         console.print(corpus_stats.table(manifest, run.recipe().data))
     for note in corpus_stats.notes(manifest, run):
         console.print(note, markup=False)
-    sources = manifest.read_sources(run.shards)
-    if sources:
-        console.print(f"{_counts(vars(manifest))} from {len(sources):,} file(s)")
+    files = sum(1 for _ in manifest.read_sources(run.shards))
+    if files:
+        console.print(f"{_counts(vars(manifest))} from {files:,} file(s)")
     for split, counts in manifest.splits.items():
         cut = f", {counts['cut']:,} cut to length" if "cut" in counts else ""
         console.print(f"{split}: {_counts(counts)}, {counts['rows']:,} sequences{cut}")

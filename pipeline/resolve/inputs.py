@@ -1,5 +1,6 @@
 """The files that a run is made from, and whether they have changed since it read them."""
 
+import hashlib
 import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -19,6 +20,9 @@ from pipeline.run.provenance import Fingerprint
 
 _HASHED_BYTES = 1 << 30
 """The local files of one key are hashed if they are no larger than this together."""
+_MOST_FILES = 10_000
+"""A key with more files has one fingerprint for them all."""
+_OF_ALL = "all:"
 _TOKENIZER_FILES = (".model", "tokenizer.json", "tokenizer_config.json", "vocab.txt", "merges.txt")
 _WEIGHT_FILES = (".safetensors", "config.json")
 _PHASE = "train.phases: the input "
@@ -32,7 +36,9 @@ def fingerprints(recipe: Recipe, run: RunFolder, of_phases: bool = False) -> Inp
     if of_phases:
         inputs = {key: files for key, files in inputs.items() if key.startswith(_PHASE)}
     for key, files in inputs.items():
-        if sum(file.size for file in files) <= _HASHED_BYTES:
+        if len(files) > _MOST_FILES and not recipe.data.max_documents:
+            inputs[key] = [_of_all(files)]
+        elif sum(file.size for file in files) <= _HASHED_BYTES and len(files) <= _MOST_FILES:
             inputs[key] = [file._replace(sha256=_local_checksum(file)) for file in files]
     return inputs
 
@@ -48,6 +54,8 @@ def changes(recipe: Recipe, run: RunFolder, before: Inputs) -> Iterator[tuple[st
         earlier = before[key]
         if recipe.data.max_documents and key == "data.input":  # added files need not be reached
             files = files[: len(earlier)]
+        if earlier[0].stamp.startswith(_OF_ALL):
+            files = [_of_all(files)]
         if len(files) != len(earlier):
             yield f"{key} has {len(files):,} file(s), and had {len(earlier):,}", True
             continue
@@ -68,7 +76,7 @@ def corpus_changed_in_size(recipe: Recipe, run: RunFolder) -> bool:
     def is_left_out_now(url: str) -> bool:  # such as a README, which that release read as text
         return url not in listed and storage.is_local(url) and storage.exists(url)
 
-    sources = Manifest.load(run.shards).read_sources(run.shards)
+    sources = list(Manifest.load(run.shards).read_sources(run.shards))
     now = [file.size for file in files]
     then = [source["size"] for source in sources]
     if any(source["url"] in listed for source in sources):  # the corpus has not moved
@@ -76,6 +84,14 @@ def corpus_changed_in_size(recipe: Recipe, run: RunFolder) -> bool:
     if recipe.data.max_documents:
         return bool(now) and not set(then) <= set(now)
     return bool(now) and now != then
+
+
+def _of_all(files: list[Fingerprint]) -> Fingerprint:
+    stamps = hashlib.sha256()
+    for file in files:
+        stamps.update(f"{file.size} {file.stamp}\n".encode())
+    name = f"{files[0].url} or one of {len(files) - 1:,} more"
+    return Fingerprint(name, sum(file.size for file in files), _OF_ALL + stamps.hexdigest())
 
 
 def _differs(file: Fingerprint, old: Fingerprint) -> bool | None:

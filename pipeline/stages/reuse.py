@@ -1,6 +1,5 @@
 """`data.prepared`: a run that takes another's tokenizer, and its shards or its clean tokens."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from data_prep.corpus.clean_tokens import Index
@@ -8,7 +7,7 @@ from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.objectives.custom import noiser_checksum
 from data_prep.settings import CLEANING, READING, DataSettings
-from data_prep.shards.manifest import FOLDER, Manifest
+from data_prep.shards.manifest import FOLDER, SOURCES, Manifest
 from data_prep.tokenizer import folder as tokenizers
 from pipeline.resolve import inputs
 from pipeline.resolve.settings import Preparation
@@ -71,10 +70,10 @@ def check(preparation: Preparation, run: RunFolder, wants_tokens: bool = False) 
 def copy_shards(manifest: Manifest, source: RunFolder, run: RunFolder) -> None:
     manifest.verify(source.shards)
     FOLDER.begin(run.shards)
-    names = {name for shard in manifest.shards for name in (shard.name, shard.table)}
+    names = {name for shard in manifest.shards for name in (shard.name, shard.table)} | {SOURCES}
     for name in sorted(names.intersection(storage.names(source.shards))):
         storage.copy(storage.join(source.shards, name), storage.join(run.shards, name))
-    replace(manifest, sources=manifest.read_sources(source.shards)).save(run.shards)
+    manifest.save(run.shards)
 
 
 def _origin(run: RunFolder) -> RunFolder:

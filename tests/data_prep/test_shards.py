@@ -198,12 +198,13 @@ def test_the_manifest_does_not_grow_with_the_files(tmp_path, texts, pieces):
             write_jsonl(tmp_path / f"text{count}/{number:02d}.jsonl", [text[:100]])
         recipe = small_recipe("gpt2", {"data.input": tmp_path / f"text{count}", "out": run.url})
         manifest = prepare(recipe, pieces)
-        sizes.append(storage.size(f"{run.shards}/manifest.json"))
+        loaded = f"{run.shards}/manifest.json", f"{run.tokens}/index.json"
+        sizes.append(sum(map(storage.size, loaded)))
     assert sizes[1] < sizes[0] + 100
 
     copy = RunFolder.at(str(tmp_path / "copy"))
     reuse.copy_shards(Manifest.load(run.shards), run, copy)
     assert tree_bytes(copy.shards) == tree_bytes(run.shards)
-    sources = Manifest.load(copy.shards).read_sources(copy.shards)
+    sources = list(Manifest.load(copy.shards).read_sources(copy.shards))
     assert [Path(file["url"]).stem for file in sources] == [f"{n:02d}" for n in range(66)]
     assert sum(file["kept"]["tokens"] for file in sources) == manifest.tokens

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from pipeline.resolve import inputs
 from tests.pipeline.conftest import finetune, pretrain
 from tests.support import ROOT, tree_bytes
 
@@ -49,6 +50,21 @@ def test_a_changed_input_is_named(project, commands, command, file, edit, key):
     Path(file).unlink()  # the run has its own copy
     if key != "model.init":
         assert commands.json(*command) == first
+
+
+def test_very_many_files_have_one_fingerprint(project, commands, monkeypatch):
+    monkeypatch.setattr(inputs, "_MOST_FILES", 2)
+    Path("many").mkdir()
+    for name in "abc":
+        shutil.copy("corpus.txt", f"many/{name}.txt")
+    command = pretrain("data.input=many", command="prepare")
+    commands(*command)
+    assert len(json.loads(Path("run/.lacuna.json").read_text())["inputs"]["data.input"]) == 1
+    assert "changed" not in commands(*command).stderr
+    os.utime("many/b.txt", (1, 1))
+    assert "data.input may have changed" in commands(*command).stderr
+    Path("many/b.txt").unlink()
+    assert "data.input has changed" in commands(*command, status=2).stderr
 
 
 def test_a_run_in_training_keeps_to_its_shards_and_says_so(project, commands):

@@ -55,6 +55,15 @@ def test_its_corpus_still_gives_its_shards(name, tmp_path):
     assert again.digest == Manifest.load(str(FORMATS / name / "shards")).digest
 
 
+def test_its_clean_tokens_give_new_shards_with_the_same_accounts(stored, commands):
+    run = stored("v2/albert")
+    keys = ["data.input=null", f"data.prepared={run.url}", "data.seq_len=12", "out=again"]
+    commands("prepare", run.recipe_file, *keys)
+    old, new = Manifest.load(run.shards), Manifest.load("again/shards")
+    assert new.seq_len == 12 != old.seq_len
+    assert (new.sources, new.inputs) == (old.sources, old.inputs)
+
+
 @pytest.mark.parametrize("name", UNFINISHED)
 def test_it_goes_on_as_it_would_have(name, stored, commands):
     run = stored(name)
