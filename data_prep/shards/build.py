@@ -238,8 +238,10 @@ class Sharding:
     def _sources(self, mixed_out: CorpusStats) -> Iterator[dict[str, Any]]:
         """What the manifest says of each file."""
         for number, file in enumerate(clean_tokens.read_files(self.tokens)):
-            accounts = [*file.pop("accounts"), *mixed_out.of(number)]
-            yield file | CorpusStats((number, *each) for each in accounts).summary([number])
+            stats = CorpusStats()
+            for account in [*file.pop("accounts"), *mixed_out.of(number)]:
+                stats.add(number, *account)
+            yield file | stats.summary([number])
 
     def _input(self, entry: int, stats: CorpusStats, files: list[TokenFile]) -> dict[str, Any]:
         """What the manifest says of one entry of `data.input`."""
