@@ -1,8 +1,9 @@
 """Finds the files of a corpus, and splits them into the parts that workers read."""
 
 import glob
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from data_prep import seeds
 from data_prep.errors import InputError
@@ -102,6 +103,15 @@ def parts_of(files: list[Source], data: DataSettings) -> list[Source]:
     """The files, with the large ones split."""
     each = max(PART_BYTES, sum(file.size for file in files) // _MAX_PARTS)
     return [part for file in files for part in _split(file, data, each)]
+
+
+def files_of(parts: Iterable[Source]) -> list[Source]:
+    """The reverse of `parts_of`."""
+    files = (list(own) for _, own in groupby(parts, lambda part: part.url))
+    return [
+        replace(own[0], size=sum(part.size for part in own), span=WHOLE) if own[1:] else own[0]
+        for own in files
+    ]
 
 
 def _empty_corpus(files: list[Source], data: DataSettings) -> InputError:

@@ -2,7 +2,7 @@
 
 import hashlib
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -10,7 +10,7 @@ from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.io.run_paths import RunPaths
 from data_prep.io.secrets import hidden
-from data_prep.readers.sources import Source, expand, find_files
+from data_prep.readers.sources import Source, expand, files_of, find_files
 from data_prep.shards import manifest
 from data_prep.shards.manifest import Manifest
 from pipeline.recipe.schema import Recipe
@@ -30,9 +30,14 @@ _PHASE = "train.phases: the input "
 Inputs = dict[str, list[Fingerprint]]
 
 
-def fingerprints(recipe: Recipe, run: RunFolder, of_phases: bool = False) -> Inputs:
-    """The files that the recipe names now, with their checksums where those are cheap."""
-    inputs = _listed(recipe, run)
+def fingerprints(
+    recipe: Recipe, run: RunFolder, corpus: Sequence[Source], of_phases: bool = False
+) -> Inputs:
+    """The files that the recipe names now, with their checksums where those are cheap.
+
+    `corpus` has the parts of `data.input`, if they have been listed already.
+    """
+    inputs = _listed(recipe, run, corpus)
     if of_phases:
         inputs = {key: files for key, files in inputs.items() if key.startswith(_PHASE)}
     for key, files in inputs.items():
@@ -109,7 +114,7 @@ def _local_checksum(file: Fingerprint) -> str | None:
     return storage.sha256(file.url) if storage.is_local(file.url) else None
 
 
-def _listed(recipe: Recipe, run: RunFolder) -> Inputs:
+def _listed(recipe: Recipe, run: RunFolder, corpus: Sequence[Source] = ()) -> Inputs:
     """The files of each key that names any here."""
     data, noiser = recipe.data, getattr(recipe.objective, "noiser", None) or ""
 
@@ -139,6 +144,8 @@ def _listed(recipe: Recipe, run: RunFolder) -> Inputs:
     if data.prepared:
         shards = RunPaths.at(data.prepared).shards
         finders["data.prepared"] = partial(matching, storage.join(shards, manifest.NAME))
+    elif corpus and not data.max_documents:
+        finders["data.input"] = partial(files_of, corpus)
     elif not recipe.task.name:
         finders["data.input"] = partial(find_files, data, run.url, lambda _: None)
     for phase in phases.reached(recipe):

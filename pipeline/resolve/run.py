@@ -89,11 +89,12 @@ def resolve(recipe: Recipe, display: Display, reads_data: bool = True) -> Resolv
         is_under_way = keeps_shards and run.has_trained and not is_finished
         _check_inputs(recipe, run, fingerprints, reads_data and not is_under_way, display)
     if not keeps_shards and (recipe.data.input or not is_finished):
-        fingerprints = fingerprints if run.has_trained else inputs.fingerprints(recipe, run)
         sources = _corpus(recipe, run, display)
+        if not run.has_trained:
+            fingerprints = inputs.fingerprints(recipe, run, sources)
     phase_sources = {} if is_finished else phases.new_text(recipe, run, display.note)
     if phase_sources:
-        fingerprints = inputs.fingerprints(recipe, run, of_phases=True) | fingerprints
+        fingerprints = inputs.fingerprints(recipe, run, sources, of_phases=True) | fingerprints
     return ResolvedRun(
         folder=run,
         preparation=Preparation.of(recipe),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from data_prep.readers import sources
 from pipeline.resolve import inputs
 from tests.pipeline.conftest import finetune, pretrain
 from tests.support import ROOT, tree_bytes
@@ -50,6 +51,13 @@ def test_a_changed_input_is_named(project, commands, command, file, edit, key):
     Path(file).unlink()  # the run has its own copy
     if key != "model.init":
         assert commands.json(*command) == first
+
+
+def test_a_file_that_is_read_in_parts_has_not_changed(project, commands, monkeypatch):
+    monkeypatch.setattr(sources, "PART_BYTES", Path("corpus.txt").stat().st_size // 3)
+    commands(*pretrain(command="prepare"))
+    assert len(json.loads(Path("run/tokens/index.json").read_text())["pieces"]) > 1
+    assert "changed" not in commands(*pretrain(command="prepare")).stderr
 
 
 def test_very_many_files_have_one_fingerprint(project, commands, monkeypatch):

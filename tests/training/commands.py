@@ -148,3 +148,8 @@ def examples(task, count, seed=0):
             }.get(task, {"source": passage, "target": f"it is the {key} name"})
         )
     return found
+
+
+def without_labels(records):
+    labels = ("label", "labels", "tags", "answers", "answer", "target")
+    return [{k: v for k, v in record.items() if k not in labels} for record in records]

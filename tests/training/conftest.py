@@ -103,3 +103,10 @@ def trained_run(new_run, pool, tmp_path_factory):
         return run
 
     return make
+
+
+@pytest.fixture
+def text(corpus):
+    """The keys of one step on a little text."""
+    data = {"data.input": corpus, "data.max_documents": 30, "data.holdout": 0.1, "data.seq_len": 32}
+    return data | {"train.steps": 1, "train.batch_size": 5, "train.eval_examples": 4}

@@ -15,9 +15,8 @@ INNER = {"distill.hidden": 3, "distill.relations": 2, "distill.relation_heads": 
 
 
 @pytest.fixture
-def text(corpus):
-    data = {"data.input": corpus, "data.max_documents": 30, "data.holdout": 0.1, "data.seq_len": 32}
-    return data | {"train.steps": 1, "train.batch_size": 5, "train.eval_examples": 4} | INNER
+def text(text):
+    return text | INNER
 
 
 def states_and_projections(model, ids):

@@ -8,8 +8,7 @@ import transformers
 from pytest import approx
 
 from data_prep.tasks import streaming
-from tests.training.commands import examples, lines
-from tests.training.test_unlabelled import without_labels
+from tests.training.commands import examples, lines, without_labels
 from tests.training.without_deepspeed import one_pass
 
 STILL = {"train.steps": 1, "train.batch_size": 6, "data.seq_len": 48, "task.target_len": 6}

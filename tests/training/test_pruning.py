@@ -13,10 +13,8 @@ from training.families import FAMILIES
 
 
 @pytest.fixture
-def text(corpus):
-    data = {"data.input": corpus, "data.max_documents": 30, "data.holdout": 0.1, "data.seq_len": 32}
-    train = {"train.steps": 1, "train.batch_size": 5, "train.eval_examples": 4}
-    return data | train | {"distill.narrower": "pruned"}
+def text(text):
+    return text | {"distill.narrower": "pruned"}
 
 
 def test_the_heads_and_neurons_that_do_nothing_are_the_ones_cut(commands, text):

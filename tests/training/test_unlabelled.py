@@ -7,16 +7,11 @@ from pytest import approx
 from data_prep.errors import InputError
 from data_prep.shards.manifest import Manifest
 from pipeline.run.folder import RunFolder
-from tests.training.commands import column, examples
+from tests.training.commands import column, examples, without_labels
 from tests.training.without_deepspeed import one_pass
 
 STILL = {"train.steps": 1, "train.batch_size": 6, "data.seq_len": 48, "task.target_len": 6}
 OUTPUTS = {"distill.cosine": 0, "distill.hidden": 0, "distill.relations": 0}
-LABELS = ("label", "labels", "tags", "answers", "answer", "target")
-
-
-def without_labels(records):
-    return [{k: v for k, v in record.items() if k not in LABELS} for record in records]
 
 
 @pytest.mark.parametrize(

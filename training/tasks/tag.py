@@ -3,22 +3,16 @@
 from collections.abc import Sequence
 
 import numpy as np
-import regex
 
 from data_prep.objectives.base import Row
 from data_prep.tasks.fields import Example
 from data_prep.tasks.head import Head
 from data_prep.tasks.labels import Labels
 from data_prep.tasks.rows import Encoder
+from data_prep.tasks.tag_schemes import as_iobes
 from training.tasks.base import Arrays
 from training.tasks.finetune import FineTuning, Outputs, Prediction, Scores, softmax
 from training.tasks.labelling import Labelling
-
-_OUTSIDE = ("O", "o", "0")
-_ROLES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S", "W": "S"}
-"""The IOBES letter for each letter of IOB, IOE, BILOU, BMES and BMEWO."""
-_ROLE = f"(?P<role>[{''.join(_ROLES)}])"
-_SPAN_TAG = regex.compile(rf"(?i){_ROLE}([-_](?P<type>.+))?|(?P<type>.+)[-_]{_ROLE}")
 
 
 class Tagging(Labelling):
@@ -61,7 +55,7 @@ def score(
     accuracy = {"accuracy": 100 * metrics.accuracy_score(gold, predicted)}
     if head.is_numbered:  # nothing says which number means "no entity"
         return accuracy
-    iobes = _as_iobes(head.labels)
+    iobes = as_iobes(head.labels)
     gold = [[iobes[tag] for tag in tags] for tags in gold]
     predicted = [[iobes[tag] for tag in tags] for tags in predicted]
     return {
@@ -70,20 +64,6 @@ def score(
         "recall": 100 * float(metrics.recall_score(gold, predicted, zero_division=0)),
         **accuracy,
     }
-
-
-def _as_iobes(names: Sequence[str]) -> dict[str, str]:
-    """Each of a model's tags in the spelling that `seqeval` reads. The scheme is decided once."""
-    inside = [name for name in names if name not in _OUTSIDE]
-    matches = [match for match in map(_SPAN_TAG.fullmatch, inside) if match]
-    can_span = any(match["type"] or match["role"] in "BbIi" for match in matches)
-    marks_spans = can_span and 2 * len(matches) > len(inside)
-    # Without prefixes, a run of one tag is an entity. Without O too, each word stands alone.
-    role = "I" if marks_spans or len(inside) < len(names) else "S"
-    tags = dict.fromkeys(_OUTSIDE, "O") | {name: f"{role}-{name}" for name in inside}
-    if marks_spans:
-        tags |= {m.string: f"{_ROLES[m['role'].upper()]}-{m['type'] or '_'}" for m in matches}
-    return tags
 
 
 def _example_of(text: str) -> Example:
