@@ -50,7 +50,10 @@ _SCALED = [
 ]
 """34M parameters."""
 _SIZES = {
-    "bert, 11M": ["bert-tiny", "model.layers=4", "model.hidden=384", "train.batch_size=32"],
+    "bert, 11M": [
+        *("bert-tiny", "model.layers=4", "model.hidden=384", "train.batch_size=32"),
+        "train.softmax_stride=1",
+    ],
     "bart, 53M": ["bart-tiny", *_SCALED, "model.layers=6", "train.batch_size=8"],
     "gpt2, 124M": ["gpt2-small", "train.batch_size=4"],
 }

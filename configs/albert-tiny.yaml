@@ -5,9 +5,10 @@ tokenizer: {vocab_size: 8000}
 model: {family: albert, layers: 2, hidden: 128, heads: 4, embedding: 128, dropout: 0}
 objective: {train_mask: 0.3, pair_weight: 0.3}
 train:
-  steps: 2600
+  steps: 3400
   batch_size: 16
-  locality_share: 0.5
+  locality_share: 0.3
+  softmax_stride: 4
   optimizer: muon
   lr: 8.0e-3
   warmup_steps: 30

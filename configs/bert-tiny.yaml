@@ -5,9 +5,10 @@ tokenizer: {vocab_size: 8000}
 model: {family: bert, layers: 2, hidden: 128, heads: 4, dropout: 0}
 objective: {train_mask: 0.3, pair_weight: 3}
 train:
-  steps: 2200
+  steps: 3000
   batch_size: 16
   locality_share: 0.6
+  softmax_stride: 4
   matching_head: true
   optimizer: muon
   lr: 8.0e-3
