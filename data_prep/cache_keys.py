@@ -5,12 +5,13 @@ out, so a new setting changes no key. Neither do the names of classes or the ord
 """
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from data_prep import seeds
 from data_prep.io import storage
+from data_prep.io.on_disk import batched
 from data_prep.objectives.base import Objective, Vocabulary
 from data_prep.objectives.custom import noiser_checksum
 from data_prep.readers.sources import Source
@@ -20,14 +21,31 @@ READERS_VERSION = 2
 """Raise this when the same files and settings come to give other documents."""
 
 Inputs = dict[str, Any]
+_FILE_LISTS = ("sources", "excluded")
 
 
 def key_of(inputs: Inputs) -> str:
-    return f"{seeds.derive(json.dumps(inputs, sort_keys=True)):016x}"
+    return f"{seeds.derive_from_stream(_json(inputs)):016x}"
+
+
+def _json(inputs: Inputs) -> Iterator[str]:
+    """The chunks of `json.dumps(inputs, sort_keys=True)`, with a list for each file."""
+    for number, (name, value) in enumerate(sorted(inputs.items())):
+        yield f'{", " if number else "{"}"{name}": '
+        yield from _files(value) if name in _FILE_LISTS else [json.dumps(value, sort_keys=True)]
+    yield "}"
+
+
+def _files(sources: Sequence[Source]) -> Iterator[str]:
+    yield "["
+    for number, batch in enumerate(batched(sources, 1024)):
+        rows = [[s.url, s.size, s.stamp, s.limit, s.entry, s.span] for s in batch]
+        yield (", " if number else "") + json.dumps(rows)[1:-1]
+    yield "]"
 
 
 def of_tokenizer(
-    settings: TokenizerSettings, objective: Objective, sources: list[Source], data: DataSettings
+    settings: TokenizerSettings, objective: Objective, sources: Sequence[Source], data: DataSettings
 ) -> Inputs:
     """For a trained tokenizer. Its sample is neither deduplicated nor checked for overlap."""
     return _text(sources, data, ignored=("dedup", "exclude")) | {
@@ -38,15 +56,15 @@ def of_tokenizer(
 
 
 def of_tokens(
-    sources: list[Source],
-    excluded: list[Source],
+    sources: Sequence[Source],
+    excluded: Sequence[Source],
     data: DataSettings,
     languages: list[str] | None,
     seed: int,
     tokenizer_checksum: str,
 ) -> Inputs:
     return _text(sources, data) | {
-        "excluded": _files(excluded),
+        "excluded": excluded,
         "languages": languages,
         "seed": seed,
         "tokenizer": tokenizer_checksum,
@@ -81,7 +99,7 @@ def _edition(data: DataSettings) -> Inputs:
     return {"edition": data.edition} if data.edition >= 3 else {}
 
 
-def _text(sources: list[Source], data: DataSettings, ignored: Collection[str] = ()) -> Inputs:
+def _text(sources: Sequence[Source], data: DataSettings, ignored: Collection[str] = ()) -> Inputs:
     """All that decides which documents are read and kept."""
     names = {*READING, *CLEANING}.difference(ignored)
     changed = {name: value for name, value in _changed(data).items() if name in names}
@@ -89,15 +107,11 @@ def _text(sources: list[Source], data: DataSettings, ignored: Collection[str] = 
         changed["filter_files"] = list(map(storage.sha256, data.filter_files))
     return {
         "readers": READERS_VERSION,
-        "sources": _files(sources),
+        "sources": sources,
         "data": changed | _edition(data),
         "max_record_chars": data.max_record_chars if data.on_error == "skip" else None,
         "weights": data.weights,
     }
-
-
-def _files(sources: Iterable[Source]) -> list[list[Any]]:
-    return [[s.url, s.size, s.stamp, s.limit, s.entry, s.span] for s in sources]
 
 
 def _changed(settings: Settings) -> dict[str, Any]:

@@ -4,9 +4,11 @@ They hashed the `repr` of their classes, which this module spells out. Never cha
 A setting that they did not know lengthens the text unless it is at its default, so no key fits.
 """
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from data_prep import seeds
+from data_prep.readers.sources import Source
 
 _Fields = dict[str, Any]
 
@@ -64,15 +66,25 @@ def shards_key(inputs: _Fields) -> str:
     )
 
 
-def _sources(files: list[list[Any]]) -> str:
-    calls = (_call("Source", dict(zip(_SOURCE, file, strict=True))) for file in files)
-    return f"[{', '.join(calls)}]"
+def _sources(files: Iterable[Source]) -> Iterator[str]:
+    yield "["
+    for number, file in enumerate(files):
+        fields = {name: getattr(file, name) for name in _SOURCE}
+        yield (", " if number else "") + _call("Source", fields)
+    yield "]"
 
 
 def _call(kind: str, fields: _Fields) -> str:
     return f"{kind}({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
 
 
-def _key(*items: str) -> str:
-    text = f"({', '.join(items)})"
-    return f"{seeds.derive(text):016x}"
+def _key(*items: str | Iterator[str]) -> str:
+    """That of a tuple's text. A long item comes in chunks."""
+
+    def chunks() -> Iterator[str]:
+        for number, item in enumerate(items):
+            yield ", " if number else "("
+            yield from [item] if isinstance(item, str) else item
+        yield ")"
+
+    return f"{seeds.derive_from_stream(chunks()):016x}"

@@ -1,5 +1,6 @@
 """A whole preparation: the user's files, or another run's clean tokens, to finished shards."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -55,7 +56,7 @@ class Errors(NamedTuple):
 class PrepJob:
     """The driver's view of the work. Only its steps and its `errors` go to a runner's workers."""
 
-    sources: list[Source]
+    sources: Sequence[Source]
     data: DataSettings
     objective: Objective
     seed: int

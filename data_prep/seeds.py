@@ -1,7 +1,7 @@
 """Randomness as a pure function of a key, so that no generator's state is ever saved."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -10,6 +10,14 @@ def derive(*key: int | str) -> int:
     """64 bits that depend on the whole key and on nothing else."""
     text = "\0".join(map(str, key)).encode(errors="surrogateescape")
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+
+
+def derive_from_stream(chunks: Iterable[str]) -> int:
+    """`derive` of one text that is too long to be held."""
+    digest = hashlib.blake2b(digest_size=8)
+    for chunk in chunks:
+        digest.update(chunk.encode(errors="surrogateescape"))
+    return int.from_bytes(digest.digest(), "little")
 
 
 def generator(*key: int | str) -> np.random.Generator:

@@ -1,7 +1,7 @@
 """The steps from the user's files to clean tokens."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
@@ -61,7 +61,7 @@ class Corpus:
     def begin(
         cls,
         key: str,
-        sources: list[Source],
+        sources: Sequence[Source],
         excluded: list[Source],
         data: DataSettings,
         languages: list[str] | None,

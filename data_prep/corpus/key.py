@@ -1,5 +1,7 @@
 """The cache key of a corpus's clean tokens."""
 
+from collections.abc import Sequence
+
 from data_prep import cache_keys, cache_keys_v1
 from data_prep.corpus import dropped
 from data_prep.corpus.clean_tokens import Index
@@ -12,7 +14,7 @@ from data_prep.tokenizer import folder as tokenizers
 
 
 def tokens_key(
-    sources: list[Source],
+    sources: Sequence[Source],
     excluded: list[Source],
     data: DataSettings,
     languages: list[str] | None,

@@ -1,9 +1,9 @@
 """The parts of a corpus, in a work file from which each worker reads only its own."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
-from itertools import accumulate, groupby
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
 from operator import attrgetter
 
 import numpy as np
@@ -13,7 +13,6 @@ from data_prep.io.secrets import hidden
 from data_prep.readers.sources import Source
 
 _GATHERED_BYTES = 1 << 22
-_after_url = attrgetter(*(field.name for field in fields(Source)[1:]))
 
 Part = list[tuple[int, Source]]
 """The sources that one worker reads, each with the number of its file."""
@@ -30,22 +29,25 @@ class Listing:
     """The URLs that hold a password or a signature, which must not be stored."""
 
     @classmethod
-    def write(cls, url: str, sources: list[Source]) -> "Listing":
+    def write(cls, url: str, sources: Sequence[Source]) -> "Listing":
         secret: dict[int, str] = {}
 
         def rows() -> Iterator[tuple[object, ...]]:
             for file, (url, spans) in enumerate(groupby(sources, attrgetter("url"))):
                 if (shown := hidden(url)) != url:
                     secret[file] = url
-                yield from ((file, shown, *_after_url(source)) for source in spans)
+                yield from ((file, shown, *source[1:]) for source in spans)
 
-        parts, waiting = gathered(sources), rows()
-        lines = [json.dumps([next(waiting) for _ in part]).encode() + b"\n" for part in parts]
-        offsets = accumulate(map(len, lines), initial=16 * (len(parts) + 1))
-        sizes = [sum(source.size for source in part) for part in parts]
-        table = np.array(list(zip(offsets, [*sizes, 0], strict=True)), "<u8")
-        storage.write(url, b"".join([table.tobytes(), *lines]))
-        return cls(url, len(parts), sum(sizes), secret)
+        sizes, waiting = part_sizes(sources), rows()
+        table = np.array([(0, size) for size in [*sizes, 0]], "<u8")
+        with storage.writing(url) as path, open(path, "wb") as stored:
+            table[0, 0] = stored.seek(table.nbytes)
+            for number, part in enumerate(_gathered(sources), 1):
+                stored.write(json.dumps([next(waiting) for _ in part]).encode() + b"\n")
+                table[number, 0] = stored.tell()
+            stored.seek(0)
+            stored.write(table.tobytes())
+        return cls(url, len(sizes), sum(sizes), secret)
 
     def sizes(self) -> list[int]:
         """The bytes of each part."""
@@ -56,7 +58,7 @@ class Listing:
         return self._parse(storage.read(self.url, int(table[0]), int(table[2])))
 
     def all_parts(self) -> Iterator[Part]:
-        return map(self._parse, storage.read(self.url, 16 * (self.parts + 1)).splitlines())
+        return map(self._parse, storage.lines(self.url, 16 * (self.parts + 1)))
 
     def _parse(self, line: bytes) -> Part:
         part = []
@@ -66,14 +68,20 @@ class Listing:
         return part
 
 
-def gathered(sources: list[Source]) -> list[list[Source]]:
+def part_sizes(sources: Iterable[Source]) -> list[int]:
+    """The bytes of each part that a listing of these sources has."""
+    return [sum(source.size for source in part) for part in _gathered(sources)]
+
+
+def _gathered(sources: Iterable[Source]) -> Iterator[list[Source]]:
     """The sources in groups: small neighbouring files are read by one worker."""
-    parts: list[list[Source]] = []
-    held = _GATHERED_BYTES
+    part: list[Source] = []
+    held = 0
     for source in sources:
-        if not parts or held + source.size > _GATHERED_BYTES or source.span[0]:
-            parts.append([])
-            held = 0
-        parts[-1].append(source)
+        if part and (held + source.size > _GATHERED_BYTES or source.span[0]):
+            yield part
+            part, held = [], 0
+        part.append(source)
         held += source.size
-    return parts
+    if part:
+        yield part

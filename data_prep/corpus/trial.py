@@ -1,6 +1,6 @@
 """Cleans a sample of a corpus in this process, to show what the whole would come to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 
 
 def clean_sample(
-    sources: list[Source], excluded: list[Source], data: DataSettings, count: int
+    sources: Sequence[Source], excluded: list[Source], data: DataSettings, count: int
 ) -> Iterator[Outcome]:
     """What becomes of each of so many records. Duplicates are looked for among those alone."""
     clean = cleaning.Cleaning(
@@ -45,7 +45,7 @@ def clean_sample(
 
 
 def _sample(
-    sources: list[Source], data: DataSettings, count: int
+    sources: Sequence[Source], data: DataSettings, count: int
 ) -> Iterator[tuple[Source, Record]]:
     places = min(_PLACES, len(sources))
     begun = []

@@ -4,6 +4,7 @@ The seconds below are those of one Zen 3 core. The requests are those that S3 ge
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -84,7 +85,7 @@ class Shards:
 class Tokens:
     """The clean tokens."""
 
-    sources: list[Source]
+    sources: Sequence[Source]
     """As they are split for the workers."""
     found: Survey
     data: DataSettings
@@ -101,7 +102,7 @@ class Tokens:
     @cached_property
     def _parts(self) -> list[int]:
         """The bytes of each."""
-        return [sum(source.size for source in part) for part in listing.gathered(self.sources)]
+        return listing.part_sizes(self.sources)
 
     @cached_property
     def _pieces(self) -> list[tuple[int, bool]]:

@@ -1,6 +1,7 @@
 """Reads and cleans the starts of a few files, and scales what it finds to the whole corpus."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -30,7 +31,7 @@ class Survey:
     """On one core of this machine, for reading, cleaning and MinHash."""
 
 
-def survey(corpus: list[Source], data: DataSettings) -> Survey:
+def survey(corpus: Sequence[Source], data: DataSettings) -> Survey:
     """`corpus` has whole files."""
     clean = Cleaning(data)
     sample = list(islice(spread(corpus), _FILES))

@@ -124,15 +124,15 @@ def read(url: str, start: int | None = None, end: int | None = None) -> bytes:
     return call(url, lambda fs, path: fs.cat_file(path, start=start, end=end))
 
 
-def chunks(url: str) -> Iterator[bytes]:
+def chunks(url: str, first: int = 0) -> Iterator[bytes]:
     total = size(url)
-    return (read(url, start, min(start + _CHUNK, total)) for start in range(0, total, _CHUNK))
+    return (read(url, start, min(start + _CHUNK, total)) for start in range(first, total, _CHUNK))
 
 
-def lines(url: str) -> Iterator[bytes]:
-    """A file's lines, without their ends."""
+def lines(url: str, first: int = 0) -> Iterator[bytes]:
+    """A file's lines from this byte on, without their ends."""
     rest = b""
-    for chunk in chunks(url):
+    for chunk in chunks(url, first):
         *whole, rest = (rest + chunk).split(b"\n")
         yield from whole
     if rest:

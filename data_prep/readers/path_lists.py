@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from data_prep.errors import InputError
 from data_prep.io import storage
+from data_prep.io.on_disk import DiskDict
 from data_prep.readers import files, formats, text
 from data_prep.readers.base import Reading
 from data_prep.settings import DataSettings
@@ -14,18 +15,21 @@ def is_list(url: str) -> bool:
     return formats.extension(url) == ".paths"
 
 
-def urls_in(url: str, data: DataSettings) -> list[str]:
+def urls_in(url: str, data: DataSettings) -> Iterator[str]:
     """The files on the list's lines, each once."""
+    paths = DiskDict[str]()
     with files.opened(url) as packed:
         stream = files.unpacked(packed, url)
         encoding = text.find_encoding(files.head_of(stream), Reading(url, data))
-        lines = (line.strip(" \t\n\ufeff") for line in text.decoded(stream, encoding))
-        paths = list(dict.fromkeys(filter(None, lines)))
-    if not paths:
+        for line in text.decoded(stream, encoding):
+            if path := line.strip(" \t\n\ufeff"):
+                paths[path] = path
+    if not any(paths.values()):
         raise InputError(f"{url} lists no file")
-    first = next((path for path in paths if not _is_absolute(path)), None)
+    first = next((path for path in paths.values() if not _is_absolute(path)), None)
     root = (data.root or _root(url, first)) if first else ""
-    return [storage.absolute(p if _is_absolute(p) else storage.join(root, p)) for p in paths]
+    for path in paths.values():
+        yield storage.absolute(path if _is_absolute(path) else storage.join(root, path))
 
 
 def _is_absolute(path: str) -> bool:

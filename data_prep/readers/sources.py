@@ -1,14 +1,15 @@
 """Finds the files of a corpus, and splits them into the parts that workers read."""
 
 import glob
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 from data_prep import seeds
 from data_prep.errors import InputError
 from data_prep.filters.empty import is_blank
 from data_prep.io import ranges, storage
+from data_prep.io.on_disk import DiskDict, DiskList, batched
 from data_prep.readers import folders, formats, path_lists, spans
 from data_prep.readers.base import NoTextError, Reading, Record
 from data_prep.readers.folders import Listed
@@ -22,10 +23,10 @@ _MAX_PARTS = 20_000
 _MOST_OPENED = 8
 """So many of a folder's tables and archives are opened to see if they have text. From edition 3 on,
 that is left to the workers for the rest."""
+_LOOKED_UP_AT_ONCE = 1024
 
 
-@dataclass(frozen=True, slots=True)
-class Source:
+class Source(NamedTuple):
     """A file, or a part of a large one."""
 
     url: str
@@ -67,7 +68,7 @@ class Source:
         return (r.text for r in self.records(Reading(self.url, data)) if is_document(r))
 
 
-def spread(sources: list[Source]) -> Iterator[Source]:
+def spread(sources: Sequence[Source]) -> Iterator[Source]:
     """All of them, in a fixed order of which any beginning is spread over the whole."""
     return (sources[seeds.permuted(n, len(sources), "spread")] for n in range(len(sources)))
 
@@ -76,20 +77,19 @@ def is_document(record: Record) -> bool:
     return not (record.problem or is_blank(record.text))
 
 
-def find_files(data: DataSettings, out: str, note: Callable[[str], None]) -> list[Source]:
+def find_files(data: DataSettings, out: str, note: Callable[[str], None]) -> Sequence[Source]:
     """The files of `data.input`, each once: in its order, and by name within an entry."""
     if not data.paths or not all(data.paths):
         raise InputError("data.input is not set. Name your text: data.input=my-text/")
     real = folders.resolver()
-    found = {
-        real(source.url): replace(source, entry=entry) if entry else source
-        for entry, pattern in enumerate(data.paths)
-        for source in expand(pattern, "data.input", data, out, note)
-    }
-    return list(found.values())
+    found = DiskDict[Source]()
+    for entry, pattern in enumerate(data.paths):
+        for source in expand(pattern, "data.input", data, out, note):
+            found[real(source.url)] = source._replace(entry=entry)
+    return DiskList(found.values())
 
 
-def find_sources(data: DataSettings, out: str, note: Callable[[str], None]) -> list[Source]:
+def find_sources(data: DataSettings, out: str, note: Callable[[str], None]) -> Sequence[Source]:
     """The corpus as parts to read. It must hold a document."""
     files = find_files(data, out, note)
     if not any(next(file.documents(data), None) for file in files):
@@ -99,22 +99,20 @@ def find_sources(data: DataSettings, out: str, note: Callable[[str], None]) -> l
     return parts_of(files, data)
 
 
-def parts_of(files: list[Source], data: DataSettings) -> list[Source]:
+def parts_of(files: Sequence[Source], data: DataSettings) -> Sequence[Source]:
     """The files, with the large ones split."""
     each = max(PART_BYTES, sum(file.size for file in files) // _MAX_PARTS)
-    return [part for file in files for part in _split(file, data, each)]
+    return DiskList(part for file in files for part in _split(file, data, each))
 
 
-def files_of(parts: Iterable[Source]) -> list[Source]:
+def files_of(parts: Iterable[Source]) -> Iterator[Source]:
     """The reverse of `parts_of`."""
-    files = (list(own) for _, own in groupby(parts, lambda part: part.url))
-    return [
-        replace(own[0], size=sum(part.size for part in own), span=WHOLE) if own[1:] else own[0]
-        for own in files
-    ]
+    for _, (first, *rest) in groupby(parts, lambda part: part.url):
+        size = first.size + sum(part.size for part in rest)
+        yield first._replace(size=size, span=WHOLE) if rest else first
 
 
-def _empty_corpus(files: list[Source], data: DataSettings) -> InputError:
+def _empty_corpus(files: Sequence[Source], data: DataSettings) -> InputError:
     message = f"the corpus is empty: there is no text in {', '.join(data.paths)}"
     for file in files:
         for record in file.records(Reading(file.url, data)):
@@ -128,12 +126,12 @@ def _split(file: Source, data: DataSettings, each: int) -> Iterator[Source]:
     found = spans.split(Reading(file.url, data), file.size, each)
     for number, span in enumerate(found):
         size = file.size * (number + 1) // len(found) - file.size * number // len(found)
-        yield file if span == WHOLE else replace(file, size=size, span=span)
+        yield file if span == WHOLE else file._replace(size=size, span=span)
 
 
 def expand(
     pattern: str, key: str, data: DataSettings | None, out: str, note: Callable[[str], None]
-) -> list[Source]:
+) -> Sequence[Source]:
     """The files that one path names, without the parts of the run in `out` or of any other.
 
     `data` is given for a corpus: then a folder's tables and archives must have text to be taken.
@@ -147,7 +145,7 @@ def expand(
             return [_looked_up(pattern)]
         if not kind and not glob.has_magic(pattern):
             raise InputError(f"{key}: {pattern} does not exist")
-        listed, outputs = folders.list_files(pattern, out)
+        listed, outputs = folders.list_files(pattern, out, note)
     except OSError as error:
         raise InputError(f"{key}: cannot list {pattern}: {error}") from None
     if outputs and not listed:
@@ -157,9 +155,8 @@ def expand(
         )
 
     has_records = not data or any(formats.holds_records(file.url, data) for file in listed)
-    files, descriptions = [], []
-    unusual: list[str] = []
-    pages: list[str] = []
+    files = DiskList[Source]()
+    descriptions, unusual, pages = DiskList[str](), DiskList[str](), DiskList[str]()
     lacking = InputError(f"{key}: {pattern} matches no file that is named as text")
     opened = 0
     for file in listed:
@@ -175,7 +172,7 @@ def expand(
         elif data and formats.may_lack_text(url):
             opened += 1
             if opened > _MOST_OPENED and data.edition >= 3:
-                files.append(replace(_source(file), may_lack_text=True))
+                files.append(_source(file)._replace(may_lack_text=True))
                 continue
             try:
                 next(records(Reading(url, data)), None)
@@ -197,15 +194,15 @@ def expand(
     return files
 
 
-def _listed(url: str, data: DataSettings) -> list[Source]:
+def _listed(url: str, data: DataSettings) -> Sequence[Source]:
     def look_up(file: str) -> Source:
         try:
             return _looked_up(file)
         except FileNotFoundError:
             raise InputError(f"{url} lists {file}, which does not exist") from None
 
-    urls = path_lists.urls_in(url, data)
-    return list(ranges.each(look_up, urls, urls[0]))
+    batches = batched(path_lists.urls_in(url, data), _LOOKED_UP_AT_ONCE)
+    return DiskList(file for urls in batches for file in ranges.each(look_up, urls, urls[0]))
 
 
 def _looked_up(url: str) -> Source:
@@ -217,14 +214,14 @@ def _source(file: Listed) -> Source:
     return Source(file.url, file.size, file.stamp)
 
 
-def _first(sources: list[Source], data: DataSettings, wanted: int) -> list[Source]:
+def _first(sources: Sequence[Source], data: DataSettings, wanted: int) -> Sequence[Source]:
     """The files that hold the first documents. With weights, each entry gives its share."""
     weights = data.weights or [1]
     left = [max(1, round(wanted * weight / sum(weights))) for weight in weights]
-    kept = []
+    kept = DiskList[Source]()
     for source in sources:
         entry = source.entry if data.weights else 0
         if left[entry]:
-            kept.append(replace(source, limit=left[entry]))
+            kept.append(source._replace(limit=left[entry]))
             left[entry] -= sum(1 for _ in kept[-1].documents(data))
     return kept

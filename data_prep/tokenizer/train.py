@@ -3,8 +3,8 @@
 import io
 import math
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from data_prep import cleaning
 from data_prep.errors import InputError
+from data_prep.io.on_disk import DiskList
 from data_prep.readers.base import Reading
 from data_prep.readers.sources import Source, is_document, spread
 from data_prep.settings import DataSettings, TokenizerSettings
@@ -32,7 +33,7 @@ _Lines = Callable[[Source], Iterator[str]]
 _PIECE_OF_LINE = re.compile(r"[^\n]{1,1000}(?=[ \n]|\Z)|[^\n]{1,1000}")
 
 
-def sample(sources: list[Source], data: DataSettings, chars: int) -> list[str]:
+def sample(sources: Sequence[Source], data: DataSettings, chars: int) -> list[str]:
     """About `chars` characters of distinct lines."""
     is_small = len(sources) <= _PLACES and sum(source.size for source in sources) <= _SMALL_BYTES
     clean = cleaning.Cleaning(data)
@@ -44,12 +45,12 @@ def sample(sources: list[Source], data: DataSettings, chars: int) -> list[str]:
 
 
 def _from_some_files(
-    sources: list[Source], weights: list[float] | None, chars: int, lines_of: _Lines
+    sources: Sequence[Source], weights: list[float] | None, chars: int, lines_of: _Lines
 ) -> list[str]:
     """The starts of files from all over each entry of `data.input`. Nothing more is read."""
-    entries: dict[int, list[Source]] = {}
+    entries = defaultdict[int, DiskList[Source]](DiskList)
     for source in sources:
-        entries.setdefault(source.entry, []).append(source)
+        entries[source.entry].append(source)
     shares = {
         entry: weights[entry] if weights else sum(source.size or chars for source in own)
         for entry, own in entries.items()
@@ -71,7 +72,7 @@ def _from_some_files(
 
 
 def _from_every_file(
-    sources: list[Source], weights: list[float] | None, chars: int, lines_of: _Lines
+    sources: Sequence[Source], weights: list[float] | None, chars: int, lines_of: _Lines
 ) -> list[str]:
     totals = Counter[int]()
     for source in sources:
@@ -114,7 +115,9 @@ def _sample_chars(settings: TokenizerSettings) -> int:
     return settings.sample_chars or max(2_000_000, 500 * settings.vocab_size)
 
 
-def train_draft(sources: list[Source], data: DataSettings, settings: TokenizerSettings) -> Draft:
+def train_draft(
+    sources: Sequence[Source], data: DataSettings, settings: TokenizerSettings
+) -> Draft:
     """Train the kind of tokenizer that `tokenizer.algorithm` names."""
     if settings.algorithm != "byte_bpe":
         return from_pieces(train(sources, data, settings))
@@ -133,7 +136,7 @@ def train_draft(sources: list[Source], data: DataSettings, settings: TokenizerSe
     return Draft(tokenizer, dict(USUAL))
 
 
-def train(sources: list[Source], data: DataSettings, settings: TokenizerSettings) -> bytes:
+def train(sources: Sequence[Source], data: DataSettings, settings: TokenizerSettings) -> bytes:
     """A serialised SentencePiece model. Its first ids are <s>, <pad>, </s>, <unk> and <mask>."""
     return _train_on(sample(sources, data, _sample_chars(settings)), settings)
 

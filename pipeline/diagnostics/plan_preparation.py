@@ -1,6 +1,7 @@
 """What `lacuna plan` says of a corpus that has not been prepared yet."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from data_prep import seeds
@@ -14,7 +15,7 @@ _TIMED_ROWS = 128
 
 
 def estimate(
-    preparation: Preparation, training: Training, files: list[Source]
+    preparation: Preparation, training: Training, files: Sequence[Source]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The size of the corpus in these files, and what preparing it costs."""
     data, tokenizer, objective, _ = preparation

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from cluster.settings import ClusterSettings
@@ -116,7 +117,7 @@ def _check_memory(training: Training, vocabulary: Vocabulary | None) -> None:
         )
 
 
-def check_disk(preparation: Preparation, sources: list[Source], run: RunPaths) -> None:
+def check_disk(preparation: Preparation, sources: Sequence[Source], run: RunPaths) -> None:
     """Refuse shards that cannot fit on the run's disk."""
     if not storage.is_local(run.url) or preparation.data.max_documents:
         return

@@ -2,12 +2,15 @@
 
 import hashlib
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain, islice
 
 from data_prep.errors import InputError
 from data_prep.io import storage
+from data_prep.io.on_disk import DiskList
 from data_prep.io.run_paths import RunPaths
 from data_prep.io.secrets import hidden
 from data_prep.readers.sources import Source, expand, files_of, find_files
@@ -22,7 +25,7 @@ _HASHED_BYTES = 1 << 30
 """The local files of one key are hashed if they are no larger than this together."""
 _MOST_FILES = 10_000
 """A key with more files has one fingerprint for them all."""
-_OF_ALL = "all:"
+_OF_ALL = re.compile(r"all:(?P<files>\d+):\w+")
 _TOKENIZER_FILES = (".model", "tokenizer.json", "tokenizer_config.json", "vocab.txt", "merges.txt")
 _WEIGHT_FILES = (".safetensors", "config.json")
 _PHASE = "train.phases: the input "
@@ -37,14 +40,16 @@ def fingerprints(
 
     `corpus` has the parts of `data.input`, if they have been listed already.
     """
-    inputs = _listed(recipe, run, corpus)
-    if of_phases:
-        inputs = {key: files for key, files in inputs.items() if key.startswith(_PHASE)}
-    for key, files in inputs.items():
-        if len(files) > _MOST_FILES and not recipe.data.max_documents:
+    inputs: Inputs = {}
+    for key, files in _listed(recipe, run, corpus).items():
+        if of_phases and not key.startswith(_PHASE):
+            continue
+        if len(files) > _MOST_FILES:
             inputs[key] = [_of_all(files)]
-        elif sum(file.size for file in files) <= _HASHED_BYTES and len(files) <= _MOST_FILES:
+        elif sum(file.size for file in files) <= _HASHED_BYTES:
             inputs[key] = [file._replace(sha256=_local_checksum(file)) for file in files]
+        else:
+            inputs[key] = list(files)
     return inputs
 
 
@@ -57,13 +62,15 @@ def changes(recipe: Recipe, run: RunFolder, before: Inputs) -> Iterator[tuple[st
         if key not in before:
             continue
         earlier = before[key]
+        of_all = _OF_ALL.fullmatch(earlier[0].stamp)
+        count = int(of_all["files"]) if of_all else len(earlier)
         if recipe.data.max_documents and key == "data.input":  # added files need not be reached
-            files = files[: len(earlier)]
-        if earlier[0].stamp.startswith(_OF_ALL):
-            files = [_of_all(files)]
-        if len(files) != len(earlier):
-            yield f"{key} has {len(files):,} file(s), and had {len(earlier):,}", True
+            files = DiskList(islice(files, count))
+        if len(files) != count:
+            yield f"{key} has {len(files):,} file(s), and had {count:,}", True
             continue
+        if of_all:
+            files = [_of_all(files)]
         verdicts = [(file, _differs(file, old)) for file, old in zip(files, earlier, strict=True)]
         changed = [file.url for file, verdict in verdicts if verdict]
         doubtful = [file.url for file, verdict in verdicts if verdict is None]
@@ -91,12 +98,13 @@ def corpus_changed_in_size(recipe: Recipe, run: RunFolder) -> bool:
     return bool(now) and now != then
 
 
-def _of_all(files: list[Fingerprint]) -> Fingerprint:
+def _of_all(files: Sequence[Fingerprint]) -> Fingerprint:
     stamps = hashlib.sha256()
     for file in files:
         stamps.update(f"{file.size} {file.stamp}\n".encode())
     name = f"{files[0].url} or one of {len(files) - 1:,} more"
-    return Fingerprint(name, sum(file.size for file in files), _OF_ALL + stamps.hexdigest())
+    stamp = f"all:{len(files)}:{stamps.hexdigest()}"
+    return Fingerprint(name, sum(file.size for file in files), stamp)
 
 
 def _differs(file: Fingerprint, old: Fingerprint) -> bool | None:
@@ -114,15 +122,17 @@ def _local_checksum(file: Fingerprint) -> str | None:
     return storage.sha256(file.url) if storage.is_local(file.url) else None
 
 
-def _listed(recipe: Recipe, run: RunFolder, corpus: Sequence[Source] = ()) -> Inputs:
+def _listed(
+    recipe: Recipe, run: RunFolder, corpus: Sequence[Source] = ()
+) -> dict[str, Sequence[Fingerprint]]:
     """The files of each key that names any here."""
     data, noiser = recipe.data, getattr(recipe.objective, "noiser", None) or ""
 
-    def matching(*patterns: str | None) -> list[Source]:
+    def matching(*patterns: str | None) -> Iterable[Source]:
         found = (expand(p, "", None, run.url, lambda _: None) for p in patterns if p)
-        return [file for files in found for file in files]
+        return chain.from_iterable(found)
 
-    def model(name: str | None, weights: bool = True) -> list[Source]:
+    def model(name: str | None, weights: bool = True) -> Iterable[Source]:
         if not name or storage.kind(name) != "directory":
             return matching(name) if name and storage.exists(name) else []
         other = RunPaths.at(name)
@@ -132,7 +142,7 @@ def _listed(recipe: Recipe, run: RunFolder, corpus: Sequence[Source] = ()) -> In
         names = (each for each in storage.names(name) if each.endswith(endings))
         return matching(*(posixpath.join(name, each) for each in names))
 
-    finders: dict[str, Callable[[], list[Source]]] = {
+    finders: dict[str, Callable[[], Iterable[Source]]] = {
         "data.train": partial(matching, data.train),
         "data.valid": partial(matching, data.valid),
         "data.unlabelled": partial(matching, data.unlabelled),
@@ -157,10 +167,10 @@ def _listed(recipe: Recipe, run: RunFolder, corpus: Sequence[Source] = ()) -> In
     if ".py:" in noiser:
         finders["objective.noiser"] = partial(matching, noiser.rpartition(":")[0])
 
-    inputs: Inputs = {}
+    inputs: dict[str, Sequence[Fingerprint]] = {}
     for key, find in finders.items():
         with suppress(InputError):
-            files = find()
+            files = DiskList(Fingerprint(storage.public(f.url), f.size, f.stamp) for f in find())
             if files:
-                inputs[key] = [Fingerprint(storage.public(f.url), f.size, f.stamp) for f in files]
+                inputs[key] = files
     return inputs

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from data_prep.errors import InputError
@@ -148,7 +148,7 @@ def check(recipe: Recipe, note: Callable[[str], None]) -> None:
 
 def new_text(
     recipe: Recipe, run: RunFolder, note: Callable[[str], None]
-) -> dict[tuple[str, ...], list[Source]]:
+) -> dict[tuple[str, ...], Sequence[Source]]:
     """Check the folders of the phases that lack their shards, and find the text that they bring."""
     known = {tuple(recipe.data.paths)}
     found = {}

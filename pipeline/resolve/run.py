@@ -1,6 +1,6 @@
 """Resolves a recipe against its folder, once, and makes every check that needs no long work."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from data_prep import cleaning
@@ -31,9 +31,9 @@ class ResolvedRun:
     training: Training
     keeps_shards: bool
     """Whether it has shards, and they are still what the recipe asks for."""
-    sources: list[Source]
+    sources: Sequence[Source]
     """The corpus, if it has yet to be read."""
-    phase_sources: dict[tuple[str, ...], list[Source]]
+    phase_sources: dict[tuple[str, ...], Sequence[Source]]
     """By its paths, the text that a phase brings and that has yet to be read."""
     prompts: dict[str, list[Prompt]]
     """Those of each of `train.benchmarks`."""
@@ -79,7 +79,8 @@ def resolve(recipe: Recipe, display: Display, reads_data: bool = True) -> Resolv
         if not (is_finished and run.results()):
             kind.check(url)
 
-    sources, fingerprints = [], found.inputs if found else {}
+    sources: Sequence[Source] = []
+    fingerprints = found.inputs if found else {}
     keeps_shards = run.has_shards and not (
         reads_data and compatibility.must_prepare_again(recipe, run)
     )
@@ -173,7 +174,7 @@ def _check_split(training: Training) -> None:
         raise InputError(problem)
 
 
-def _corpus(recipe: Recipe, run: RunFolder, display: Display) -> list[Source]:
+def _corpus(recipe: Recipe, run: RunFolder, display: Display) -> Sequence[Source]:
     if recipe.task.name or recipe.data.prepared:
         return []
     for pattern in recipe.data.exclude:

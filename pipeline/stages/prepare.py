@@ -11,7 +11,7 @@ from data_prep import cache_keys, cache_keys_v1, host
 from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.job import PrepJob, Progress
-from data_prep.readers.sources import Source
+from data_prep.readers.sources import Source, files_of
 from data_prep.shards.manifest import Manifest
 from data_prep.shards.unknown import unknown_share
 from data_prep.tokenizer import folder as tokenizers
@@ -33,7 +33,7 @@ _NOTABLE_UNKNOWN_SHARE = 0.01
 def make_shards(
     preparation: Preparation,
     run: RunFolder,
-    sources: list[Source],
+    sources: Sequence[Source],
     options: Sequence[str],
     display: Display,
 ) -> Manifest:
@@ -100,7 +100,7 @@ def beam_runner() -> ModuleType:
 
 
 def make_tokenizer(
-    preparation: Preparation, run: RunFolder, sources: list[Source], display: Display
+    preparation: Preparation, run: RunFolder, sources: Sequence[Source], display: Display
 ) -> None:
     """Train or import the run's tokenizer, unless it has the one that this would give."""
     data, settings, objective, _ = preparation
@@ -123,7 +123,8 @@ def make_tokenizer(
     elif stored != origin and not (is_old and data.on_error != "skip"):
         # The first releases' key does not hold the limit by which long records are skipped.
         with display.bar("Tokenizer") as update:
-            update(0, None, f"training on a sample of {len({s.url for s in sources}):,} file(s)")
+            files = sum(1 for _ in files_of(sources))
+            update(0, None, f"training on a sample of {files:,} file(s)")
             draft = _interruptibly(lambda: train_draft(sources, data, settings))
             tokenizers.save(draft, objective, run.tokenizer, origin)
             update(1, 1, f"{draft.pipeline.get_vocab_size():,} pieces")

@@ -72,6 +72,22 @@ def test_very_many_files_have_one_fingerprint(project, commands, monkeypatch):
     os.utime("many/b.txt", (1, 1))
     assert "data.input may have changed" in commands(*command).stderr
     Path("many/b.txt").unlink()
+    assert "data.input has 2 file(s), and had 3" in commands(*command, status=2).stderr
+
+
+def test_among_very_many_files_a_new_one_past_max_documents_is_no_change(
+    project, commands, monkeypatch
+):
+    monkeypatch.setattr(inputs, "_MOST_FILES", 2)
+    Path("many").mkdir()
+    for name in "abc":
+        shutil.copy("corpus.txt", f"many/{name}.txt")
+    command = pretrain("data.input=many", "data.max_documents=40", command="prepare")
+    commands(*command)
+    assert len(json.loads(Path("run/.lacuna.json").read_text())["inputs"]["data.input"]) == 1
+    shutil.copy("corpus.txt", "many/d.txt")
+    assert "changed" not in commands(*command).stderr
+    Path("many/a.txt").write_text("Another text.")
     assert "data.input has changed" in commands(*command, status=2).stderr
 
 
