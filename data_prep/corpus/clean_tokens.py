@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from data_prep.corpus.stats import CorpusStats, Row
+from data_prep.corpus.stats import Account, CorpusStats
 from data_prep.errors import InputError
 from data_prep.io import ownership, storage
 from data_prep.steps import has_work_files
@@ -52,7 +52,7 @@ class Index:
     """Whether sentences are marked. If not, the tokenizer is lossless, so they can be later."""
     sifted: bool
     """Whether each piece has a `.copies` file, with a byte that is not 0 for each duplicate."""
-    accounts: list[Row]
+    accounts: list[Account]
     """By entry. Those by file are stored apart, as every worker loads this."""
 
     def entries_of(self, files: np.ndarray) -> np.ndarray:

@@ -5,12 +5,12 @@ from typing import Any
 
 KEPT, BAD, MIX = "kept", "bad_record", "mix"
 
-Row = tuple[int, str, int, int]
+Account = tuple[int, str, int, int]
 """The number of a file or an entry, an outcome, and the documents and tokens that had it."""
 
 
 class CorpusStats:
-    def __init__(self, rows: Iterable[Row] = ()) -> None:
+    def __init__(self, rows: Iterable[Account] = ()) -> None:
         self._counts: dict[int, dict[str, list[int]]] = {}
         for row in rows:
             self.add(*row)
@@ -30,7 +30,7 @@ class CorpusStats:
         outcomes = sorted(self._counts.get(file, {}).items())
         return [(name, documents, tokens) for name, (documents, tokens) in outcomes]
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[Account]:
         return ((file, *account) for file in sorted(self._counts) for account in self.of(file))
 
     def summary(self, files: Iterable[int]) -> dict[str, Any]:

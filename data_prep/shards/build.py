@@ -11,9 +11,10 @@ from data_prep import cache_keys, cache_keys_v1, seeds
 from data_prep.corpus import clean_tokens
 from data_prep.corpus.clean_tokens import SENTENCE, WORD, Index
 from data_prep.corpus.sentences import mark_sentences
-from data_prep.corpus.stats import CorpusStats
+from data_prep.corpus.stats import Account, CorpusStats
 from data_prep.errors import InputError
 from data_prep.io import storage
+from data_prep.io.on_disk import batched
 from data_prep.io.run_paths import RunPaths
 from data_prep.objectives import online
 from data_prep.objectives.base import CutAtSentences, Objective, Row, Vocabulary
@@ -142,9 +143,16 @@ class Sharding:
             mark_sentences(tokens, lengths, encoder.ends(ids), texts, languages)
         return tokens
 
+    def _selected(self) -> Iterator[dict[str, Any]]:
+        return self.work_dir.results("select", self.work_dir.plan("select")["items"])
+
+    def _mixed_out(self) -> Iterator[Account]:
+        """What the mix has left out, by file and in the files' order."""
+        for result in self._selected() if self.weights else ():
+            yield from result["accounts"]
+
     def _plan_shards(self) -> dict[str, Any]:
-        selected = list(self.work_dir.results("select", self.work_dir.plan("select")["items"]))
-        files = [file for result in selected for file in result["runs"]]
+        files = [file for result in self._selected() for file in result["runs"]]
         windows, _ = self._splits(files)
         names = [
             f"{split}-{copy:03d}-{number:06d}.tar"
@@ -152,8 +160,7 @@ class Sharding:
             for copy in range(copies)
             for number in range(shard_count(windows[split].rows, windows[split].stride))
         ]
-        mixed_out = [row for result in selected for row in result["accounts"]]
-        return {"items": names, "runs": files, "accounts": mixed_out}
+        return {"items": names, "runs": files}
 
     def _windows_of(self, files: list[TokenFile], split: str) -> Windows:
         length, stride = self.objective.window(self.data.seq_len)
@@ -218,16 +225,17 @@ class Sharding:
             held = {"documents": 0, "tokens": count}
         rest = {"documents": documents - held["documents"], "tokens": tokens - held["tokens"]}
         splits = {"train": rest, "valid": held}
-        stats, mixed_out = CorpusStats(index.accounts), plan["accounts"]
-        entries = index.entries_of(np.array([file for file, *_ in mixed_out], int)).tolist()
-        for entry, (_, *account) in zip(entries, mixed_out, strict=True):
-            stats.add(entry, *account)
+        stats = CorpusStats(index.accounts)
+        for accounts in batched(self._mixed_out(), 4096):
+            entries = index.entries_of(np.array([file for file, *_ in accounts])).tolist()
+            for entry, (_, outcome, count, size) in zip(entries, accounts, strict=True):
+                stats.add(entry, outcome, count, size)
         return Manifest(
             documents=documents,
             tokens=tokens,
             splits={split: {**splits[split], "rows": windows[split].rows} for split in SPLITS},
             holdout=holdout,
-            sources=listed_or_stored(self._sources(CorpusStats(mixed_out)), self.run.shards),
+            sources=listed_or_stored(self._sources(), self.run.shards),
             seq_len=self.data.seq_len,
             vocabulary=self.vocabulary,
             train=[copies[f"train-{copy:03d}"] for copy in range(self._copies)],
@@ -235,12 +243,17 @@ class Sharding:
             inputs=[self._input(entry, stats, files) for entry in range(len(index.paths))],
         )
 
-    def _sources(self, mixed_out: CorpusStats) -> Iterator[dict[str, Any]]:
+    def _sources(self) -> Iterator[dict[str, Any]]:
         """What the manifest says of each file."""
+        mixed_out = self._mixed_out()
+        waiting = next(mixed_out, None)
         for number, file in enumerate(clean_tokens.read_files(self.tokens)):
             stats = CorpusStats()
-            for account in [*file.pop("accounts"), *mixed_out.of(number)]:
+            for account in file.pop("accounts"):
                 stats.add(number, *account)
+            while waiting and waiting[0] == number:
+                stats.add(*waiting)
+                waiting = next(mixed_out, None)
             yield file | stats.summary([number])
 
     def _input(self, entry: int, stats: CorpusStats, files: list[TokenFile]) -> dict[str, Any]:

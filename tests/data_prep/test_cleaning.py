@@ -136,6 +136,23 @@ def test_sources_are_mixed_by_weight(made, tmp_path, family, weight, loses):
     assert ("mix" in dropped(manifest)) == loses
 
 
+def test_what_a_mix_leaves_out_is_charged_to_each_file(made, tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "PIECE_CHARS", 5000)  # so that a piece ends within a file
+    (tmp_path / "many").mkdir()
+    for name, letter in enumerate("wxyz"):
+        texts = [f"{n} " + f"{letter}. " * 60 for n in range(70)]
+        write_jsonl(tmp_path / f"many/{name}.jsonl", texts)
+    few = write_jsonl(tmp_path / "few.jsonl", ["q. " * 700])
+    manifest = made(None, "gpt2", input=[{"path": few, "weight": 19}, tmp_path / "many"], holdout=0)
+    seen = Counter(stored_text(tmp_path, manifest.train[0]))
+    for letter, file in zip("wxyz", manifest.sources[1:], strict=True):
+        assert file["kept"]["documents"] + file["dropped"]["mix"]["documents"] == 70
+        share = file["kept"]["tokens"] / file["read"]["tokens"]
+        assert seen[letter] / (70 * 60) == approx(share, abs=0.02)
+    left_out = sum(file["dropped"]["mix"]["tokens"] for file in manifest.sources[1:])
+    assert left_out == manifest.inputs[1]["dropped"]["mix"]["tokens"]
+
+
 def test_duplicates_stay_together_in_a_corpus_too_small_for_chance(made, tmp_path):
     manifest = made([f"{letter} " * 99 for letter in "abcde"] * 2, holdout=0.001)
     train, valid = (set(stored_text(tmp_path, s)) for s in (manifest.train[0], manifest.valid))
