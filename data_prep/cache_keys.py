@@ -7,15 +7,16 @@ out, so a new setting changes no key. Neither do the names of classes or the ord
 import json
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
+from itertools import chain
 from typing import Any
 
 from data_prep import seeds
 from data_prep.io import storage
-from data_prep.io.on_disk import batched
 from data_prep.objectives.base import Objective, Vocabulary
 from data_prep.objectives.custom import noiser_checksum
 from data_prep.readers.sources import Source
 from data_prep.settings import CLEANING, READING, DataSettings, Settings, TokenizerSettings
+from data_prep.streams import batched, joined
 
 READERS_VERSION = 2
 """Raise this when the same files and settings come to give other documents."""
@@ -30,18 +31,17 @@ def key_of(inputs: Inputs) -> str:
 
 def _json(inputs: Inputs) -> Iterator[str]:
     """The chunks of `json.dumps(inputs, sort_keys=True)`, with a list for each file."""
-    for number, (name, value) in enumerate(sorted(inputs.items())):
-        yield f'{", " if number else "{"}"{name}": '
-        yield from _files(value) if name in _FILE_LISTS else [json.dumps(value, sort_keys=True)]
-    yield "}"
+    return joined("{", (_member(name, inputs[name]) for name in sorted(inputs)), "}")
+
+
+def _member(name: str, value: Any) -> Iterator[str]:
+    chunks = _files(value) if name in _FILE_LISTS else [json.dumps(value, sort_keys=True)]
+    return chain([f'"{name}": '], chunks)
 
 
 def _files(sources: Sequence[Source]) -> Iterator[str]:
-    yield "["
-    for number, batch in enumerate(batched(sources, 1024)):
-        rows = [[s.url, s.size, s.stamp, s.limit, s.entry, s.span] for s in batch]
-        yield (", " if number else "") + json.dumps(rows)[1:-1]
-    yield "]"
+    rows = ([s.url, s.size, s.stamp, s.limit, s.entry, s.span] for s in sources)
+    return joined("[", (json.dumps(batch)[1:-1] for batch in batched(rows, 1024)), "]")
 
 
 def of_tokenizer(

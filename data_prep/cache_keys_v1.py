@@ -9,6 +9,7 @@ from typing import Any
 
 from data_prep import seeds
 from data_prep.readers.sources import Source
+from data_prep.streams import joined
 
 _Fields = dict[str, Any]
 
@@ -67,11 +68,8 @@ def shards_key(inputs: _Fields) -> str:
 
 
 def _sources(files: Iterable[Source]) -> Iterator[str]:
-    yield "["
-    for number, file in enumerate(files):
-        fields = {name: getattr(file, name) for name in _SOURCE}
-        yield (", " if number else "") + _call("Source", fields)
-    yield "]"
+    calls = (_call("Source", {name: getattr(file, name) for name in _SOURCE}) for file in files)
+    return joined("[", calls, "]")
 
 
 def _call(kind: str, fields: _Fields) -> str:
@@ -80,11 +78,4 @@ def _call(kind: str, fields: _Fields) -> str:
 
 def _key(*items: str | Iterator[str]) -> str:
     """That of a tuple's text. A long item comes in chunks."""
-
-    def chunks() -> Iterator[str]:
-        for number, item in enumerate(items):
-            yield ", " if number else "("
-            yield from [item] if isinstance(item, str) else item
-        yield ")"
-
-    return f"{seeds.derive_from_stream(chunks()):016x}"
+    return f"{seeds.derive_from_stream(joined('(', items, ')')):016x}"

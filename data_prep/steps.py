@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 from data_prep.io import ranges, storage
+from data_prep.streams import batched
 
 WORK = ".work"
 _RESULTS_AT_ONCE = 64
@@ -53,8 +54,7 @@ class WorkDir:
 
     def results(self, step: str, items: Sequence[Any]) -> Iterator[Any]:
         """Only a few are held at a time."""
-        for first in range(0, len(items), _RESULTS_AT_ONCE):
-            names = [f"{step}-{item}" for item in items[first : first + _RESULTS_AT_ONCE]]
+        for names in batched((f"{step}-{item}" for item in items), _RESULTS_AT_ONCE):
             yield from ranges.each(self.result, names, self.folder)
 
     @lru_cache(16)  # noqa: B019

@@ -8,19 +8,12 @@ import pickle
 import sqlite3
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 _BLOCK = 128
 _PUT = "INSERT INTO items VALUES (?, ?) ON CONFLICT (key) DO "
-
-
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """`itertools.batched`, which Python 3.11 lacks."""
-    rest = iter(items)
-    return iter(lambda: list(islice(rest, size)), [])
 
 
 class DiskDict(Generic[T]):

@@ -9,13 +9,14 @@ from data_prep import seeds
 from data_prep.errors import InputError
 from data_prep.filters.empty import is_blank
 from data_prep.io import ranges, storage
-from data_prep.io.on_disk import DiskDict, DiskList, batched
+from data_prep.io.on_disk import DiskDict, DiskList
 from data_prep.readers import folders, formats, path_lists, spans
 from data_prep.readers.base import NoTextError, Reading, Record
 from data_prep.readers.folders import Listed
 from data_prep.readers.reading import records
 from data_prep.readers.spans import WHOLE, Span
 from data_prep.settings import DataSettings
+from data_prep.streams import batched
 
 PART_BYTES = 6 << 20
 """A file is split into parts of this size, where its format allows."""

@@ -14,7 +14,6 @@ from data_prep.corpus.sentences import mark_sentences
 from data_prep.corpus.stats import Account, CorpusStats
 from data_prep.errors import InputError
 from data_prep.io import storage
-from data_prep.io.on_disk import batched
 from data_prep.io.run_paths import RunPaths
 from data_prep.objectives import online
 from data_prep.objectives.base import CutAtSentences, Objective, Row, Vocabulary
@@ -27,6 +26,7 @@ from data_prep.shards.stream import SPLITS, Extent, Stream, joined, sentence_len
 from data_prep.shards.tars import Shard, write_shard
 from data_prep.shards.windows import ListedWindows, StridedWindows, Windows, write_cuts
 from data_prep.steps import Step, WorkDir
+from data_prep.streams import batched
 from data_prep.tokenizer.encoder import Lossless
 from data_prep.tokenizer.folder import PIECES
 

@@ -10,13 +10,13 @@ import zipfile
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 
 from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.objectives.base import Row
+from data_prep.streams import batched
 
 BLOCK_ROWS = 64
 TABLE = np.dtype("<u4")
@@ -57,13 +57,12 @@ def write_shard(
 ) -> Shard:
     """Write rows whose fields fit `widths`, and whose numbers are all below `limit`."""
     dtype = np.dtype("<u2" if limit <= 1 << 16 else "<u4")
-    rows = iter(rows)
     count = block_bytes = 0
     table = []
     with storage.writing(storage.join(folder, name)) as path:
         # Not `webdataset.TarWriter`: importing it loads torch into every Beam worker.
         with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
-            while block := list(islice(rows, BLOCK_ROWS)):
+            for block in batched(rows, BLOCK_ROWS):
                 content, entries = _pack(block, widths, dtype)
                 table.append(entries)
                 member = tarfile.TarInfo(_key(name, count // BLOCK_ROWS) + ".npz")
