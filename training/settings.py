@@ -272,8 +272,9 @@ class TrainSettings(Settings):
     """The greatest gradient norm; 0 does not clip."""
     max_spikes: int = Field(20, ge=0)
     """How often the run may go back to leave out a loss spike's batches; 0 for a task."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 where the device has it, else fp16 on a GPU and fp32 on a CPU."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
+    """`auto` is bf16 where the device has it, else fp16 on a GPU and fp32 on a CPU. `fp8` is
+    bf16 with the layers' matrix products in FP8."""
     tf32: bool = False
     """In fp32 on a GPU, multiply matrices in TF32, which is faster and keeps three digits."""
     zero: int = Field(2, ge=0, le=3)

@@ -98,12 +98,12 @@ def _check_gpus(recipe: Recipe) -> None:
             f"cluster.{key}={cluster.fewest_workers} needs a GPU for each worker, and this "
             f"machine has {gpu_count()}. {_ADVICE}"
         )
-    if recipe.train.precision == "bf16":
+    if recipe.train.precision in ("bf16", "fp8"):
         import torch
 
         from training.distributed.precision import choose_precision
 
-        choose_precision("bf16", torch.device("cuda"))  # it refuses a GPU without bf16
+        choose_precision(recipe.train.precision, torch.device("cuda"))  # it refuses an older GPU
 
 
 def _check_memory(recipe: Recipe, vocabulary: Vocabulary | None) -> None:

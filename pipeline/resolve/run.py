@@ -163,7 +163,10 @@ def _check_keys(recipe: Recipe) -> None:
 
 
 def _check_split(recipe: Recipe) -> None:
-    if problem := recipe.architecture().split_problem(recipe.cluster.tensor_parallel):
+    arch, parts = recipe.architecture(), recipe.cluster.tensor_parallel
+    if problem := arch.split_problem(parts):
+        raise InputError(problem)
+    if recipe.train.precision == "fp8" and (problem := arch.fp8_problem(parts)):
         raise InputError(problem)
 
 

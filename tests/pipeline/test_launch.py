@@ -27,6 +27,7 @@ from training.kernels import machine
         (2, ["cluster.workers=4", "cluster.min_workers=3"], "cluster.min_workers=3 needs a GPU"),
         (2, ["cluster.cores=4000"], "cluster.cores=4000 is more than"),
         (2, ["train.precision=bf16"], "this GPU has no bf16"),
+        (2, ["train.precision=fp8", "model.hidden=48"], "this GPU has no FP8"),
         (0, ["cluster.device=gpu"], "cluster.device=gpu, but this machine has none"),
         (0, ["train.precision=fp16"], "needs a GPU"),
         (0, ["train.precision=fp16", "cluster.device=cpu", "cluster.address=auto"], "needs a GPU"),
@@ -39,6 +40,7 @@ def test_what_the_gpus_cannot_do_is_refused_before_anything_is_written(
     monkeypatch.setattr(capacity.shutil, "which", lambda name: name)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(machine, "has_bf16", lambda device: False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
     usual = words(SMALL | {"data.input": corpus, "out": tmp_path / "run", "cluster.device": "auto"})
     assert message in commands("run", "gpt2-tiny", *usual, *keys, status=2).stderr
     assert not (tmp_path / "run").exists()

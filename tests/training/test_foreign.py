@@ -87,6 +87,18 @@ def start(commands, text, tmp_path, pieces):
     return run
 
 
+def test_its_layers_train_in_fp8(start, config):
+    runs = [
+        start({"model.family": "transformers", "model.config": config("olmo3")} | keys)
+        for keys in (
+            {"train.precision": "bf16", "train.steps": 2},
+            {"train.precision": "fp8", "train.steps": 2, "train.activation_checkpointing": True},
+        )
+    ]
+    usual, ours = ([r["grad_norm"] for r in read_metrics(run.metrics)] for run in runs)
+    assert ours == approx(usual, rel=0.1) and ours != approx(usual, rel=1e-4)
+
+
 def loaded(folder, **options):
     config = transformers.AutoConfig.from_pretrained(folder, **options)
     is_masked = "Masked" in config.architectures[0]

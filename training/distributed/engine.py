@@ -279,7 +279,7 @@ def _squared_norm(grads: list[Tensor]) -> Tensor:
 
 def deepspeed_config(worker: Worker) -> dict[str, Any]:
     """DeepSpeed's configuration for a run's settings."""
-    train, precision, device = worker.train, worker.precision, worker.device
+    train, precision, device = worker.train, worker.dtype, worker.device
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": 1,  # only DeepSpeed's own statistics use it
         "gradient_clipping": train.clip if worker.stage else 0,

@@ -19,6 +19,11 @@ def choose_precision(wanted: str, device: torch.device) -> str:
         return "bf16" if machine.has_bf16(device) else "fp32" if device.type == "cpu" else "fp16"
     if wanted == "bf16" and device.type == "cuda" and not machine.has_bf16(device):
         raise InputError("train.precision=bf16: this GPU has no bf16. Use fp16 or auto.")
+    if wanted == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        raise InputError(
+            "train.precision=fp8: this GPU has no FP8, which needs compute capability 8.9, as in "
+            "an L4 or an H100. Use auto."
+        )
     return wanted
 
 
@@ -33,6 +38,8 @@ def choose_compile(
         return False
     if wanted is True:
         return True
+    if precision == "fp8" and device.type != "cpu":
+        return True  # unfused, the conversions would cost more than FP8 saves
     if device.type == "cpu" and precision == "fp32":
         return False  # nearly all of such a step is matrix multiplication
     if device.type == "cpu" and job.arch.head:

@@ -7,9 +7,38 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from data_prep import seeds
 from training.parallel.tensor import ALONE, TensorGroup
 
 _LEVELS = 1 << 16
+_device_draws_apart = False
+
+
+def seed_dropout(seed: int, group: TensorGroup) -> None:
+    """Seed the masks, so that a group's workers share those of what they all hold, and no others.
+
+    Attention's kernels draw from the GPU's generator, so each worker seeds its own differently.
+    The masks that must agree then come from the host's generator, which all seed alike.
+    """
+    global _device_draws_apart
+    _device_draws_apart = group.size > 1
+    torch.manual_seed(seed)
+    if _device_draws_apart:
+        torch.cuda.manual_seed(seeds.derive(seed, "part", group.rank))
+
+
+@torch.library.custom_op("lacuna::shared_keep", mutates_args=())
+def _shared_keep(seed: Tensor, shape: list[int], p: float, device: torch.device) -> Tensor:
+    """A mask on the device, from a seed on the host."""
+    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(int(seed))
+    return torch.empty(shape, dtype=torch.bool, device=device).bernoulli_(
+        1 - p, generator=generator
+    )
+
+
+@_shared_keep.register_fake
+def _(seed: Tensor, shape: list[int], p: float, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=torch.bool, device=device)
 
 
 @torch.library.custom_op("lacuna::keep", mutates_args=())
@@ -42,6 +71,9 @@ def keep_mask(
 
 
 def dropout(x: Tensor, p: float, group: TensorGroup = ALONE) -> Tensor:
+    """Give the `group` only for a tensor that is split among it."""
+    if p and not x.is_cpu and _device_draws_apart and group.size == 1:
+        return x * _shared_keep(torch.randint(1 << 62, ()), list(x.shape), p, x.device) / (1 - p)
     if not p or not x.is_cpu:
         return F.dropout(x, p) if p else x
     keep, scale = keep_mask(x, p, group)

@@ -1,6 +1,8 @@
 """What the kernels hold in memory, for the estimates too. It needs no torch."""
 
 CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}
+FP8_GRAIN = 16
+"""A GPU multiplies in FP8 only along sizes that are multiples of this."""
 _MOST_KEYS = 1024
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from training.kernels import machine
+from training.kernels.fp8 import linear as fp8_linear
 
 USE_ONEDNN = machine.onednn_is_faster()
 
@@ -63,9 +64,15 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, multiplies: bool = True
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    multiplies: bool = True,
+    fp8: bool = False,
 ) -> Tensor:
     """Unless it `multiplies`, it only saves its operands for the backward pass."""
+    if fp8:
+        return fp8_linear(x, weight, bias)
     bias = None if bias is None else autocast(bias)
     flat = _Linear.apply(autocast(x).reshape(-1, x.shape[-1]), autocast(weight), bias, multiplies)
     return flat.view(*x.shape[:-1], len(weight))

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from data_prep.objectives.base import Vocabulary
 from data_prep.tasks.base import EMBED, Head
+from training.kernels.limits import FP8_GRAIN
 from training.model import ends
 from training.model.attention import CrossAttention, SelfAttention
 from training.model.feedforward import FeedForward
@@ -274,6 +275,23 @@ class Architecture:
             sublayer.flops(self, seq_len, shares.get(stack, 1))
             for stack, _, sublayer in self.sublayers()
         )
+
+    def fp8_problem(self, workers: int) -> str | None:
+        """A message, if one of so many tensor-parallel workers' parts does not suit FP8."""
+        widths = {
+            "model.hidden": (self.hidden, 1),
+            "model.ffn": (self.ffn, workers),
+            "the width of all heads' queries": (self.query_width, workers),
+            "the width of all heads' keys": (self.key_width, workers),
+        }
+        for name, (size, parts) in widths.items():
+            if size % (FP8_GRAIN * parts):
+                split = f" with cluster.tensor_parallel={parts}" if parts > 1 else ""
+                return (
+                    f"train.precision=fp8{split} needs {name} to be a multiple of "
+                    f"{FP8_GRAIN * parts}, and it is {size}. Change that, or use bf16."
+                )
+        return None
 
     def split_problem(self, workers: int) -> str | None:
         """A message, if tensor parallelism cannot split it over so many workers."""

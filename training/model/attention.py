@@ -67,18 +67,18 @@ class SelfAttention(Sublayer):
 def queries_keys_values(x: Tensor, weights: Tensors, context: Context) -> list[Tensor]:
     from training.kernels.linear import linear
 
-    packing, arch = context.packing, context.arch
+    packing, arch, fp8 = context.packing, context.arch, context.fp8
     if arch.groups_queries:
-        q = _split_heads(project(x, weights, "self_q"), 1, packing, arch)
-        return q + _split_heads(project(x, weights, "self_kv"), 2, packing, arch)
+        q = _split_heads(project(x, weights, "self_q", fp8), 1, packing, arch)
+        return q + _split_heads(project(x, weights, "self_kv", fp8), 2, packing, arch)
     if context.keys is None:
-        return _split_heads(project(x, weights, "self_qkv"), 3, packing, arch)
+        return _split_heads(project(x, weights, "self_qkv", fp8), 3, packing, arch)
     weight, bias = weights["self_qkv_weight"], weights.get("self_qkv_bias")
     sizes = [len(weight) // 3, 2 * len(weight) // 3]
     q_weight, kv_weight = weight.split(sizes)
     q_bias, kv_bias = (None, None) if bias is None else bias.split(sizes)
-    q = _split_heads(linear(x, q_weight, q_bias), 1, packing, arch)
-    keys = linear(context.group.fan_out(context.keys), kv_weight, kv_bias)
+    q = _split_heads(linear(x, q_weight, q_bias, fp8=fp8), 1, packing, arch)
+    keys = linear(context.group.fan_out(context.keys), kv_weight, kv_bias, fp8=fp8)
     return q + _split_heads(keys, 2, context.key_packing, arch)
 
 
@@ -118,15 +118,15 @@ class CrossAttention(Sublayer):
         from training.kernels.attention import attention
 
         assert context.encoded is not None
-        arch, group = context.arch, context.group
+        arch, group, fp8 = context.arch, context.group, context.fp8
         kv = context.cache.encoded if context.cache else []
         if not kv:
-            keys = project(context.encoded, weights, "cross_kv")
+            keys = project(context.encoded, weights, "cross_kv", fp8)
             kv += _split_heads(keys, 2, context.key_packing, arch)
         k, v = kv
         # The beams of one text share its keys, so they are laid out as that text's queries.
         queries = x.view(len(k), -1, arch.hidden) if context.cache else group.fan_out(x)
-        (q,) = _split_heads(project(queries, weights, "cross_q"), 1, context.packing, arch)
+        (q,) = _split_heads(project(queries, weights, "cross_q", fp8), 1, context.packing, arch)
         heads = attention(q, k, v, context.encoded_mask, False, context.dropout, group=group)
         return join_heads(heads, context.packing).reshape(*x.shape[:-1], -1)
 

@@ -32,6 +32,9 @@ class Trace:
 class Model(nn.Module):
     """Its weights start empty, and the engine fills them."""
 
+    has_fp32_logits = False
+    """Whatever its weights' type. bf16 would round a logit near 100 to a multiple of a half."""
+
     def __init__(self, arch: Architecture, compiled: bool) -> None:
         super().__init__()
         self.arch, self._compiled = arch, compiled
@@ -85,8 +88,17 @@ class Model(nn.Module):
     def decode(self, ids: Tensor, *rest: Any, **options: Any) -> Tensor:
         raise NotImplementedError
 
-    def output(self, states: Tensor) -> vocabulary.Logits:
+    def _output(self, states: Tensor) -> vocabulary.Logits:
         raise NotImplementedError
+
+    def output(self, states: Tensor) -> vocabulary.Logits:
+        logits = self._output(states)
+        if not self.has_fp32_logits:
+            return logits
+        bias = None if logits.bias is None else logits.bias.float()
+        return logits._replace(
+            hidden=logits.hidden.float(), weight=logits.weight.float(), bias=bias
+        )
 
     def token_loss(self, states: Tensor, positions: Tensor, targets: Tensor) -> Tensor:
         """The summed cross-entropy of `targets` at rising `positions` in the flattened batch."""

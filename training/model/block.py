@@ -55,7 +55,8 @@ def recomputed(
     `prepared` gives a function as it is to run, such as compiled.
     """
     last = context.layer.sublayers[-1]
-    if not context.arch.pre_norm or type(last).__call__ is not Sublayer.__call__:
+    # In FP8 the last projection must be compiled with the rest, which fuses its conversions.
+    if context.fp8 or not context.arch.pre_norm or type(last).__call__ is not Sublayer.__call__:
         return checkpoint(prepared(block), x, weights, context, use_reentrant=False)
     passes = count()
 

@@ -48,3 +48,5 @@ class Context(NamedTuple):
     key_packing: Packing | None = None
     """How `keys` or `encoded` is packed."""
     cache: KVCache | None = None
+    fp8: bool = False
+    """Whether its projections multiply in FP8."""

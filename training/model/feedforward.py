@@ -37,8 +37,8 @@ class FeedForward(Sublayer):
 
         arch, x = context.arch, context.group.fan_out(x)
         if arch.gated:
-            gates, values = project(x, weights, "ffn_gated").chunk(2, -1)
+            gates, values = project(x, weights, "ffn_gated", context.fp8).chunk(2, -1)
             inner = activate(gates, arch) * values
         else:
-            inner = activate(project(x, weights, "ffn_in"), arch)
+            inner = activate(project(x, weights, "ffn_in", context.fp8), arch)
         return dropout(inner, context.dropout, context.group) if arch.ffn_dropout else inner

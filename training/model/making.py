@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from data_prep.errors import InputError
+from training.kernels.fp8 import convert
+from training.kernels.limits import FP8_GRAIN
 from training.model.architecture import Architecture
 from training.model.base import Model
 from training.model.foreign.architecture import ForeignArchitecture
@@ -20,14 +23,25 @@ def builder(
     compiled: bool = False,
     recomputed_layers: int = 0,
     group: TensorGroup = ALONE,
+    fp8: bool = False,
 ) -> Callable[[], Model]:
-    """A function that makes the model, which ZeRO may then divide as it is made."""
+    """A function that makes the model, which ZeRO may then divide as it is made.
+
+    With `fp8`, its layers' projections train in that.
+    """
     if not isinstance(arch, ForeignArchitecture):
-        return partial(Transformer, arch, compiled, recomputed_layers, group)
+        return partial(Transformer, arch, compiled, recomputed_layers, group, fp8)
     from training.model.foreign.model import Foreign  # it loads `transformers`
     from training.model.foreign.network import build
 
-    return partial(Foreign, arch, build(arch, dtype), compiled, recomputed_layers)
+    network = build(arch, dtype)
+    layers = network.get_submodule(arch.layer_list) if arch.layer_list else None
+    if fp8 and not (layers is not None and convert(layers, arch.hidden)):
+        raise InputError(
+            f"train.precision=fp8 does not work for {arch.class_name}, whose layers have no "
+            f"nn.Linear with sizes that are multiples of {FP8_GRAIN}. Use bf16."
+        )
+    return partial(Foreign, arch, network, compiled, recomputed_layers)
 
 
 def with_weights(

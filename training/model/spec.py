@@ -110,10 +110,10 @@ def linear_weights(name: str, inputs: Axis, outputs: Axis, bias: bool, **fields:
     return weights | ({f"{name}_bias": vector(outputs)} if bias else {})
 
 
-def project(x: Tensor, weights: Tensors, name: str) -> Tensor:
+def project(x: Tensor, weights: Tensors, name: str, fp8: bool = False) -> Tensor:
     from training.kernels.linear import linear
 
-    return linear(x, weights[f"{name}_weight"], weights.get(f"{name}_bias"))
+    return linear(x, weights[f"{name}_weight"], weights.get(f"{name}_bias"), fp8=fp8)
 
 
 def norm_weights(name: str, axis: Axis, arch: Architecture) -> Weights:
@@ -155,8 +155,8 @@ class Sublayer:
 
         inner, name, group = self.inner(x, weights, context), f"{self.name}_out", context.group
         if group.size == 1:
-            return project(inner, weights, name), {}
-        total = group.sum(linear(inner, weights[f"{name}_weight"]))
+            return project(inner, weights, name, context.fp8), {}
+        total = group.sum(linear(inner, weights[f"{name}_weight"], fp8=context.fp8))
         bias = weights.get(f"{name}_bias")
         return total if bias is None else total + bias.to(total.dtype), {}
 

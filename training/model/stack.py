@@ -61,10 +61,11 @@ class Transformer(Model):
         compiled: bool = False,
         recomputed_layers: int = 0,
         group: TensorGroup = ALONE,
+        fp8: bool = False,
     ) -> None:
         """Within a `group` of several workers, this is one worker's part of the model."""
         super().__init__(arch, compiled)
-        self._group = group
+        self._group, self._fp8 = group, fp8
         for name, weight in arch.weights.items():
             if not weight.layer:
                 self.register_parameter(name, _zeros(weight.local_shape(group.size)))
@@ -211,7 +212,7 @@ class Transformer(Model):
             x = layer(self._run_block, x, context._replace(keys=keys, relative=relative))
         return dropout(x, self._p), new_memory
 
-    def output(self, states: Tensor) -> vocabulary.Logits:
+    def _output(self, states: Tensor) -> vocabulary.Logits:
         weights = self.weights
         hidden = ends.before_output(states, weights, self.arch)
         table = weights["tokens" if self.arch.tied else "output_tokens"]
@@ -262,6 +263,7 @@ class Transformer(Model):
     ) -> Iterator[tuple[Layer, Context]]:
         """Each layer with its context, for tokens at [length] or [batch, length] `positions`."""
         rotation = cache(partial(self._rotation, positions))
+        common["fp8"] = self._fp8 and self.training
         for layer in self.get_submodule(stack).children():
             assert isinstance(layer, Layer)
             own: dict[str, Any] = common | {"rotation": rotation(layer.spec.rope_base)}

@@ -90,9 +90,10 @@ class RelativeAttention(SelfAttention):
         def biased(name: str) -> Tensor:
             return split(q + weights[f"self_{name}_bias"].to(q.dtype))
 
-        q = project(x, weights, "self_q")
-        k, v = map(split, project(context.keys, weights, "self_kv").chunk(2, -1))
+        q = project(x, weights, "self_q", context.fp8)
+        k, v = map(split, project(context.keys, weights, "self_kv", context.fp8).chunk(2, -1))
         scale = k.shape[-1] ** -0.5
+        # Never in FP8: its gradient is a sum over the batch, which each split would round apart.
         r = split(project(relative.encodings, weights, "self_r"))  # [heads, distances, width]
         by_distance = torch.einsum("bhqd,hrd->bhqr", biased("position"), r * scale)
         bias = by_distance.gather(3, relative.distance.expand(-1, heads, -1, -1))

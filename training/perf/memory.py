@@ -93,9 +93,14 @@ class Worker:
     teacher: Teacher | None = None
 
     @property
+    def dtype(self) -> str:
+        """The precision of all but the layers' matrix products."""
+        return "bf16" if self.precision == "fp8" else self.precision
+
+    @property
     def stage(self) -> int:
         """The ZeRO stage that runs. A lone replica needs one only to offload, or in 16 bits."""
-        is_plain = self.precision == "fp32" or (self.precision, self.device) == ("bf16", "cpu")
+        is_plain = self.precision == "fp32" or (self.dtype, self.device) == ("bf16", "cpu")
         is_alone = self.layout.replicas == 1
         return 0 if is_alone and is_plain and not self.train.offload else self.train.zero
 
@@ -126,6 +131,10 @@ class Worker:
         if not self.train.activation_checkpointing:
             return 0
         return min(self.train.recomputed_layers or self.layers, self.layers)
+
+    @property
+    def recomputes_last_projection(self) -> bool:
+        return not self.arch.pre_norm or self.precision == "fp8"
 
     @property
     def gathers_in_node(self) -> bool:
@@ -192,23 +201,26 @@ class Worker:
         arch, parts = self.arch, self.layout.tensor_parallel
         width = 4 if self.device == "cpu" or self.precision == "fp32" else 2
         mask = (width if self.device == "cpu" else 1) if arch.dropout else 0
+        operand = 1 if self.precision == "fp8" else width  # a projection's input
         # Each sublayer keeps its input, that of its norm, and its dropout's mask.
-        sublayer = (2 * width + mask) * arch.hidden
+        sublayer = (operand + width + mask) * arch.hidden
         copies = 2 + bool(arch.rope_base) + arch.qk_norm  # of the queries, and of the keys
         inner = copies * width * (arch.query_width + arch.key_width)
-        is_bf16, learns_bias = self.precision == "bf16", bool(arch.buckets)
+        inner += arch.query_width if self.precision == "fp8" else 0  # beside attention's own output
+        is_bf16, learns_bias = self.dtype == "bf16", bool(arch.buckets)
         if holds_scores(self.device, arch.dropout, is_bf16, self.seq_len, learns_bias):
             inner += width * (3 if arch.dropout else 1) * arch.heads * self.seq_len
         if arch.relative:
             inner += width * 6 * arch.heads * self.seq_len
         attention = sublayer + inner // parts
-        ffn = ((4 if arch.gated else 2) * width + (mask if arch.ffn_dropout else 0)) * arch.ffn
-        layer = attention + sublayer + ffn // parts
+        ffn = (3 if arch.gated else 1) * width + operand + (mask if arch.ffn_dropout else 0)
+        layer = attention + sublayer + ffn * arch.ffn // parts
         whole = self.layers - self.recomputed_layers
         crossing = arch.decoder_layers if arch.encoder_layers else 0
         kept = whole * layer + min(whole, crossing) * attention
         again = layer + (attention if crossing else 0) if self.recomputed_layers else 0
-        inputs = self.recomputed_layers * (width + (mask if arch.pre_norm else 0)) * arch.hidden
+        last_mask = 0 if self.recomputes_last_projection else mask
+        inputs = self.recomputed_layers * (width + last_mask) * arch.hidden
         per_token = inputs + max(kept, again) + layer // 2  # and one layer's gradients
         if arch.gives_logits:  # with what is made of them, their gradient, and the loss's copy
             per_token += 4 * 4 * arch.vocab_size

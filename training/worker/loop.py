@@ -13,7 +13,7 @@ from training.worker.evaluation import Evaluator
 from training.worker.trainer import Trainer
 
 # fp16 halves its loss scale at each skipped step, and may need a run of them to find it.
-_MAX_SKIPS = {"fp32": 5, "bf16": 5, "fp16": 20}
+_MAX_SKIPS = {"fp32": 5, "bf16": 5, "fp8": 5, "fp16": 20}
 
 
 def run(trainer: Trainer) -> None:

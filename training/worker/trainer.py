@@ -21,6 +21,7 @@ from training.distributed.precision import DTYPES, choose_compile, choose_precis
 from training.job.events import Note
 from training.job.train_job import Phase, TrainJob, WorkerContext
 from training.kernels import machine
+from training.kernels.dropout import seed_dropout
 from training.kernels.linear import peak_flops
 from training.kernels.sampled_softmax import Sample, sample_at
 from training.model.aids import Aids
@@ -43,7 +44,8 @@ class Trainer:
         train = job.train
         if train.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
+        if train.deterministic != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(train.deterministic)  # which loads the compiler
         torch.backends.cuda.matmul.allow_tf32 = train.tf32
         manifest = Manifest.load(job.shards)
         self.precision = choose_precision(train.precision, device)
@@ -60,7 +62,7 @@ class Trainer:
             job.arch, train, layout, kind, self.precision, row_tokens, job.objective, job.teacher
         )
         self.compiled = choose_compile(job, self.precision, device, self.note)
-        dtype = DTYPES[self.precision]
+        dtype = DTYPES[worker.dtype]
         self.task = task_of(job, manifest.vocabulary, device, dtype, self.compiled)
         self.weights = self.to_device(torch.tensor(list(self.task.terms.values())).float())
         """The weight of each term of the loss."""
@@ -69,7 +71,8 @@ class Trainer:
         speed = torch.tensor(peak_flops(device, self.precision))
         self._peak_flops = float(self.all_reduce(speed))
         held = dtype if worker.stage else torch.float32
-        build = builder(job.arch, held, self.compiled, worker.recomputed_layers, self.mesh.tensor)
+        recomputed, fp8 = worker.recomputed_layers, self.precision == "fp8"
+        build = builder(job.arch, held, self.compiled, recomputed, self.mesh.tensor, fp8)
         self.engine = Engine(build, worker, self.mesh, device, _frozen_at_first(job))
         self._aids = Aids(job.arch.dropout, job.arch.rope_base)
 
@@ -129,7 +132,8 @@ class Trainer:
         `signals` is asked near the end of the step. Under that name, the result says for each one
         whether any worker has set it.
         """
-        torch.manual_seed(seeds.derive(self.job.seed, "dropout", step, self.mesh.data.rank))
+        seed = seeds.derive(self.job.seed, "dropout", step, self.mesh.data.rank)
+        seed_dropout(seed, self.mesh.tensor)
         self.model_at(step, self._sample(step, batch))
         own_totals = self.to_device(batch.totals)
         totals = self.all_reduce(own_totals, self.mesh.data.group)

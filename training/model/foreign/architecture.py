@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from data_prep.objectives.base import Vocabulary
+from training.kernels.limits import FP8_GRAIN
 from training.model import ends
 from training.model.architecture import Architecture, Stack
 from training.model.foreign.code import Code
@@ -80,6 +81,10 @@ class ForeignArchitecture(Architecture):
         weights = sum(weight.size for weight in self.weights.values() if weight.is_freed)
         attending = 12 * sum(self.stacks.values()) * self.query_width * seq_len
         return 6 * weights + attending + ends.flops(self, predicted if self.logit_scale else 1)
+
+    def fp8_problem(self, workers: int) -> str | None:
+        """Any other of its widths that does not suit FP8 only keeps some projections in bf16."""
+        return super().fp8_problem(1) if self.hidden % FP8_GRAIN else None
 
     def split_problem(self, workers: int) -> str | None:
         if workers == 1:

@@ -115,7 +115,7 @@ class Foreign(Model):
         """Each row is one text from its start, and no token sees the padding after it."""
         return self._states(ids)
 
-    def output(self, states: Tensor) -> Logits:
+    def _output(self, states: Tensor) -> Logits:
         if not self.arch.logit_scale:
             return Logits.computed(states)
         head = self.network.get_output_embeddings()
