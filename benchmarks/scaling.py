@@ -136,7 +136,7 @@ def overhead(out: str) -> Iterator[Figures]:
             events = _events(recipe, 2 * _STEPS, _time_steps_and_ray)
             times[side] += [step.step_s for step in timed.timed_steps(events)]
         else:
-            with ray_workers.joined(recipe.cluster) as (of_workers, _):
+            with ray_workers.joined(recipe.cluster) as of_workers:
                 environment = os.environ | ALLOCATOR | of_workers | {"OMP_NUM_THREADS": "1"}
             subprocess.run(command, env=environment, check=True)
             times[side] += json.loads(Path(out, "times.json").read_text())

@@ -1,11 +1,13 @@
 """Calls a function on each node, or on many batches that are spread over Ray actors."""
 
+import os
 import pickle
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -18,6 +20,29 @@ from cluster.settings import ClusterSettings
 _ANSWER_S = 30
 _AHEAD = 2
 """The batches that each worker is given at a time."""
+
+
+class Environment(NamedTuple):
+    """The variables that workers get."""
+
+    variables: dict[str, str]
+    is_forked: bool
+    """Whether the workers come from a fork server, and so have started before they get these."""
+
+    def beside(self, defaults: dict[str, str]) -> "Environment":
+        return self._replace(variables=defaults | self.variables)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of a Ray actor."""
+        return {} if self.is_forked else {"runtime_env": {"env_vars": self.variables}}
+
+    def apply(self) -> None:
+        """Set them in a worker. A PyTorch that is loaded has read them already, and is told."""
+        os.environ.update(self.variables)
+        threads = self.variables.get("OMP_NUM_THREADS", "").partition(",")[0]
+        if "torch" in sys.modules and threads.isdigit() and int(threads):
+            sys.modules["torch"].set_num_threads(int(threads))
 
 
 def remote_on(node: str, target: Any, **options: Any) -> Any:
@@ -56,7 +81,8 @@ def _call_with(function: Callable[[], Any], credentials: dict[str, str]) -> Any:
 
 
 class _Worker:
-    def __init__(self, function: Callable[[Any], Any]) -> None:
+    def __init__(self, environment: Environment, function: Callable[[Any], Any]) -> None:
+        environment.apply()
         self._function = function
 
     def call(self, batch: Any) -> Any:
@@ -66,7 +92,7 @@ class _Worker:
 class Pool:
     """Workers on the Ray cluster that this process is connected to. Ray restarts one that dies."""
 
-    def __init__(self, settings: ClusterSettings, environment: dict[str, str]) -> None:
+    def __init__(self, settings: ClusterSettings, environment: Environment) -> None:
         nodes = Nodes.now()
         resources = least_resources(settings, nodes)
         self._count = min(settings.workers, nodes.room(resources))
@@ -82,8 +108,9 @@ class Pool:
             num_gpus=resources.get("GPU", 0),
             max_restarts=settings.max_failures,
             max_task_retries=settings.max_failures,
-            runtime_env={"env_vars": environment},
+            **environment.options,
         )(_Worker)
+        self._environment = environment
         self._function: Callable[[Any], Any] | None = None
         self._workers: list[Any] = []
 
@@ -92,7 +119,8 @@ class Pool:
         if function is not self._function:
             self.close()
             self._function, self._stored = function, ray.put(function)
-            self._workers = [self._actor.remote(self._stored) for _ in range(self._count)]
+            given = self._environment, self._stored
+            self._workers = [self._actor.remote(*given) for _ in range(self._count)]
         pending: deque[Any] = deque()
         for batch, worker in zip(batches, cycle(self._workers)):
             pending.append(worker.call.remote(batch))

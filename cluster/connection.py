@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from cluster import fork_server
 from cluster.errors import ClusterError
 
 _TIMEOUTS_S = (10, 30)
@@ -25,11 +26,9 @@ _WRONG_TOKEN = (
 )
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_TRAIN_METRICS_ENABLED": "0",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the supervisor watches for that
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
-_EMBEDDED = {
+EMBEDDED = _ALWAYS | {
     # Despite its name, this keeps Ray on the loopback interface on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_AUTH_MODE": "token",
@@ -41,7 +40,10 @@ _EMBEDDED = {
     "RAY_worker_niceness": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_process_group_cleanup_enabled": "0",  # forked workers share the driver's group
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
 }
+_AGENTS_PORTS = ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_ENV_AGENT")
 
 
 def children() -> set[psutil.Process]:
@@ -71,7 +73,7 @@ def connected(address: str | None, cores: int, scratch: str) -> Iterator[dict[st
         return
     os.environ.update(_ALWAYS)
     if not address:  # a token of its own keeps out this machine's other users
-        os.environ.update(_EMBEDDED, RAY_AUTH_TOKEN=secrets.token_hex(32))
+        os.environ.update(EMBEDDED, RAY_AUTH_TOKEN=secrets.token_hex(32))
     elif "RAY_AUTH_TOKEN" in os.environ:
         os.environ.setdefault("RAY_AUTH_MODE", "token")
     # Ray puts the current folder on its workers' import path, where the user's files would
@@ -81,7 +83,7 @@ def connected(address: str | None, cores: int, scratch: str) -> Iterator[dict[st
     handler, earlier = signal.getsignal(signal.SIGTERM), children()
     with ExitStack() as stack:
         try:
-            with chdir(empty), _sigterm_blocked():
+            with chdir(empty), signals_blocked(signal.SIGTERM):
                 environment = _join(address) if address else _start_embedded(scratch, cores)
                 signal.signal(signal.SIGTERM, handler)  # Ray has installed its own
         finally:  # later children are not Ray's, and a tracker's has yet to store its steps
@@ -90,9 +92,9 @@ def connected(address: str | None, cores: int, scratch: str) -> Iterator[dict[st
 
 
 @contextmanager
-def _sigterm_blocked() -> Iterator[None]:
-    """Start processes with SIGTERM blocked: schedulers send it to all, before the job has saved."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+def signals_blocked(*numbers: int) -> Iterator[None]:
+    """Start processes with these blocked: they are sent to all, before the job has saved."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield
     finally:
@@ -101,15 +103,34 @@ def _sigterm_blocked() -> Iterator[None]:
 
 @contextmanager
 def _without_idle_servers() -> Iterator[None]:
-    """Patch Ray to start no API server and no autoscaler, which take seconds and serve nobody.
+    """Patch Ray to start no Python process but workers, and those through the fork server.
 
-    It also misses its dashboard's packages, with which its agent would open more ports.
+    Its API server, autoscaler, log monitor and agents take seconds, open ports and serve nobody.
     """
     from unittest import mock
 
+    from ray import _raylet
+    from ray._private import services
+    from ray._private.node import Node
+
+    start_raylet = Node.start_raylet
+
+    def start_without_agents(node: Any, *arguments: Any, **options: Any) -> None:
+        node._ray_params.setup_worker_path = fork_server.__file__
+        for name in _AGENTS_PORTS:  # the raylet waits until each is known, or known to be unused
+            port = getattr(_raylet, f"{name}_PORT_NAME")
+            _raylet.persist_port(node.get_session_dir_path(), node.node_id, port, -1)
+        # It insists on a process for each agent. This one waits until the raylet has gone.
+        with mock.patch.object(
+            services,
+            "_build_python_executable_command_memory_profileable",
+            return_value=["sh", "-c", "read line"],
+        ):
+            start_raylet(node, *arguments, **options)
+
+    unused = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.DEFAULT)
     with (
-        mock.patch("ray._private.node.Node.start_api_server"),
-        mock.patch("ray._private.node.Node.start_monitor"),
+        mock.patch.multiple(Node, start_raylet=start_without_agents, **unused),
         mock.patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
     ):
         yield

@@ -1,7 +1,6 @@
 """The line between workers and their driver: events, heartbeats, and the request to stop.
 
 Each worker has a `WorkerContext`, and one actor, the `WorkerMonitor`, collects what they send.
-Workers that stay for another job get it from there too.
 """
 
 import os
@@ -14,11 +13,12 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import ray
 
+from cluster.calls import Environment
 from cluster.credentials import borrow
 from cluster.errors import will_repeat
 
@@ -60,8 +60,6 @@ class WorkerStatus:
     """When any worker last made progress."""
     now: float = 0
     has_stepped: bool = False
-    idle: int = 0
-    """How many workers have done their job, and wait for another."""
 
     @property
     def stalled_s(self) -> float:
@@ -83,9 +81,8 @@ class WorkerStatus:
 class WorkerMonitor:
     """Collects the status of the newest attempt. Workers of earlier ones may live on, unheard."""
 
-    def start_attempt(self, attempt: int, function: bytes = b"") -> None:
-        """With a pickled `function`, the attempt is made by the workers of the one before."""
-        self._attempt, self._function = attempt, function
+    def start_attempt(self, attempt: int) -> None:
+        self._attempt = attempt
         self._status = WorkerStatus(progressed_at=time.monotonic())
         self._must_leave = False
         self._broadcasts: list[Any] = []
@@ -114,15 +111,6 @@ class WorkerMonitor:
         """The values that this attempt has broadcast so far, from a given one on."""
         return self._broadcasts[first:] if attempt == self._attempt else []
 
-    def finish(self, attempt: int) -> None:
-        self._status.idle += attempt == self._attempt
-
-    def function_after(self, attempt: int) -> bytes | None:
-        """What the workers of this attempt do next: None while they wait, and nothing to end."""
-        if attempt == self._attempt:
-            return None
-        return self._function if attempt + 1 == self._attempt else b""
-
     def poll(self, must_leave: bool) -> WorkerStatus:
         """Hand over the status. With `must_leave`, ask the workers to save and end."""
         self._must_leave = must_leave
@@ -131,28 +119,25 @@ class WorkerMonitor:
         return status
 
 
-def handle_sigterm() -> None:
-    """Treat SIGTERM as notice to save. This must be called on the main thread."""
-    signal.signal(signal.SIGTERM, lambda *_: _got_sigterm.set())
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+class Seat(NamedTuple):
+    rank: int
+    world_size: int
+    local_world_size: int
+    gpu: str
+    """Its id, which is empty on a CPU."""
+    node_gpus: list[str]
+    """Those of all the group's workers on this node."""
 
 
 class WorkerContext:
     """A worker's rank and device, and its line to the driver."""
 
-    def __init__(self, monitor: Any, attempt: int, on_gpus: bool, stays: bool) -> None:
-        import ray.train  # which the monitor's own process does without
+    stays = True
 
-        self.stays = stays
-        train = ray.train.get_context()
-        self.rank: int = train.get_world_rank()
-        self.world_size: int = train.get_world_size()
-        self.local_world_size: int = train.get_local_world_size()
+    def __init__(self, seat: Seat, monitor: Any, attempt: int) -> None:
+        self.rank, self.world_size, self.local_world_size = seat[:3]
         self.host: str = ray.util.get_node_ip_address()
-        self.gpu: int | None = None
-        if on_gpus:
-            visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-            self.gpu = visible.index(str(ray.get_gpu_ids()[0]))
+        self.gpu = seat.node_gpus.index(seat.gpu) if seat.gpu else None
         self._node = ray.get_runtime_context().get_node_id()
         self._monitor, self._attempt = monitor, attempt
         self._thread = threading.get_ident()
@@ -160,24 +145,14 @@ class WorkerContext:
         self._must_leave = False
 
     def broadcast(self, value: Any) -> Any:
-        """Return the value of rank 0. Ray Train's own broadcast hangs above 1,000 workers."""
+        """Return the value of rank 0."""
         if self.rank == 0:
             ray.get(self._monitor.broadcast.remote(self._attempt, value))
         ask = partial(self._monitor.broadcasts.remote, self._attempt, self._broadcasts)
         while not (new := ray.get(ask())):
-            self._pause()
+            time.sleep(max(0.02, self.world_size / 500))
         self._broadcasts += 1
         return new[0]
-
-    def next_function(self) -> Callable[["WorkerContext"], None] | None:
-        """Say that the job is done, and wait for the next attempt's, if there is to be one."""
-        self._monitor.finish.remote(self._attempt)
-        while (pickled := ray.get(self._monitor.function_after.remote(self._attempt))) is None:
-            self._pause()
-        return pickle.loads(pickled) if pickled else None
-
-    def _pause(self) -> None:
-        time.sleep(max(0.05, self.world_size / 500))
 
     def emit(self, event: Event, is_step: bool = False) -> None:
         self._monitor.put.remote(self._attempt, event, is_step)
@@ -212,21 +187,25 @@ class WorkerContext:
         self._must_leave = ray.get(self._monitor.heartbeat.remote(self._attempt, heartbeat))
 
 
-def run_worker(
-    function: Callable[[WorkerContext], None] | None,
-    monitor: Any,
-    attempt: int,
-    on_gpus: bool,
-    credentials: dict[str, str],
-    stays: bool,
-) -> None:
-    """Do a job, and if the worker `stays`, those of the attempts that follow."""
-    borrow(credentials)
-    while function:
-        context = WorkerContext(monitor, attempt, on_gpus, stays)
-        _choose_interface(context.host)
-        _call(function, context)
-        function, attempt = context.next_function() if stays else None, attempt + 1
+class TrainingWorker:
+    """The actor that does one job after another. SIGTERM is its notice to save."""
+
+    def __init__(self, environment: Environment, credentials: dict[str, str]) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: _got_sigterm.set())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+        environment.apply()
+        borrow(credentials)
+        _choose_interface(ray.util.get_node_ip_address())
+
+    def locate(self) -> tuple[str, str]:
+        """Its node, and the id of its GPU."""
+        return ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), "")
+
+    def run(self, seat: Seat, function: bytes, monitor: Any, attempt: int) -> None:
+        """The function comes pickled, since loading it may already open a GPU."""
+        if seat.gpu:  # NCCL reaches a neighbour's GPU only if it can see it
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(seat.node_gpus)
+        _call(pickle.loads(function), WorkerContext(seat, monitor, attempt))
 
 
 def _call(function: Callable[[WorkerContext], None], context: WorkerContext) -> None:
@@ -243,7 +222,7 @@ def _call(function: Callable[[WorkerContext], None], context: WorkerContext) -> 
         function(context)
     except RuntimeError as error:
         if not will_repeat(error):
-            time.sleep(2)  # a collective fails when a peer has, and Ray Train reports the first
+            time.sleep(2)  # a collective fails when a peer has, and the first to end is reported
         raise
     finally:
         finished.set()

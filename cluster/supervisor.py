@@ -1,7 +1,4 @@
-"""Keeps workers on a job: replaces those that die, hang or get notice, and follows the nodes.
-
-Ray Train could restart and resize by itself, but it saves before neither.
-"""
+"""Keeps workers on a job: replaces those that die, hang or get notice, and follows the nodes."""
 
 import time
 from collections import Counter

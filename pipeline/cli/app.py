@@ -12,9 +12,11 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from data_prep import host
 from data_prep.errors import InputError
 from pipeline import display, process
 from pipeline.cli import inspection, jobs, models, runs
+from pipeline.launch import preload
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "run": runs.run,
@@ -42,6 +44,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "recipes": inspection.recipes,
     "sample": inspection.write_sample,
 }
+_TRAINING = ("run", "distill", "finetune", "train", "forecast", "sweep")
 
 
 class StrictCommand(TyperCommand):
@@ -96,6 +99,11 @@ def make_app(lacuna_version: str) -> typer.Typer:
     return app
 
 
+def _will_train(words: list[str]) -> bool:
+    """A guess, for which the recipe need not be read."""
+    return len(words) > 1 and words[0] in _TRAINING and not {"-h", "--help"} & set(words)
+
+
 def main(version: str) -> None:
     if sys.argv[1:] == ["--from-stdin"]:  # as the Python API calls it
         sys.argv[1:] = json.load(sys.stdin)
@@ -105,6 +113,11 @@ def main(version: str) -> None:
             from pipeline.launch import ray_jobs
 
             sys.argv[1:] = ray_jobs.unpack()
-        make_app(version)(prog_name="lacuna")
+        elif _will_train(sys.argv[1:]) and host.cores() > 1:  # on one, it would only hold us up
+            preload.start()
+        try:
+            make_app(version)(prog_name="lacuna")
+        finally:
+            preload.stop()
 
     process.run_command(command, as_json="--json" in sys.argv)

@@ -16,17 +16,11 @@ from data_prep.io.run_paths import RunPaths
 from data_prep.objectives.base import Vocabulary
 from data_prep.readers.sources import Source
 from pipeline import process
+from pipeline.launch.preload import ALLOCATOR, has_nvidia_driver
 from pipeline.recipe.schema import Recipe
 from pipeline.resolve import jobs
 from training.perf import memory
 
-ALLOCATOR = {
-    # Freed tensors stay in the heap; else each step takes a page fault for each page it uses.
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": "4000000000",
-    # Ray trains on a thread, whose own arena would map large blocks regardless.
-    "MALLOC_ARENA_MAX": "1",
-}
 _ADVICE = "Lower it, or name a cluster in cluster.address."
 
 
@@ -46,7 +40,7 @@ def _is_cpu_build() -> bool:
 
 def gpu_count() -> int:
     """The GPUs that this process may use. PyTorch is loaded only if there may be some."""
-    if _is_cpu_build() or not (shutil.which("nvidia-smi") or os.path.exists("/dev/nvidiactl")):
+    if _is_cpu_build() or not has_nvidia_driver():
         return 0
     import torch
 

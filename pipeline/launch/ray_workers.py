@@ -4,11 +4,10 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache, partial
-from tempfile import mkdtemp
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from cluster import credentials
@@ -18,15 +17,16 @@ from cluster.settings import ClusterSettings
 from data_prep import host
 from data_prep.errors import InputError, RunError
 from data_prep.io import retries, scratch, storage
-from pipeline.launch import capacity
+from pipeline.launch import capacity, preload
 from training.job.events import Note
 
 if TYPE_CHECKING:
+    from cluster.calls import Environment
     from cluster.supervisor import SupervisedJob
     from cluster.workers import RayWorkerGroups
 
-Connection = tuple[dict[str, str], str]
-"""The workers' environment, and a folder for Ray Train."""
+Connection = dict[str, str]
+"""The variables that its workers need."""
 _shared: list[Callable[[], Connection]] = []
 _GOES_ON = ". The same command goes on from the last checkpoint."
 _LEAST_SPREAD_FLOPS = 1e12
@@ -58,7 +58,11 @@ def sharing_one_connection(settings: ClusterSettings) -> Iterator[None]:
     def connect() -> Connection:
         cores = max(host.cores(), settings.workers * (settings.cores or 1))
         folder = stack.enter_context(scratch.folder())
-        return stack.enter_context(connected(settings.address, cores, folder)), folder
+        if settings.address:
+            preload.stop()
+        else:
+            stack.enter_context(preload.serving())
+        return stack.enter_context(connected(settings.address, cores, folder))
 
     with ExitStack() as stack:
         if not _shared:
@@ -83,32 +87,27 @@ def supervise(
     job: "SupervisedJob", settings: ClusterSettings, out: str, advice: str = _GOES_ON
 ) -> None:
     """Run a job until it is done or has stopped, replacing its workers as needed."""
-    settings, lane = capacity.placement(settings), _lane.get(None)
-    if lane and not settings.cores:
-        settings = settings.model_copy(update={"cores": lane.cores})
-    with joined(settings) as connection:
+    settings = capacity.placement(settings)
+    with joined(settings) as connection, keeping_workers() as lane:
         from cluster.supervisor import Supervisor
 
-        groups = partial(_groups, connection, out)
+        settings = settings.model_copy(update={"cores": settings.cores or lane.cores})
+        credentials = {} if storage.is_local(out) else storage_environment()
         try:
-            with lane.lent(settings, groups) if lane else nullcontext(groups(settings)) as workers:
+            with lane.lent(_environment(connection, settings), credentials) as workers:
                 Supervisor(job, settings, workers).run()
         except WorkerError as error:
             raise RunError(f"{error}{advice}") from None
 
 
-def _groups(
-    connection: Connection, out: str, settings: ClusterSettings, stays: bool = False
-) -> "RayWorkerGroups":
-    from cluster.workers import RayWorkerGroups
+def _environment(connection: Connection, settings: ClusterSettings) -> "Environment":
+    from cluster.calls import Environment
 
-    environment = connection[0] | capacity.worker_environment(settings)
-    lent = {} if storage.is_local(out) else storage_environment()
-    return RayWorkerGroups(settings, environment, lent, mkdtemp(dir=connection[1]), stays)
+    return Environment(connection | capacity.worker_environment(settings), not settings.address)
 
 
 class Lane:
-    """A thread's own workers, which stay from one of its runs to the next.
+    """A thread's own workers, which stay from one of its jobs to the next.
 
     The threads of all lanes take turns, but for the time in which their workers train: what else a
     run does, such as loading a `transformers` model, is not safe on several threads at once.
@@ -119,38 +118,53 @@ class Lane:
     def __init__(self, cores: int | None = None) -> None:
         self.cores = cores
         """Each worker's, if it must leave some to other lanes."""
-        self._groups: dict[ClusterSettings, RayWorkerGroups] = {}
+        self._groups: RayWorkerGroups | None = None
+        self._made_with: object = None
 
     @contextmanager
-    def taken(self) -> Iterator[None]:
+    def taken(self) -> Iterator["Lane"]:
         """Within this block, the thread's runs train on this lane."""
         token = _lane.set(self)
         try:
             with self._turn:
-                yield
+                yield self
         finally:
             _lane.reset(token)
             self.dismiss()
 
     @contextmanager
     def lent(
-        self, settings: ClusterSettings, make: Callable[..., "RayWorkerGroups"]
+        self, environment: "Environment", credentials: dict[str, str]
     ) -> Iterator["RayWorkerGroups"]:
-        if settings not in self._groups:
+        from cluster.workers import RayWorkerGroups
+
+        if not self._groups or self._made_with != (environment, credentials):
             self.dismiss()
-            self._groups[settings] = make(settings, stays=True)
+            self._groups = RayWorkerGroups(environment, credentials)
+            self._made_with = environment, credentials
         self._turn.release()
         try:
-            yield self._groups[settings]
+            yield self._groups
+        except BaseException:
+            self.dismiss()  # they may be in the middle of the job
+            raise
         finally:
             self._turn.acquire()
 
     def dismiss(self) -> None:
-        while self._groups:
-            self._groups.popitem()[1].dismiss()
+        groups, self._groups = self._groups, None
+        if groups:
+            groups.dismiss()
 
 
 _lane: ContextVar[Lane] = ContextVar("lane")
+
+
+@contextmanager
+def keeping_workers() -> Iterator[Lane]:
+    """Within this block, the workers of one job take the next. The connection must outlast it."""
+    with ExitStack() as stack:
+        yield _lane.get(None) or stack.enter_context(Lane().taken())
 
 
 @contextmanager
@@ -184,10 +198,10 @@ def spreading(
     if lane := _lane.get(None):
         lane.dismiss()  # its workers hold what these will need
         settings = settings.model_copy(update={"cores": settings.cores or lane.cores})
-    with joined(settings) as (environment, _):
+    with joined(settings) as connection:
         from cluster.calls import Pool
 
-        with closing(Pool(settings, environment | capacity.worker_environment(settings))) as pool:
+        with closing(Pool(settings, _environment(connection, settings))) as pool:
             yield pool.map
 
 

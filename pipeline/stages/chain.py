@@ -13,7 +13,7 @@ from data_prep.errors import InputError, RunError
 from data_prep.io import scratch, storage
 from data_prep.io.secrets import hidden_in
 from pipeline import display, process
-from pipeline.launch import preflight
+from pipeline.launch import preflight, preload
 from pipeline.recipe.files import VERSION, Tree, flatten, merged, nearest
 from pipeline.resolve import architecture, compatibility, defaults, facts, task
 from pipeline.run import outputs
@@ -26,6 +26,7 @@ _LINKS = ("teacher", "model.init", "data.prepared")
 
 def run(chain: Tree) -> dict[str, Any]:
     """Check every stage, then run them in order until one stops before its end."""
+    preload.stop()  # each stage has workers of its own
     folder = RunFolder.at(chain["out"])
     taken = storage.exists(folder.recipe_file) and not folder.stages()
     if taken or storage.kind(folder.url) == "file":

@@ -3,7 +3,7 @@
 import errno
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from data_prep.errors import InputError, RunError
@@ -59,10 +59,11 @@ def run(resolved: ResolvedRun) -> dict[str, Any]:
             display.note("This run is finished already.")
             last = metrics.last_record(folder.metrics).get("step", recipe.train.steps)
             return results.conclude(recipe, folder, min(last, recipe.train.steps))
-        _prepare(resolved, (), trains=True)
-        recipe = resolved.recipe  # with all its choices
-        initialize.prune_teacher(recipe, folder)
-        step = train_steps(resolved, lease)
+        with ray_workers.keeping_workers():  # those that time a budget's steps go on to train
+            _prepare(resolved, (), trains=True)
+            recipe = resolved.recipe  # with all its choices
+            initialize.prune_teacher(recipe, folder)
+            step = train_steps(resolved, lease)
         if step == recipe.train.steps or folder.stopped_early(step):
             results.forget(recipe, folder)
             export.export_final(recipe, folder)
@@ -90,9 +91,6 @@ def _opened(resolved: ResolvedRun) -> Iterator[Lease]:
             reuse.check(recipe, folder)
         capacity.check_disk(recipe, resolved.corpus, folder)
     is_new = not folder.is_run
-    # Workers may be timed, or label a task's examples, before they train.
-    is_shared = (recipe.task.name and recipe.cluster.workers > 1) or recipe.train.budget_seconds
-    connection = ray_workers.sharing_one_connection(recipe.cluster) if is_shared else nullcontext()
     with _leased(folder) as lease:
         has_moved_on = resolved.stored.has_trained != resolved.has_trained
         if has_moved_on or RunFolder.at(folder.url).state != folder.state:
@@ -107,7 +105,7 @@ def _opened(resolved: ResolvedRun) -> Iterator[Lease]:
         resolved.record()
         preflight.announce()
         try:
-            with log.kept_in(folder), connection:
+            with log.kept_in(folder), ray_workers.sharing_one_connection(recipe.cluster):
                 yield lease
         except BaseException as error:
             with suppress(OSError, InputError, RunError):  # the storage may be what has failed

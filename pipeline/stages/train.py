@@ -61,7 +61,6 @@ def train_steps(resolved: ResolvedRun, lease: Lease) -> int:
         trackers.closing(job.trackers),
         display.bar("Training") as job.update,
         process.noting(signal.SIGTERM, job.stop),
-        ray_workers.sharing_one_connection(recipe.cluster),
     ):
         job.update(0, None, "starting the workers")
         ray_workers.supervise(job, recipe.cluster, run.url)

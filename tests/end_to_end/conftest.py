@@ -1,4 +1,4 @@
-"""A start of Ray's workers takes many seconds, so each test does in its own process what it can."""
+"""A start of Ray's workers takes seconds, so each test does in its own process what it can."""
 
 import pytest
 

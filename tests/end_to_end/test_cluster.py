@@ -97,7 +97,7 @@ def test_a_submitted_job_outlasts_its_nodes_and_learns_as_on_one(cluster, here, 
         lacuna.wait_for(have_stepped, following, pause=0.5)
 
     await_workers(2)
-    assert [len(cluster.processes(node, "RayTrainWorker")) for node in (0, 1)] == [1, 1]
+    assert [len(cluster.processes(node, "TrainingWorker")) for node in (0, 1)] == [1, 1]
     assert lacuna.json("status", job)["status"] == "RUNNING"
     cluster.kill(1)
     await_workers(1)

@@ -37,7 +37,6 @@ def test_a_short_drill_on_s3(s3, lacuna, here, tmp_path, corpus):
     [failure] = [e for e in read_metrics(RunFolder.at(s3.url).events) if e["event"] == "failure"]
     assert "died (killed" in failure["text"]
     assert not lacuna.workers()  # those of the killed driver have ended too
-    lacuna.kill_all()  # Ray's idle agents take a minute to notice
 
     assert here.json("inspect", s3.url) == here.json("inspect", "undisturbed")
     here("export", s3.url, "--step", "147", "--to", f"{s3.url}-early")
@@ -118,3 +117,11 @@ def test_storage_that_cannot_be_used(s3, lacuna):
     started["credentials"] = lacuna.start(*command, f"out={s3.url}")
     for message, process in started.items():
         assert message in lacuna.finish(process, status=2).stderr
+
+
+def test_a_killed_driver_leaves_no_process(lacuna, here):
+    here("prepare", "gpt2-tiny", *lacuna.small, *ENDLESS, "out=run")
+    driver = lacuna.start("train", "run")
+    lacuna.wait_for(lambda: lacuna.metrics("run"), driver)
+    driver.kill()
+    lacuna.finish(driver, status=-signal.SIGKILL)  # the fixture then looks for the others

@@ -23,3 +23,12 @@ def test_trials_take_turns_on_the_same_workers_and_one_may_diverge(lacuna, here)
     alone = here.json("run", *keys, "train.lr=0.02")
     assert column({"out": last["runs"][0]}, "loss") == pytest.approx(column(alone, "loss"), 1e-5)
     assert last["valid_loss"] == pytest.approx(alone["valid_loss"], 1e-5)
+
+
+def test_the_workers_that_time_a_budget_go_on_to_train(lacuna, here):
+    keys = [word for word in lacuna.small if not word.startswith("train.steps=")]
+    here("prepare", "gpt2-tiny", *keys, "train.budget=20s", "out=run")
+    process, workers = lacuna.start("train", "run", "train.stop_at=2"), set()
+    lacuna.wait_for(lambda: workers.update(lacuna.workers()) or process.poll() is not None)
+    assert "at the measured speed" in lacuna.finish(process).stderr
+    assert len(workers) == 1 and len(lacuna.metrics("run")) == 2

@@ -34,7 +34,7 @@ RECIPE = """
 KILLS = ("worker", "driver", "everything")
 _COMPARED = ("step", "loss", "lr", "grad_norm", "batch", "tokens_seen", "valid_loss")
 _MANIFEST = "shards/manifest.json"
-_TITLES = {"prep": "sdk_worker_main", "training": "RayTrainWorker", "saving": "RayTrainWorker"}
+_TITLES = {"prep": "sdk_worker_main", "training": "TrainingWorker", "saving": "TrainingWorker"}
 
 
 class Fault(NamedTuple):

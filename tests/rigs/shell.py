@@ -84,7 +84,7 @@ class Shell:
         return found
 
     def workers(self):
-        return self.processes("ray::RayTrainWorker")
+        return self.processes("ray::TrainingWorker")
 
     def assert_no_outside_calls(self):
         calls = self.folder / "outside-calls"

@@ -4,9 +4,13 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from data_prep.io import retries
 from training.job.train_job import TrainJob, WorkerContext
+
+if TYPE_CHECKING:
+    import torch
 
 
 @contextmanager
@@ -31,42 +35,55 @@ def _without_mlflow() -> Iterator[None]:
             del sys.modules["mlflow"]
 
 
-def work(job: TrainJob, context: WorkerContext) -> None:
+def import_trainer() -> None:
+    """Import all that training needs. DeepSpeed picks its device now, and for good."""
+    with _lasting_objects(), _without_mlflow():
+        import torch._dynamo  # noqa: F401  (else the optimizer would, more slowly)
+
+        import training.worker.loop  # noqa: F401
+
+
+@contextmanager
+def _joined(context: WorkerContext, hang_timeout: float) -> Iterator["torch.device"]:
     with _lasting_objects():
         from training.distributed.group import joined
 
-    retries.expect(job.checkpoints)
-    with joined(context, job.hang_timeout, context.stays) as device:
-        # DeepSpeed picks its device when it is imported, so that comes after joining.
-        with _lasting_objects(), _without_mlflow():
-            import torch._dynamo  # noqa: F401  (else the optimizer would, more slowly)
+    with joined(context, hang_timeout, context.stays) as device:
+        import_trainer()
+        yield device
+        if context.stays:
+            _tidy_up()
 
-            from training.worker import loop
-            from training.worker.trainer import Trainer
+
+def work(job: TrainJob, context: WorkerContext) -> None:
+    retries.expect(job.checkpoints)
+    with _joined(context, job.hang_timeout) as device:
+        from training.worker import loop
+        from training.worker.trainer import Trainer
 
         trainer = Trainer(job, context, device)
         loop.run(trainer)
         if context.stays:
             trainer.engine.close()
             del trainer
-            _tidy_up()
 
 
 def _tidy_up() -> None:
     """Leave the process as the next job would find a new one."""
     import torch
 
+    if "torch._inductor.compile_fx" in sys.modules:
+        torch.compiler.reset()  # or a model of another size would get kernels for any size
     gc.collect()
     torch.cuda.empty_cache()
     torch.use_deterministic_algorithms(False)
 
 
 def time_steps(jobs: dict[str, TrainJob], context: WorkerContext) -> None:
-    with _lasting_objects():
+    with _joined(context, max(job.hang_timeout for job in jobs.values())) as device:
         from training.worker import trial
-    trial.time_steps(jobs, context)
-    if context.stays:
-        _tidy_up()
+
+        trial.time_steps(jobs, context, device)
 
 
 def time_all_reduce(context: WorkerContext) -> None:

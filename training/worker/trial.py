@@ -64,10 +64,10 @@ def patch_torch_distributed(timer: CollectiveTimer) -> Iterator[None]:
         yield
 
 
-def time_steps(jobs: dict[str, TrainJob], context: WorkerContext) -> None:
+def time_steps(jobs: dict[str, TrainJob], context: WorkerContext, device: torch.device) -> None:
     """Run each named job. The first worker emits its steps."""
     timer = CollectiveTimer()
-    with joined(context, stays=context.stays) as device, patch_torch_distributed(timer):
+    with patch_torch_distributed(timer):
         for name, job in jobs.items():
             for step in _timed_steps(name, job, context, device, timer):
                 if not context.rank:
@@ -107,6 +107,7 @@ def _timed_steps(
             measures_shares=timer.synchronizes or not on_gpu,
         )
         began = time.perf_counter()
+    timer.synchronizes = False  # DeepSpeed keeps some of the timed functions for later jobs
     trainer.engine.close()
 
 

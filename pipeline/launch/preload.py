@@ -1,0 +1,57 @@
+"""Has the workers' imports done on this machine, while the driver is still busy with its own."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from tempfile import mkdtemp
+
+from cluster.fork_server import ForkServer
+from data_prep.io import scratch
+from pipeline import process
+
+ALLOCATOR = {
+    # Freed tensors stay in the heap; else each step takes a page fault for each page it uses.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "4000000000",
+    # A thread's own arena would map large blocks regardless.
+    "MALLOC_ARENA_MAX": "1",
+}
+_servers: list[ForkServer] = []
+
+
+def start() -> ForkServer:
+    """Start the process from which an embedded Ray's workers are forked, unless it runs."""
+    if not _servers:
+        environment = ALLOCATOR | process.openmp_environment() | os.environ
+        _servers.append(ForkServer(f"{__name__}:_import", environment, mkdtemp(dir=scratch.own())))
+    return _servers[0]
+
+
+def stop() -> None:
+    while _servers:
+        _servers.pop().close()
+
+
+@contextmanager
+def serving() -> Iterator[None]:
+    try:
+        start().show_output()
+        yield
+    finally:
+        stop()
+
+
+def has_nvidia_driver() -> bool:
+    return bool(shutil.which("nvidia-smi")) or os.path.exists("/dev/nvidiactl")
+
+
+def _import() -> None:
+    import torch
+
+    # DeepSpeed opens a GPU as it is imported, and a forked process could then use none.
+    if not (torch.version.cuda and has_nvidia_driver()):
+        from training.worker import entry
+
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        entry.import_trainer()
