@@ -15,8 +15,8 @@ from data_prep.tasks.base import Head
 from pipeline.run.folder import RunFolder, RunState
 from tests.support import small_recipe
 from tests.training.reference import rough_weights
-from training.export import huggingface
-from training.export.importing import read_model, read_whole
+from training.export import huggingface, importing
+from training.export.importing import read_model, read_weights, read_whole
 from training.export.locate import located
 from training.families import FAMILIES
 
@@ -107,3 +107,22 @@ def test_a_run_may_take_the_name_of_the_hub_owner(commands, corpus, monkeypatch,
     given = ["model.init=albert/albert-base-v2", f"out={out}", f"data.input={corpus}"]
     small = ["data.max_documents=9", "data.seq_len=16", "train.steps=1", "train.batch_size=1"]
     assert commands.json("run", "albert-tiny", *given, *small, "train.eval_examples=1")["step"] == 1
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "gpt2", "llama", "modernbert"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_plain_file_is_read_without_their_model_and_gives_the_same(
+    monkeypatch, tmp_path, family, dtype
+):
+    recipe = small_recipe(family, {})
+    arch = recipe.architecture(VOCABULARY)
+    whole, body = export(tmp_path / "whole", recipe.family, arch), str(tmp_path / "body")
+    model = getattr(transformers, recipe.family.class_of(arch)).from_pretrained(whole, dtype=dtype)
+    model.base_model.save_pretrained(body)
+    for folder in (whole, body):
+        with monkeypatch.context() as patch:
+            patch.setattr(importing, "_plain_tensors", lambda *_: None)
+            theirs = read_weights(folder, recipe.family, arch)
+        with monkeypatch.context() as patch:
+            patch.delattr(importing, "load_stock")
+            np.testing.assert_equal(read_weights(folder, recipe.family, arch), theirs)

@@ -137,7 +137,7 @@ def write_weights(family: Family, arch: Architecture, weight: ReadWeight, folder
     total = 0
     for number, mappings in enumerate(groups, 1):
         name = SINGLE if len(groups) == 1 else f"model-{number:05d}.safetensors"
-        shapes = {key: _their_shape(m, ours[m.ours]) for m in mappings for key in m.theirs}
+        shapes = {key: their_shape(m, ours[m.ours]) for m in mappings for key in m.theirs}
         with storage.writing(storage.join(folder, name)) as path, open(path, "wb") as file:
             file.write(parts.safetensors_header(shapes, {"format": "pt"}))
             for mapping in mappings:
@@ -149,7 +149,7 @@ def write_weights(family: Family, arch: Architecture, weight: ReadWeight, folder
         storage.write_json(storage.join(folder, INDEX), index)
 
 
-def _their_shape(mapping: WeightMapping, ours: tuple[int, ...]) -> tuple[int, ...]:
+def their_shape(mapping: WeightMapping, ours: tuple[int, ...]) -> tuple[int, ...]:
     each = (ours[0] // len(mapping.theirs), *ours[1:]) if ours else ()
     return mapping.shape or (each[::-1] if mapping.transposed else each)
 

@@ -3,12 +3,14 @@
 import copy
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file
 
 from data_prep.errors import InputError
@@ -22,6 +24,7 @@ from training.export.huggingface import (
     SINGLE,
     TASK,
     TASK_VERSION,
+    their_shape,
 )
 from training.export.locate import located
 from training.export.model import ROWS_VERSION, TrainedRows
@@ -226,15 +229,14 @@ def read_weights(
     family = family.exporter(arch)
     stock = family.class_of(arch)
     output = None
-    if stock:
-        model, report = load_stock(name, stock, dtype="float32", output_loading_info=True)
+    theirs = load_quietly(name, partial(_plain_tensors, family, arch) if stock else _read_tensors)
+    if theirs is None:
+        model, report = load_stock(name, str(stock), dtype="float32", output_loading_info=True)
         stored = model.state_dict().items()
         theirs = {key: t.numpy() for key, t in stored if key not in report["missing_keys"]}
         output = model.get_output_embeddings() if arch.predicts_tokens else None
         if any(f"{key}.weight" not in theirs for key, m in model.named_modules() if m is output):
             output = None  # the file holds none, and `transformers` has drawn it at random
-    else:
-        theirs = load_quietly(name, _read_tensors)
     if theirs.get("final_logits_bias", np.zeros(1)).any():
         raise InputError(f"{name} has a final_logits_bias, which cannot be read")
     shapes = arch.shapes()
@@ -283,6 +285,33 @@ def read_whole(name: str, family: Family, arch: Architecture) -> dict[str, np.nd
         what = arch.head.task if arch.head and arch.outputs else "language-model"
         raise InputError(f"{name} has no {what} head: it lacks {', '.join(lacking)}")
     return weights
+
+
+def _plain_tensors(
+    family: Family, arch: Architecture, hf: Any, folder: str
+) -> dict[str, np.ndarray] | None:
+    """The tensors of a file that `transformers` would take as they are, and otherwise None.
+
+    Its models take seconds to import. They are needed to rename, tie, convert or refuse a tensor.
+    """
+    file = hf.utils.cached_file(folder, SINGLE, _raise_exceptions_for_missing_entries=False)
+    is_untied = "output_bias" in arch.weights and not arch.tied
+    if not file or is_untied or "transformers_weights" in read_config(folder):
+        return None
+    ours, mappings = arch.shapes(), list(family.mappings(arch))
+    shapes = {key: their_shape(m, ours[m.ours]) for m in mappings for key in m.theirs}
+    body = {key for m in mappings if arch.weights[m.ours].part == "body" for key in m.theirs}
+    with suppress(SafetensorError), safe_open(file, "numpy") as stored:
+        keys = [key for key in stored.keys() if not key.endswith(".position_ids")]  # noqa: SIM118
+        # A file of the body alone lacks the name that the whole model has for it.
+        prefix = "" if body <= set(keys) else min(body).partition(".")[0] + "."
+        slices = {prefix + key: stored.get_slice(key) for key in keys}
+        if body <= slices.keys() and all(
+            tuple(each.get_shape()) == shapes.get(key) and each.get_dtype() in ("F32", "F16")
+            for key, each in slices.items()
+        ):
+            return {prefix + key: np.asarray(stored.get_tensor(key), np.float32) for key in keys}
+    return None
 
 
 def _read_tensors(hf: Any, folder: str) -> dict[str, np.ndarray]:
