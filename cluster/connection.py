@@ -109,7 +109,7 @@ def _without_idle_servers() -> Iterator[None]:
     """
     from unittest import mock
 
-    from ray import _raylet
+    import ray._raylet
     from ray._private import services
     from ray._private.node import Node
 
@@ -118,8 +118,8 @@ def _without_idle_servers() -> Iterator[None]:
     def start_without_agents(node: Any, *arguments: Any, **options: Any) -> None:
         node._ray_params.setup_worker_path = fork_server.__file__
         for name in _AGENTS_PORTS:  # the raylet waits until each is known, or known to be unused
-            port = getattr(_raylet, f"{name}_PORT_NAME")
-            _raylet.persist_port(node.get_session_dir_path(), node.node_id, port, -1)
+            port = getattr(ray._raylet, f"{name}_PORT_NAME")
+            ray._raylet.persist_port(node.get_session_dir_path(), node.node_id, port, -1)
         # It insists on a process for each agent. This one waits until the raylet has gone.
         with mock.patch.object(
             services,

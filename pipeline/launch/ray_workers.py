@@ -163,8 +163,9 @@ _lane: ContextVar[Lane] = ContextVar("lane")
 @contextmanager
 def keeping_workers() -> Iterator[Lane]:
     """Within this block, the workers of one job take the next. The connection must outlast it."""
+    lane = _lane.get(None)
     with ExitStack() as stack:
-        yield _lane.get(None) or stack.enter_context(Lane().taken())
+        yield lane or stack.enter_context(Lane().taken())
 
 
 @contextmanager
