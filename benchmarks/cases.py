@@ -66,6 +66,11 @@ _GPU_CASES = {
     "gpt2-small": ["gpt2-small", "train.batch_size=64", "train.micro_batch_size=32"],
     "gpt2-xl": ["gpt2-xl", "train.batch_size=32", "train.micro_batch_size=4"],
     "llama-135m": ["llama-135m", "train.batch_size=32", "train.micro_batch_size=16"],
+    "llama-wide": [
+        *("llama-8b", "model.layers=2", "tokenizer.vocab_size=8192", "data.mask_documents=false"),
+        *("data.seq_len=4096", "train.batch_size=16", "train.micro_batch_size=4"),
+        *("train.activation_checkpointing=false", "train.zero=2"),
+    ],
     "modernbert-base": [*_MODERNBERT, "train.batch_size=64", "train.micro_batch_size=32"],
     "t5-base": ["t5-base", "train.batch_size=64", "train.micro_batch_size=32"],
     "distilbert": ["distilbert", "train.batch_size=32"],

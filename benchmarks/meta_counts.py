@@ -15,7 +15,7 @@ from torch.utils.flop_counter import flop_registry
 from benchmarks.meta_gpu import DEVICE
 
 aten = torch.ops.aten
-_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm)
 _HOST = torch.device("cpu")
 _SMALL = 64
 """A tensor of no more values is a few figures, and no part of the model."""
@@ -88,9 +88,9 @@ class Counts(TorchDispatchMode):
 
     def _count(self, op: Any, args: Any, result: Any) -> None:
         if op.overloadpacket in _PRODUCTS:
-            self.totals["flops", self.phase] += flop_registry[op.overloadpacket](
-                *args, out_val=result
-            )
+            flops = flop_registry[op.overloadpacket](*args, out_val=result)
+            self.totals["flops", self.phase] += flops
+            self.totals["flops", "fp8"] += flops if op.overloadpacket is aten._scaled_mm else 0
         elif op is aten._scaled_dot_product_efficient_attention.default:
             self.totals["dense mask", ""] += 1
         elif op.name() == "_c10d_functional::all_reduce":

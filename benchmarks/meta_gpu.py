@@ -6,7 +6,8 @@ patches last as long as the process.
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
@@ -95,18 +96,34 @@ def _patch_deepspeed(on_wait: Callable[[str], None]) -> None:
         record = wait = synchronize = __init__
 
     class Stream:
+        """Whatever is given to it next comes after so many `layers` of the computing stream."""
+
+        layers = 0
+
         def synchronize(self) -> None:
             on_wait("a stream")
 
         def record_event(self) -> Event:
             return Event()
 
-        wait_stream = wait_event = Event.record
+        def wait_stream(self, other: "Stream") -> None:
+            self.layers = max(self.layers, other.layers)
 
-    current = Stream()
+        wait_event = Event.record
+
+    entered = [Stream()]
+
+    @contextmanager
+    def enter(_: object, stream: Stream | None) -> Iterator[None]:
+        entered.append(stream or entered[-1])
+        yield
+        entered.pop()
+
     accelerator: Any = type(get_accelerator())
     accelerator.Event, accelerator.Stream = Event, Stream
-    accelerator.current_stream = accelerator.default_stream = lambda *_: current
+    accelerator.stream = enter
+    accelerator.current_stream = lambda *_: entered[-1]
+    accelerator.default_stream = lambda *_: entered[0]
     accelerator.synchronize = lambda *_: on_wait("the device")
     accelerator.device_name = lambda *_: "meta"
     accelerator.current_device = accelerator.current_device_name = accelerator.device_name

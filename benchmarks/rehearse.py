@@ -23,10 +23,10 @@ from pipeline.diagnostics.synthetic import write_synthetic_shards
 from pipeline.recipe.phases import in_phase
 from pipeline.resolve import jobs
 from pipeline.resolve.defaults import load
-from pipeline.resolve.hardware import GPUS
 from pipeline.resolve.run import preview
 from pipeline.run.folder import RunFolder
 from training.job.train_job import TrainJob
+from training.perf.devices import GPUS
 
 _MICRO_BATCHES = 3
 """A step with more is rehearsed with so many, and the middle one counts for those left out."""
@@ -38,6 +38,8 @@ def rehearse(recipe: str, keys: list[str], device: str = "h100", node_size: int 
         asked = preview(load(recipe, [*keys, f"out={out}"]))[0]
         if asked.teacher or asked.task.name:
             raise InputError("only pretraining can be rehearsed, without a teacher or a task")
+        if asked.train.precision == "fp8" and not GPUS[device].has_fp8:
+            raise InputError(f"train.precision=fp8: the {device} has no FP8")
         asked = in_phase(asked)
         few_rows = asked.changed("train", batch_size=2)
         run = RunFolder.at(out)
@@ -99,19 +101,24 @@ def _third_step(job: TrainJob, context: LocalContext, counts: Counts) -> dict[st
         "device_syncs": sum(of("wait").values()),
         "device_syncs_by_cause": of("wait"),
         "prefetched": 1 - gathered.get("late", 0) / gathered["all"] if is_gathering else None,
+        "layers_gathered_ahead": counts.totals["gathered", "ahead"] if is_gathering else None,
         "tensor_ops": totals["operation", ""] // split.accumulation,
         "dense_masks": totals["dense mask", ""],
         "model_flops": totals["flops", "model"],
+        "fp8_flops": totals["flops", "fp8"],
         "optimizer_flops": totals["flops", "optimizer"],
     }
 
 
 def _watch_engine(counts: Counts, offload: bool) -> None:
-    """Count the weights that are gathered only once they are needed, and mark the update."""
+    """Count the weights that are gathered late and how early they may be, and mark the update."""
     import deepspeed
+    from deepspeed.accelerator import get_accelerator
     from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator
 
     from training.distributed.zero import Gatherer
+
+    computing = get_accelerator().default_stream()
 
     def around(owner: Any, name: str, watch: Any) -> None:
         function = getattr(owner, name)
@@ -126,10 +133,14 @@ def _watch_engine(counts: Counts, offload: bool) -> None:
         lacking = (p for p in module.parameters(False) if p.ds_status.name == "NOT_AVAILABLE")
         counts.totals["gathered", "late"] += sum(parameter.ds_numel for parameter in lacking)
         yield
+        computing.layers += 1
 
     def gather(_: Any, parameters: Any) -> Any:
         counts.totals["gathered", "all"] += sum(parameter.ds_numel for parameter in parameters)
         yield
+        if not all(parameter.ds_persist for parameter in parameters):
+            ahead = 1 + computing.layers - get_accelerator().current_stream().layers
+            counts.totals["gathered", "ahead"] = max(ahead, counts.totals["gathered", "ahead"])
 
     def update(*_: Any) -> Any:
         counts.phase = "optimizer"

@@ -134,7 +134,7 @@ def trainer(recipe: Recipe, pipe: Connection, mode: str) -> None:
         weight_decay=train.weight_decay,
         max_grad_norm=train.clip,
         optim="adamw_torch_fused",
-        bf16=precision == "bf16",
+        bf16=precision in ("bf16", "fp8"),
         fp16=precision == "fp16",
         torch_compile=mode == "compiled",
         use_cpu=not torch.cuda.is_available(),

@@ -21,8 +21,8 @@ from pipeline.resolve.hardware import UNKNOWN_FLOPS, Hardware
 from pipeline.resolve.run import preview
 from pipeline.run.folder import RunFolder
 from training.job import spikes
+from training.perf.devices import Device
 from training.perf.memory import USABLE, Worker
-from training.perf.timing import Device
 from training.settings import TrainSettings
 
 Figures = dict[str, Any]
@@ -54,6 +54,13 @@ def plan(recipe: Recipe, hardware: Hardware) -> Figures:
         warnings += choices.warn_of_passes(corpus["passes"])
     if device.flops == UNKNOWN_FLOPS and not hardware.tflops:
         warnings.append(f"The speed of {device.name} is not known. Give it with --tflops.")
+    if worker.precision == "fp8":
+        in_bf16 = Planner(recipe.changed("train", precision="bf16"), hardware).option()
+        if device.kind == "cpu" or in_bf16["seconds"] < chosen["seconds"]:
+            warnings.append(
+                "train.precision=bf16 is likely to be faster. FP8 repays its conversions only in "
+                "a wide model on a GPU."
+            )
     if left_out and preparing:
         keys = " and ".join(left_out)
         warnings.append(

@@ -45,6 +45,8 @@ class Planner:
                 f"cluster.tensor_parallel={recipe.cluster.tensor_parallel} must fit in a node, and "
                 f"--gpus-per-node is {node_size}"
             )
+        if recipe.train.precision == "fp8" and not device.has_fp8:
+            raise InputError(f"train.precision=fp8: the {device.name} has no FP8. Use auto.")
         self.device, self.network, self.price = device, hardware.network, hardware.price
         self._can_offload = device.kind != "cpu" and recipe.train.optimizer != "lamb"
         place = device.kind, device.precision, node_size
@@ -134,8 +136,11 @@ class Planner:
     def _splits(self, workers: int) -> list[int]:
         """The values of `cluster.tensor_parallel` that this model and its nodes allow."""
         node = min(self.worker.layout.node_size, workers)
+        arch, is_fp8 = self.worker.arch, self.worker.precision == "fp8"
         counts = (n for n in range(1, node + 1) if not node % n and not workers % n)
-        return [count for count in counts if not self.worker.arch.split_problem(count)]
+        return [
+            n for n in counts if not (arch.split_problem(n) or (is_fp8 and arch.fp8_problem(n)))
+        ]
 
     def _simplest_first(self, offload: bool) -> Iterator[Option]:
         stages = [(1, False), (2, False), (3, False), (3, True), (0, False)]

@@ -1,6 +1,5 @@
 """The devices that a run is planned or sized for."""
 
-import re
 import subprocess
 from contextlib import suppress
 from typing import NamedTuple
@@ -11,25 +10,9 @@ from cluster.settings import ClusterSettings
 from data_prep import host
 from data_prep.errors import InputError
 from data_prep.io import scratch
-from training.perf.timing import Device
+from training.perf.devices import GPUS, PCIE, Device, known_gpu
 
 _GIB = 1 << 30
-_PCIE = 160
-GPUS = {
-    device.name: device
-    for device in (
-        Device("b200", 178 * _GIB, 2250e12, link=5600),
-        Device("h200", 140 * _GIB, 989e12, link=2900),
-        Device("h100", 79 * _GIB, 989e12, link=2900),
-        Device("a100", 79 * _GIB, 312e12, utilisation=0.78, link=1800),
-        Device("a100-40", 39 * _GIB, 312e12, utilisation=0.78, link=1800),
-        Device("l40s", 44 * _GIB, 362e12, link=_PCIE),
-        Device("rtx4090", 23 * _GIB, 165e12, link=_PCIE),
-        Device("l4", 22 * _GIB, 121e12, link=_PCIE),
-        Device("v100", 15 * _GIB, 125e12, "fp16", link=1000),
-        Device("t4", 14 * _GIB, 65e12, "fp16", link=_PCIE / 2),
-    )
-}
 UNKNOWN_FLOPS = 100e12
 _CORE_FLOPS = 80e9
 """Two AVX2 units at 2.5 GHz."""
@@ -63,7 +46,7 @@ class Hardware(NamedTuple):
                 f"--device {name} is unknown, so give its --memory and --tflops. "
                 f"These are known: cpu, {', '.join(GPUS)}."
             )
-        gpu = GPUS.get(name) or Device(name, 0, UNKNOWN_FLOPS, link=_PCIE)
+        gpu = GPUS.get(name) or Device(name, 0, UNKNOWN_FLOPS, link=PCIE)
         memory = int(gib * _GIB) if gib else gpu.memory
         flops = self.tflops * 1e12 if self.tflops else gpu.flops
         gpu = gpu._replace(memory=memory, flops=flops, link=self.link or gpu.link)
@@ -89,8 +72,8 @@ def _own_gpu() -> tuple[str | None, float | None]:
         query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
         text = subprocess.run(query, capture_output=True, text=True, check=True, timeout=20).stdout
         name, _, mib = text.partition("\n")[0].lower().rpartition(",")
-        words = re.findall(r"[a-z0-9]+", name.replace("rtx ", "rtx"))
-        return next((word for word in words if word in GPUS), name), float(mib) / 1024
+        known = known_gpu(name)
+        return known.name if known else name, float(mib) / 1024
     return None, None
 
 

@@ -102,6 +102,17 @@ def test_the_network_is_charged_only_between_nodes():
     assert seconds(16, 1) > 5 * seconds(16, 400)
 
 
+def test_fp8_gains_what_it_does_in_torchtitan_and_a_narrow_model_is_warned():
+    """With row-wise scales its Llama 8B goes from 5,760 to 6,412 tokens a second on each H100."""
+    keys = ["cluster.workers=8", "train.batch_size=8", "train.activation_checkpointing=false"]
+    usual, ours = (planned("llama-8b", [*keys, f"train.precision={p}"]) for p in ("bf16", "fp8"))
+    gain = ours["chosen"]["tokens_per_s"] / usual["chosen"]["tokens_per_s"]
+    assert gain == approx(6412 / 5760, abs=0.05) and "bf16" not in str(ours["warnings"])
+    assert "bf16 is likely to be faster" in describe(planned("gpt2-small", ["train.precision=fp8"]))
+    with pytest.raises(InputError, match="the a100 has no FP8"):
+        planned("llama-8b", ["train.precision=fp8"], "a100")
+
+
 def test_the_bill_and_idle_workers():
     figures = planned("bert-large", ["cluster.workers=1024", "train.milestones=500"], price=2.5)
     chosen = figures["chosen"]

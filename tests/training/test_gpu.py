@@ -1,4 +1,4 @@
-"""The GPU path. `scripts/gpu` runs these.
+"""The GPU path. `scripts/gpu` runs these, and those likeliest to fail come first.
 
 Without a GPU they are skipped, unless LACUNA_REHEARSE_GPU=1 has them rehearsed on the CPU.
 """
@@ -8,21 +8,27 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 from pytest import approx
 
 from tests.support import ROOT
 from tests.training.commands import column, examples
+from tests.training.placed import WIDE, assert_is_as_in_fp32
 from tests.training.reference import plain_loop
 from training.families import FAMILIES
+from training.kernels import dropout, fp8, vocabulary
 from training.kernels.attention import attention
+from training.parallel.tensor import ALONE, TensorGroup
 
 HAS_GPU = torch.cuda.is_available()
 pytestmark = pytest.mark.skipif(
     not (HAS_GPU or os.environ.get("LACUNA_REHEARSE_GPU")), reason="needs a GPU"
 )
 FP16 = pytest.param("fp16", 2e-3, marks=pytest.mark.skipif(not HAS_GPU, reason="fp16 needs a GPU"))
-WIDE = {"model.hidden": 64, "model.heads": 2}
-"""Heads of a width that flash attention takes."""
+DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
+needs_fp8 = pytest.mark.skipif(
+    HAS_GPU and torch.cuda.get_device_capability() < (8, 9), reason="this GPU has no FP8"
+)
 
 
 @pytest.fixture
@@ -30,43 +36,94 @@ def gpu(pool):
     return pool(1, on_gpus=HAS_GPU)
 
 
-@pytest.mark.parametrize("zero", [0, 1, 2, 3])
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 2e-2), FP16])
-def test_it_follows_a_plain_loop_and_resumes(plain_run, gpu, zero, precision, tolerance):
-    settings = {"zero": zero, "precision": precision, "steps": 6, "deterministic": True}
-    run = plain_run("bart", **settings).train(gpu)
-    assert run.column("loss") == approx(plain_loop(run)[0], abs=tolerance)
-    whole, stopped = (plain_run("bart", {"model.dropout": 0.1}, **settings) for _ in range(2))
-    stopped.changed(stop_at=3).train(gpu)
-    assert stopped.train(gpu).column("loss") == whole.train(gpu).column("loss")
+def assert_near(found, expected, tolerance):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours.cpu().float() - theirs).norm() < tolerance * theirs.float().norm()
 
 
-@pytest.mark.parametrize(
-    ("family", "train"),
-    [
-        *((family, {}) for family in FAMILIES),
-        ("bart", {"optimizer": "muon"}),
-        ("bart", {"optimizer": "muon", "offload": True}),
-        ("gpt2", {"compile": True}),
-        ("qwen3", {"compile": True}),
-    ],
-)
-def test_bf16(plain_run, gpu, family, train):
-    run = plain_run(family, WIDE, precision="bf16", steps=4, **train).train(gpu)
-    assert run.column("loss") == approx(plain_loop(run)[0], abs=0.05)
+def prepared(function):
+    """Compiled on a GPU. A rehearsal goes only as far as the graph."""
+    return torch.compile(function, fullgraph=True, backend="inductor" if HAS_GPU else "aot_eager")
 
 
-@pytest.mark.skipif(not HAS_GPU, reason="the flash kernel needs a GPU")
-@pytest.mark.parametrize("window", [None, 50])
-def test_flash_attention_with_padding_or_a_window_is_that_of_a_cpu(window):
-    mask = None if window else (torch.arange(200) < torch.tensor([[200], [1], [77]]))[:, None, None]
-    inputs, found = torch.randn(3, 3, 2, 200, 64).bfloat16(), []
-    for x in (inputs.float(), inputs.cuda()):
-        own = None if window else mask.to(x.device)
-        heads = attention(*x.requires_grad_(), own, bool(window), 0, window)
-        found.append([heads, *torch.autograd.grad(heads.float().square().sum(), x)])
-    for expected, ours in zip(*found, strict=True):
-        assert (ours.cpu() - expected).norm() < 0.02 * expected.norm()
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp8", marks=needs_fp8)])
+def test_compiled_llama_with_documents_follows_fp32(new_run, gpu, pool, precision):
+    """With the held-out loss at the end, and a recomputed layer."""
+    settings = WIDE | {"data.mask_documents": True, "data.seq_len": 64}
+    exact = new_run("llama", settings, steps=4).train(pool(1))
+    keys = {"compile": HAS_GPU, "activation_checkpointing": True, "recomputed_layers": 1, "zero": 3}
+    run = new_run("llama", settings, precision=precision, steps=4, **keys).train(gpu)
+    assert run.column("loss") == approx(exact.column("loss"), abs=0.05)
+    assert run.column("grad_norm") == approx(exact.column("grad_norm"), rel=0.2)
+    assert run.column("valid_loss")[-1] == approx(exact.column("valid_loss")[-1], abs=0.05)
+
+
+@needs_fp8
+@pytest.mark.parametrize("compiled", [False, True])
+def test_fp8_s_three_products_are_those_of_a_cpu(compiled):
+    torch.manual_seed(0)
+    *inputs, grad = (torch.randn(shape).bfloat16() for shape in ((77, 256), (384, 256), (77, 384)))
+
+    def passes(function, device):
+        own = [each.detach().to(device).requires_grad_() for each in inputs]
+        output = function(*own)
+        return output, *torch.autograd.grad(output, own, grad.to(device))
+
+    ours = passes(prepared(fp8.linear) if compiled else fp8.linear, DEVICE)
+    assert_near(ours, passes(fp8.linear, "cpu"), 0.01)
+
+
+@pytest.mark.parametrize("compiled", sorted({False, HAS_GPU}))
+def test_the_loss_in_several_chunks_is_pytorch_s(monkeypatch, compiled):
+    monkeypatch.setitem(vocabulary.CHUNK_LOGITS, DEVICE.type, 1 << 17)
+    torch.manual_seed(0)
+    inputs, targets = [torch.randn(n, 64).bfloat16() / 2 for n in (300, 1001)], torch.arange(300)
+    exact = [each.float().requires_grad_() for each in inputs]
+    own = [each.to(DEVICE).requires_grad_() for each in inputs]
+    expected = F.cross_entropy(F.linear(*exact), targets, reduction="sum")
+    loss = vocabulary.cross_entropy(vocabulary.Logits(*own, None), targets.to(DEVICE), compiled)
+    found = loss, *torch.autograd.grad(loss, own)
+    assert_near(found, (expected, *torch.autograd.grad(expected, exact)), 0.02)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "modernbert", "bert", "bart", "t5", "xlnet"])
+def test_models_are_used_in_bf16_with_fused_attention(commands, corpus, family):
+    for use, operators in assert_is_as_in_fp32(commands, corpus, family, DEVICE).items():
+        if HAS_GPU and not (family == "t5" and use == "text"):  # which `transformers` computes
+            assert any("flash" in name or "efficient" in name for name in operators.names), use
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="a CPU draws the whole model's masks")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_split_model_s_workers_drop_alike_only_what_they_share(compiled):
+    def dropped(x, group):
+        heads = attention(x, x, x, None, True, 0.5, group=group)
+        return dropout.dropout_add(x, x, 0.5), heads, dropout.dropout(x, 0.5, group)
+
+    x, found = torch.randn(2, 2, 64, 64, device="cuda").bfloat16(), []
+    for group in TensorGroup(0, 2), TensorGroup(1, 2):
+        dropout.seed_dropout(5, group)
+        found.append((prepared(dropped) if compiled else dropped)(x, group))
+    dropout.seed_dropout(5, ALONE)
+    assert list(map(torch.equal, *found)) == [True, False, False]
+
+
+@needs_fp8
+@pytest.mark.parametrize(("family", "zero"), [("bert", 2), ("bart", 0)])
+def test_fp8_follows_a_plain_loop_and_resumes(plain_run, gpu, family, zero):
+    settings = {"zero": zero, "precision": "fp8", "steps": 4, "deterministic": True}
+    whole, stopped = (plain_run(family, WIDE, compile=False, **settings) for _ in range(2))
+    assert whole.train(gpu).column("loss") == approx(plain_loop(whole)[0], abs=0.05)
+    stopped.changed(stop_at=2).train(gpu)
+    assert stopped.train(gpu).column("loss") == whole.column("loss")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("tensor_parallel", [1, 2])
+def test_two_gpus_follow_a_plain_loop(plain_run, pool, tensor_parallel):
+    run = plain_run("bart", WIDE, precision="bf16", zero=3, steps=6).split(tensor_parallel)
+    losses = run.train(pool(2, on_gpus=True)).column("loss")
+    assert losses == approx(plain_loop(run)[0], abs=0.05)
 
 
 @pytest.mark.parametrize("family", ["llama", "modernbert"])
@@ -80,15 +137,16 @@ def test_documents_are_kept_apart_by_the_flash_kernel(new_run, gpu, pool, family
     assert not HAS_GPU or "aten::scaled_dot_product_attention" not in operators
 
 
-def test_distilling_and_fine_tuning_are_as_on_a_cpu(commands, corpus):
-    model, file = commands.model("bert", rough=False), commands.file(examples("qa", 20))
-    text = {"data.input": corpus, "data.max_documents": 30, "data.seq_len": 32, "train.steps": 3}
-    on_cpu = commands.distill(model, text), commands.finetune("qa", model, file)
-    commands.on_gpus = HAS_GPU
-    half = {"train.precision": "bf16"}
-    on_gpu = commands.distill(model, text | half), commands.finetune("qa", model, file, half)
-    for ours, expected in zip(on_gpu, on_cpu, strict=True):
-        assert column(ours, "loss") == approx(column(expected, "loss"), abs=0.1)
+@pytest.mark.skipif(not HAS_GPU, reason="the flash kernel needs a GPU")
+@pytest.mark.parametrize("window", [None, 50])
+def test_flash_attention_with_padding_or_a_window_is_that_of_a_cpu(window):
+    mask = None if window else (torch.arange(200) < torch.tensor([[200], [1], [77]]))[:, None, None]
+    inputs, found = torch.randn(3, 3, 2, 200, 64).bfloat16(), []
+    for x in (inputs.float(), inputs.cuda()):
+        own = None if window else mask.to(x.device)
+        heads = attention(*x.requires_grad_(), own, bool(window), 0, window)
+        found.append([heads, *torch.autograd.grad(heads.float().square().sum(), x)])
+    assert_near(found[1], found[0], 0.02)
 
 
 def watched(context, device, job):
@@ -120,3 +178,40 @@ def test_a_step_uses_fused_kernels_and_waits_only_for_the_norm(new_run, gpu):
     assert any("flash_attention" in name or "cudnn_attention" in name for name in operators)
     [wait] = waits
     assert wait.startswith(str(ROOT / "training/distributed/engine.py"))
+
+
+@pytest.mark.parametrize(
+    ("family", "train"),
+    [
+        ("bert", {"compile": True}),
+        ("qwen3", {"compile": True, "zero": 0}),
+        ("bart", {"optimizer": "muon"}),
+        ("bart", {"optimizer": "muon", "offload": True}),
+        *((family, {}) for family in FAMILIES),
+    ],
+)
+def test_bf16(plain_run, gpu, family, train):
+    run = plain_run(family, WIDE, precision="bf16", steps=4, **train).train(gpu)
+    assert run.column("loss") == approx(plain_loop(run)[0], abs=0.05)
+
+
+def test_distilling_and_fine_tuning_are_as_on_a_cpu(commands, corpus):
+    model, file = commands.model("bert", rough=False), commands.file(examples("qa", 20))
+    text = {"data.input": corpus, "data.max_documents": 30, "data.seq_len": 32, "train.steps": 3}
+    on_cpu = commands.distill(model, text), commands.finetune("qa", model, file)
+    commands.on_gpus = HAS_GPU
+    half = {"train.precision": "bf16"}
+    on_gpu = commands.distill(model, text | half), commands.finetune("qa", model, file, half)
+    for ours, expected in zip(on_gpu, on_cpu, strict=True):
+        assert column(ours, "loss") == approx(column(expected, "loss"), abs=0.1)
+
+
+@pytest.mark.parametrize("zero", [0, 1, 2, 3])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 2e-2), FP16])
+def test_it_follows_a_plain_loop_and_resumes(plain_run, gpu, zero, precision, tolerance):
+    settings = {"zero": zero, "precision": precision, "steps": 6, "deterministic": True}
+    run = plain_run("bart", **settings).train(gpu)
+    assert run.column("loss") == approx(plain_loop(run)[0], abs=tolerance)
+    whole, stopped = (plain_run("bart", {"model.dropout": 0.1}, **settings) for _ in range(2))
+    stopped.changed(stop_at=3).train(gpu)
+    assert stopped.train(gpu).column("loss") == whole.train(gpu).column("loss")

@@ -2,25 +2,32 @@
 
 from unittest import mock
 
+import pytest
 import torch
 from pytest import approx
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pipeline.resolve import jobs
+from pipeline.resolve.defaults import load
+from tests.training.placed import CPU, assert_is_as_in_fp32
 from tests.training.pool import run_loop
+from training.inference.load import placement
 from training.kernels import dropout
 from training.parallel.tensor import ALONE, TensorGroup
+from training.perf import timing
+from training.perf.devices import known_gpu
 
 
-def is_deterministic_in(context, device, jobs):
+def is_deterministic_in(context, device, runs):
     return [
         run_loop(context, device, job) and torch.are_deterministic_algorithms_enabled()
-        for job in jobs
+        for job in runs
     ]
 
 
 def test_each_run_sets_determinism_for_itself(new_run, pool):
-    jobs = [new_run("gpt2", steps=1, deterministic=each).job for each in (True, False)]
-    assert pool(1).call(is_deterministic_in, jobs) == [[True, False]]
+    runs = [new_run("gpt2", steps=1, deterministic=each).job for each in (True, False)]
+    assert pool(1).call(is_deterministic_in, runs) == [[True, False]]
 
 
 class Draws(TorchDispatchMode):
@@ -58,3 +65,96 @@ def test_a_shared_mask_follows_its_seed():
     a, b, c = (draw(torch.tensor(seed), [100, 100], 0.1, torch.device("cpu")) for seed in (1, 1, 2))
     assert torch.equal(a, b) and not torch.equal(a, c)
     assert a.float().mean() == approx(0.9, abs=0.01)
+
+
+def misaligned(context, device, job):
+    """The weights that lie off a 16-byte border, as ZeRO holds them and as the model gets them."""
+    from training.perf.memory import Worker
+    from training.worker import loop
+    from training.worker.trainer import Trainer
+
+    with mock.patch.object(Worker, "stage", 2):  # which a lone GPU runs
+        trainer = Trainer(job, context, device)
+    weights, found = list(trainer.engine.model.parameters()), set()
+    trainer.engine.model.get_submodule("encoder.0").register_forward_hook(
+        lambda *_: found.add(sum(w.data_ptr() % 16 > 0 for w in weights))
+    )
+    loop.run(trainer)
+    return sum(w.ds_tensor.data_ptr() % 16 > 0 for w in weights), found
+
+
+def test_a_lone_replica_s_weights_are_aligned_and_follow_its_updates(new_run, pool):
+    keys = {"model.hidden": 32, "model.heads": 2}
+    sharded, usual = (new_run("bert", keys, steps=3, precision="bf16") for _ in range(2))
+    [(held, used)] = sharded.train(pool(1), misaligned).results
+    assert held > 5 and used == {0}
+    assert sharded.column("loss") == approx(usual.train(pool(1)).column("loss"), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "teraflops"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA A100-SXM4-40GB", 312),
+        ("NVIDIA GeForce RTX 4090", 165),
+        ("NVIDIA A10G", None),
+    ],
+)
+def test_a_gpu_s_peak_is_its_maker_s(name, teraflops):
+    known = known_gpu(name)
+    assert (known and known.flops / 1e12) == teraflops
+
+
+@pytest.mark.parametrize(
+    ("recipe", "keys", "span", "attended"),
+    [
+        ("gpt2-small", [], 1024, 1024),
+        ("llama-1b", [], 700, 700),
+        ("llama-1b", ["model.family=mistral", "model.window=500"], 700, 500),
+    ],
+)
+def test_mfu_counts_by_palm_s_formula_within_documents_and_windows(recipe, keys, span, attended):
+    worker = jobs.worker(load(recipe, keys), "cuda", "bf16", 8)
+    arch = worker.arch
+    expected = 6 * arch.parameters + 12 * arch.decoder_layers * arch.hidden * attended
+    assert timing.model_flops(worker, span) == approx(expected, rel=0.01)
+
+
+def spans_of(context, device, job):
+    """The span that a step's utilisation is counted with, and the keys of each token's document."""
+    from training.worker.trainer import Trainer
+
+    trainer = Trainer(job, context, device)
+    trainer.engine.publish()
+    trainer.step(1, batch := trainer.local_batch(1))
+    with mock.patch.object(timing, "model_flops", return_value=1) as counted:
+        trainer.utilisation(1, 1)
+    numbers = torch.cat([inputs["documents"] for inputs in batch.micro_batches])
+    return counted.call_args.args[1], (numbers[:, :, None] == numbers[:, None]).sum(2).tolist()
+
+
+def test_a_step_s_utilisation_follows_its_documents(new_run, pool, commands):
+    texts = commands.file([{"text": "the class " * (1 + n % 9)} for n in range(40)])
+    keys = {"data.input": texts, "data.mask_documents": True}
+    (span, first), (_, second) = pool(2).call(spans_of, new_run("llama", keys, batch_size=6).job)
+    assert span == approx(torch.tensor(first + second).double().mean()) and span < 25
+
+
+@pytest.mark.parametrize(
+    ("has_gpu", "has_bf16", "device", "dtype"),
+    [
+        (True, True, "cuda", torch.bfloat16),
+        (True, False, "cuda", torch.float32),
+        (False, True, "cpu", torch.float32),
+    ],
+)
+def test_models_are_used_in_bf16_only_on_a_gpu(monkeypatch, has_gpu, has_bf16, device, dtype):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    monkeypatch.setattr("training.kernels.machine.has_bf16", lambda _: has_bf16)
+    assert placement() == (torch.device(device), dtype)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "bert", "t5"])
+def test_in_bf16_a_model_gives_fp32_logits_and_what_it_does_in_fp32(commands, corpus, family):
+    assert_is_as_in_fp32(commands, corpus, family, CPU)

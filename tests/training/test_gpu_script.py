@@ -14,8 +14,8 @@ case $* in
   *benchmarks.machine*) echo "$DEVICE" ;;
   *step_profile*) echo "the profile broke"; exit 1 ;;
   *pytest*) head -c 5M /dev/zero; echo; echo "== rehearsed: ${LACUNA_REHEARSE_GPU:-0} in 1.0s ==" ;;
-  *speed*hangs*) sleep 600 & echo $! >"$OUT/../child"; wait ;;
-  *speed*) echo noise; echo "{\\"case\\": \\"${*:5}\\"}" ;;
+  *speed*hangs*) sleep 600 & echo $! >>"$OUT/../children"; wait ;;
+  *speed*) echo noise; echo "{\\"case\\": \\"${*:7}\\"}" ;;
 esac
 """
 
@@ -60,8 +60,9 @@ def test_without_a_gpu_it_rehearses_and_names_a_folder_of_its_own(kit, tmp_path)
 def test_a_part_that_hangs_is_ended_with_its_children(kit, tmp_path):
     done = kit("hangs", OUT=str(tmp_path / "out"), LACUNA_GPU_SECONDS="4")
     assert done.returncode == 1 and "RAN OUT OF TIME OR WAS KILLED, see speed.log" in done.stdout
-    with pytest.raises(psutil.NoSuchProcess):
-        psutil.Process(int((tmp_path / "child").read_text())).cmdline()
+    for child in (tmp_path / "children").read_text().split():  # that which only compiles too
+        with pytest.raises(psutil.NoSuchProcess):
+            psutil.Process(int(child)).cmdline()
 
 
 def test_it_replaces_no_file(kit, tmp_path):

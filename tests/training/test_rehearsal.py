@@ -54,6 +54,7 @@ def plant_faults():
 
     engine.deepspeed_config = usual_config
     zero.Reducer = zero.wait_on_the_device = lambda *_, **__: None
+    zero.Gatherer.weights_changed = lambda _: None  # after which gathers wait for no stream
     flash.takes = lambda _: False
     stack.recomputed = lambda _, *arguments: stack.block(*arguments)
     muon.rounds = lambda weights, _: rounds(weights, 1)
@@ -70,6 +71,7 @@ def what_holds(faults):
         "fp32": many["gradients_summed_in"] == ["float32"],
         "waits": many["device_syncs"] == 1,
         "prefetched": many["prefetched"] >= 0.95,
+        "paced": many["layers_gathered_ahead"] == 1,
         "operations": many["tensor_ops"] <= 2 * few["tensor_ops"],
         "muon": many["optimizer_flops"] <= few["optimizer_flops"] < 0.2 * few["model_flops"],
         "masks": many["dense_masks"] == 0,
@@ -92,6 +94,7 @@ def test_each_count_sees_its_fault():
         "bart-large train.zero=1 cluster.workers=64 cluster.tensor_parallel=2",
         "bert-large train.zero=2 cluster.workers=8 train.offload=true",
         "gpt2-large train.zero=3 cluster.workers=16 train.gather_within_node=true",
+        "llama-8b train.precision=fp8 data.seq_len=512 cluster.workers=8 cluster.tensor_parallel=2",
     ],
 )
 def test_the_plan_is_near_the_rehearsal(words):
@@ -100,6 +103,7 @@ def test_the_plan_is_near_the_rehearsal(words):
     assert option["memory_bytes"] == approx(found["peak_bytes"], rel=0.15)
     assert option["bytes_sent_per_step"] == approx(found["sent_bytes"], rel=0.15)
     assert (found["device_syncs"], found["dense_masks"], found["compiled"]) == (1, 0, True)
+    assert (found["fp8_flops"] > 0.5 * found["model_flops"]) == ("train.precision=fp8" in words)
 
 
 def graphs_of_a_split_block():

@@ -20,6 +20,9 @@ from torch import Tensor
 from training.optim.matrices import padded_to
 from training.parallel.mesh import Mesh
 
+_ALIGNMENT = 16
+"""A GPU's fast products, and compiled kernels, need weights at multiples of so many bytes."""
+
 Parameter = Any
 """DeepSpeed adds attributes to each. `ds_tensor` is this worker's partition of it."""
 
@@ -30,6 +33,7 @@ class Gatherer:
     def __init__(self, mesh: Mesh, parameters: list[Parameter]) -> None:
         self._mesh = mesh
         self._updated = None
+        self._computing = get_accelerator().current_stream()
         self._node_copies: dict[Parameter, Tensor] = {}
         """This worker's part of a second copy of each weight, which its node holds whole.
 
@@ -45,8 +49,14 @@ class Gatherer:
             self._updated = get_accelerator().current_stream().record_event()
 
     def start(self, parameters: list[Parameter], **_: Any) -> "_Gather":
+        """DeepSpeed calls it on a stream of its own, before the layer that precedes their use."""
         if self._updated:
-            get_accelerator().current_stream().wait_event(self._updated)
+            stream = get_accelerator().current_stream()
+            stream.wait_event(self._updated)
+            # The host waits only for gathers. Unless they wait for the layers before that one, it
+            # gathers ever further ahead, while the memory of unfinished layers cannot be reused.
+            if not all(parameter.ds_persist for parameter in parameters):
+                stream.wait_stream(self._computing)
         parameters = sorted(parameters, key=lambda parameter: parameter.ds_id)
         for parameter in parameters:
             parameter.ds_status = ZeroParamStatus.INFLIGHT
@@ -86,6 +96,8 @@ class _Gather:
             self._work.wait()
         for parameter, columns in self._waiting:
             padded = _used_here(columns).flatten()
+            if padded.storage_offset() * padded.itemsize % _ALIGNMENT:
+                padded = padded.clone()  # a lone replica's partitions lie end to end
             parameter.data = padded[: parameter.ds_numel].view(parameter.ds_shape)
             parameter.ds_status = ZeroParamStatus.AVAILABLE
             self._gathered(parameter, padded)

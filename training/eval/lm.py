@@ -31,6 +31,7 @@ from training.inference.load import (
     Pretraining,
     Reporter,
     Spread,
+    batch_size,
     check_length,
     load_language_model,
 )
@@ -69,7 +70,9 @@ def score_benchmark(
     texts = [option for question in questions for option in question.options]
     done = np.zeros(len(texts), bool)
     with reporter.bar("Scoring") as update:
-        batches, sent = tee(likelihood.batches(texts, vocabulary, objective.loss, model.arch))
+        tokens = batch_size(likelihood.BATCH_TOKENS)
+        made = likelihood.batches(texts, vocabulary, objective.loss, model.arch, tokens)
+        batches, sent = tee(made)
         results = spread(OnModel(model, _scored), sent)
 
         def run(batch: Arrays) -> torch.Tensor:
@@ -160,7 +163,7 @@ def _as_in_training(model: Transformer, job: PrepJob, spread: Spread) -> _Sums:
     rows = Rows(job.run.shards, job.run_here(), job.objective, 0)
     data, loss = job.data, LOSSES[job.objective.loss]
     task = loss(job.objective, job.vocabulary, data.seq_len, mask_documents=data.mask_documents)
-    size = max(1, _BATCH_TOKENS // data.seq_len)
+    size = max(1, batch_size(_BATCH_TOKENS) // data.seq_len)
     batches = (
         list(map(rows.train, range(start, min(start + size, rows.per_pass))))
         for start in range(0, rows.per_pass, size)

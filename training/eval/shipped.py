@@ -68,7 +68,7 @@ def compare(
     """Raises if a file in fp32 computes anything else than the model."""
     family, arch, embedder = onnx.read_encoder(name)
     after_pooling = AfterPooling(embedder) if embedder else None
-    original = partial(_outputs, load_model(name, family, arch).cpu(), after_pooling)
+    original = partial(_outputs, load_model(name, family, arch), after_pooling)
     session = _Session(folder, arch)
     batch = partial(_batch, layout.unchanged(tokenizers.from_path(located(name))), arch)
     error = max(_error(original, session, batch(lengths)) for lengths in _CHECKED_LENGTHS)

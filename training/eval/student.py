@@ -13,8 +13,9 @@ from data_prep.shards.manifest import Manifest
 from training.checkpoint import imported
 from training.checkpoint.checkpoints import Checkpoint
 from training.data.order import Rows
-from training.inference.load import on_device
+from training.inference.load import placement
 from training.job.train_job import TrainJob
+from training.model.making import with_weights
 from training.model.stack import Transformer
 from training.tasks.base import Inputs, Task, at_positions, tensors
 from training.tasks.finetune import Embedding
@@ -29,9 +30,12 @@ def compare(job: TrainJob, saved: Checkpoint) -> dict[str, Any]:
     """The two take turns on each batch, so that a busy machine slows them alike."""
     assert job.teacher
     manifest = Manifest.load(job.shards)
+    device = placement().device
     models = {
-        "teacher": on_device(job.teacher.arch, imported.weights(job.teacher.folder)),
-        "student": on_device(job.arch, saved.weights()),
+        "teacher": with_weights(job.teacher.arch, imported.weights(job.teacher.folder)).place(
+            device
+        ),
+        "student": with_weights(job.arch, saved.weights()).place(device),
     }
     task = task_without_teacher(job, manifest.vocabulary, all_positions=True)
     rows = Rows(job.shards, manifest, job.noise, job.seed, job.data_seed)
@@ -46,7 +50,7 @@ def compare(job: TrainJob, saved: Checkpoint) -> dict[str, Any]:
     for start in range(0, len(sample), size):
         part = sample[start : start + size]
         batch = task.collate(part, len(part))
-        inputs = tensors(batch.arrays, models["student"].device)
+        inputs = tensors(batch.arrays, device)
         decisions = {}
         for name, model in models.items():
             for _ in range(1 if start else 2):  # the first pass only warms up
@@ -100,7 +104,8 @@ def importance(job: TrainJob) -> dict[str, np.ndarray]:
     """
     assert job.teacher
     manifest = Manifest.load(job.shards)
-    teacher = on_device(job.teacher.arch, imported.weights(job.teacher.folder))
+    teacher = with_weights(job.teacher.arch, imported.weights(job.teacher.folder))
+    teacher.place(placement().device)
     weights = {n: w for n, w in teacher.named_parameters() if teacher.arch.weights[n].ends_sublayer}
     totals = {name: torch.zeros_like(weight) for name, weight in weights.items()}
     for weight in weights.values():

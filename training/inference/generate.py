@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from data_prep.errors import InputError
@@ -21,10 +22,19 @@ from data_prep.tokenizer.folder import fitted
 from training.export.importing import load_quietly, load_stock, read_model
 from training.families import family_of, foreign
 from training.inference.decode import Uncached
-from training.inference.load import LanguageModel, Pretraining, load_language_model, load_model
+from training.inference.load import (
+    LanguageModel,
+    Pretraining,
+    inference,
+    load_language_model,
+    load_model,
+    placed,
+    placement,
+)
 from training.inference.predict import Predictor
 from training.model.architecture import Architecture
 from training.model.foreign.architecture import ForeignArchitecture
+from training.model.foreign.network import wrap_forward
 from training.model.stack import Transformer
 
 _NEW_TOKENS = 40
@@ -34,6 +44,7 @@ _OPEN = -1
 _Search = Callable[[list[int], int], list[int]]
 
 
+@inference()
 def generate(
     name: str,
     text: str,
@@ -54,9 +65,9 @@ def generate(
         return _fill(load_language_model(name, pretraining), text, new_tokens, temperature)
     tokenizer = load_quietly(name, published.load)
     if isinstance(arch, ForeignArchitecture) and arch.code:
-        model = Uncached(load_model(name, foreign.NAME, arch).place(torch.device("cpu")))
+        model = Uncached(placed(load_model(name, foreign.NAME, arch)))
     else:
-        model = load_stock(name, f"AutoModelFor{'Seq2Seq' if arch.encoder_layers else 'Causal'}LM")
+        model = _stock(name, f"AutoModelFor{'Seq2Seq' if arch.encoder_layers else 'Causal'}LM")
     search = partial(_search, model, temperature)
     if arch.buckets:
         ids = _write_spans(tokenizer, search, text, new_tokens)
@@ -70,6 +81,19 @@ def generate(
     else:
         ids = _continue(tokenizer, model, search, arch, text, new_tokens)
     return tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def _stock(name: str, class_name: str) -> Any:
+    """The model in a class of `transformers`, placed as one of ours would be."""
+    device, dtype = placement()
+    if device.type == "cpu" and dtype == torch.float32:
+        return load_stock(name, class_name)
+    model = load_stock(name, class_name, dtype=dtype).to(device)
+    head = model.get_output_embeddings()
+    if type(head) is torch.nn.Linear:
+        weight, bias = head.weight.float(), None if head.bias is None else head.bias.float()
+        wrap_forward(head, lambda _, states: F.linear(states.float(), weight, bias))
+    return model
 
 
 def _do_task(name: str, task: str, text: str, new_tokens: int | None, temperature: float) -> str:
@@ -135,15 +159,15 @@ def _write_spans(tokenizer: Any, search: _Search, text: str, new_tokens: int) ->
 
 def _search(model: Any, temperature: float, given: list[int], new_tokens: int) -> list[int]:
     how = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    ids = torch.tensor([given])
+    ids = torch.tensor([given], device=model.device)
     mask = torch.ones_like(ids)
     return model.generate(ids, attention_mask=mask, max_new_tokens=new_tokens, **how)[0].tolist()
 
 
-@torch.no_grad()
 def _fill(loaded: LanguageModel, text: str, new_tokens: int, temperature: float) -> str:
     """Each mask gets one token, from left to right. XLNet and MASS continue a text without any."""
     model, draft, _, (objective, *_) = loaded
+    model = placed(model)
     tokenizer, _, vocabulary = fitted(draft, objective)
     ids = [vocabulary.tags[0] if vocabulary.tags else vocabulary.bos]
     for part in _MASK.split(text):

@@ -10,19 +10,24 @@ from torch import Tensor
 
 from data_prep.objectives.base import Vocabulary
 from training.job.train_job import Continuation
+from training.kernels import machine
 from training.model.architecture import Architecture
 from training.model.foreign.architecture import ForeignArchitecture
 from training.model.stack import Transformer
 from training.tasks.base import Arrays, Inputs, at_positions, ids_and_mask, padded, token_mask
 
-_BATCH_TOKENS = 2048
+BATCH_TOKENS = 2048
 _ROW_TOKENS = 192
 """Longer trees would share a little more, but cost more attention."""
-_CHUNK_LOGITS = 1 << 24
+_CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
 
 
 def batches(
-    texts: Sequence[Continuation], vocabulary: Vocabulary, loss: str, arch: Architecture
+    texts: Sequence[Continuation],
+    vocabulary: Vocabulary,
+    loss: str,
+    arch: Architecture,
+    tokens: int = BATCH_TOKENS,
 ) -> Iterator[Arrays]:
     """The texts in the form that suits a model which was trained with the loss of this name.
 
@@ -30,10 +35,11 @@ def batches(
     its `targets`, it has the index among those (`sources`) and that of the continuation (`owners`).
     """
     if loss == "causal_lm":  # only our own decoder takes trees
-        return _as_trees(texts, not isinstance(arch, ForeignArchitecture))
+        return _as_trees(texts, not isinstance(arch, ForeignArchitecture), tokens)
     if loss == "permutation_lm":
-        return _whole(texts)
-    return (_masked_in_turn if loss == "masked_lm" else _source_and_target)(texts, vocabulary)
+        return _whole(texts, tokens)
+    arranged = _masked_in_turn if loss == "masked_lm" else _source_and_target
+    return arranged(texts, vocabulary, tokens)
 
 
 def _states(model: Transformer, inputs: Inputs) -> Tensor:
@@ -57,7 +63,7 @@ def score(model: Transformer, inputs: Inputs) -> Tensor:
     logits = logits.ready()
     group = logits.group
     found = logits.hidden.new_zeros(len(targets), 2, dtype=torch.float32)
-    size = max(1, _CHUNK_LOGITS // len(logits.weight))
+    size = max(1, _CHUNK_LOGITS[machine.kind(found.device)] // len(logits.weight))
     for start in range(0, len(logits.hidden), size):
         chunk = logits.of(slice(start, start + size)).float()
         is_here = (sources >= start) & (sources < start + size)
@@ -71,19 +77,21 @@ def score(model: Transformer, inputs: Inputs) -> Tensor:
     return found
 
 
-def _by_length(lengths: Sequence[int]) -> Iterator[list[int]]:
+def _by_length(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
     """The indexes of rows, in batches that need no padding."""
     order = sorted(range(len(lengths)), key=lengths.__getitem__)
     for length, same in groupby(order, lengths.__getitem__):
-        indexes, size = list(same), max(1, _BATCH_TOKENS // length)
+        indexes, size = list(same), max(1, tokens // length)
         yield from (indexes[start : start + size] for start in range(0, len(indexes), size))
 
 
-def _masked_in_turn(texts: Sequence[Continuation], vocabulary: Vocabulary) -> Iterator[Arrays]:
+def _masked_in_turn(
+    texts: Sequence[Continuation], vocabulary: Vocabulary, tokens: int
+) -> Iterator[Arrays]:
     """A row for each token but the end token, which gives the pseudo-log-likelihood."""
     assert vocabulary.mask is not None
     masks = [(n, at) for n, text in enumerate(texts) for at in range(text.start, len(text.ids) - 1)]
-    for batch in _by_length([len(texts[owner].ids) for owner, _ in masks]):
+    for batch in _by_length([len(texts[owner].ids) for owner, _ in masks], tokens):
         owners, wanted = np.array([masks[index] for index in batch]).T.copy()
         ids = np.array([texts[owner].ids for owner in owners], np.int64)
         rows = np.arange(len(ids))
@@ -93,9 +101,9 @@ def _masked_in_turn(texts: Sequence[Continuation], vocabulary: Vocabulary) -> It
         yield scored | {"ids": ids, "wanted": wanted[:, None]}
 
 
-def _whole(texts: Sequence[Continuation]) -> Iterator[Arrays]:
+def _whole(texts: Sequence[Continuation], tokens: int) -> Iterator[Arrays]:
     """A row for each text, in which a target is predicted at its own position."""
-    for batch in _by_length([len(text.ids) for text in texts]):
+    for batch in _by_length([len(text.ids) for text in texts], tokens):
         ids = np.array([texts[owner].ids for owner in batch], np.int64)
         is_target = np.arange(ids.shape[1]) >= np.array([[texts[owner].start] for owner in batch])
         yield {
@@ -107,10 +115,12 @@ def _whole(texts: Sequence[Continuation]) -> Iterator[Arrays]:
         }
 
 
-def _source_and_target(texts: Sequence[Continuation], vocabulary: Vocabulary) -> Iterator[Arrays]:
+def _source_and_target(
+    texts: Sequence[Continuation], vocabulary: Vocabulary, tokens: int
+) -> Iterator[Arrays]:
     """A decoder row for each text. Its context is encoded once for all rows that share it."""
     order = sorted(range(len(texts)), key=lambda index: (texts[index].start, index))
-    size = max(1, _BATCH_TOKENS // max((len(text.ids) for text in texts), default=1))
+    size = max(1, tokens // max((len(text.ids) for text in texts), default=1))
     for first in range(0, len(order), size):
         owners = order[first : first + size]
         batch = [texts[owner] for owner in owners]
@@ -166,12 +176,12 @@ class _Tree:
         self.scored += [(self.path[at - 1], tokens[at], owner) for at in range(start, len(tokens))]
 
 
-def _as_trees(texts: Sequence[Continuation], branches: bool) -> Iterator[Arrays]:
+def _as_trees(texts: Sequence[Continuation], branches: bool, tokens: int) -> Iterator[Arrays]:
     """Without `branches` each row is one plain text, which any model can read."""
     batch: list[_Tree] = []
     for tree in _trees(texts, branches):
         width = max(len(each.ids) for each in (*batch, tree))
-        if batch and (len(batch) + 1) * width > _BATCH_TOKENS:
+        if batch and (len(batch) + 1) * width > tokens:
             yield _tree_arrays(batch)
             batch = []
         batch.append(tree)

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from pydantic import ValidationError
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from data_prep.errors import InputError
 from data_prep.objectives.base import Objective
@@ -16,6 +18,7 @@ from data_prep.tokenizer import folder as tokenizers
 from training.export.importing import read_architecture, read_rows, read_whole
 from training.export.locate import located
 from training.families import family_of, foreign
+from training.kernels import machine
 from training.model.architecture import Architecture
 from training.model.making import with_weights
 from training.model.stack import Transformer
@@ -36,13 +39,52 @@ class LanguageModel(NamedTuple):
     trained: Pretraining
 
 
-def on_device(arch: Architecture, weights: dict[str, np.ndarray]) -> Transformer:
+class Placement(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+
+
+def placement() -> Placement:
+    """Where this process runs a model. Never in fp16, in which many models overflow."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return with_weights(arch, weights).place(device)
+    is_half = device.type == "cuda" and machine.has_bf16(device)
+    return Placement(device, torch.bfloat16 if is_half else torch.float32)
 
 
 def load_model(name: str, family: str, arch: Architecture) -> Transformer:
-    return on_device(arch, read_whole(name, family_of(family), arch))
+    """On the CPU, in fp32."""
+    return with_weights(arch, read_whole(name, family_of(family), arch))
+
+
+def placed(model: Transformer) -> Transformer:
+    """A loaded model as this process runs it, which is within `inference`."""
+    device, dtype = placement()
+    if device.type == "cpu" and dtype == torch.float32:
+        return model
+    copy = with_weights(model.arch, model.arrays(), dtype).place(device)
+    copy.has_fp32_logits = True
+    return copy
+
+
+@contextmanager
+def inference() -> Iterator[None]:
+    """No gradients, and a GPU's kernels that suit batches of ever new shapes.
+
+    cuDNN's attention would build a plan for each shape. The logits' operands come from bf16, so
+    TF32 multiplies them exactly.
+    """
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with torch.no_grad(), sdpa_kernel(kernels), ExitStack() as stack:
+        matmul = torch.backends.cuda.matmul
+        if placement().dtype == torch.bfloat16 and not matmul.allow_tf32:
+            matmul.allow_tf32 = True
+            stack.callback(setattr, matmul, "allow_tf32", False)
+        yield
+
+
+def batch_size(on_cpu: int) -> int:
+    """A count of tokens or logits to take at once. A GPU needs more to be busy."""
+    return on_cpu * (8 if placement().device.type == "cuda" else 1)
 
 
 def load_language_model(name: str, pretraining: Pretraining | None) -> LanguageModel:
@@ -108,9 +150,14 @@ class OnModel:
     model: Transformer
     function: Callable[[Transformer, Any], Any]
 
+    @cached_property
+    def _placed(self) -> Transformer:
+        """Made at the first call, so that a driver leaves the GPU to its workers."""
+        return placed(self.model)
+
     def __call__(self, batch: Any) -> Any:
-        with torch.no_grad():
-            return self.function(self.model, batch)
+        with inference():
+            return self.function(self._placed, batch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The weights travel as arrays, and go to the device that the receiver has."""
@@ -123,4 +170,4 @@ def _received(
 ) -> OnModel:
     cache_no_kernels()
     own = {name: weight.copy() for name, weight in weights.items()}  # Ray's are read-only
-    return OnModel(on_device(arch, own), function)
+    return OnModel(with_weights(arch, own), function)

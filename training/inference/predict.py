@@ -7,7 +7,6 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-import torch
 from tokenizers import Tokenizer
 
 from data_prep.errors import InputError
@@ -21,14 +20,14 @@ from training.export import importing
 from training.export.huggingface import TASK
 from training.export.locate import located
 from training.export.sentences import Embedder, read_cutting
-from training.inference.load import OnModel, Spread, Update, check_length, load_model
+from training.inference.load import OnModel, Spread, Update, batch_size, check_length, load_model
 from training.model.architecture import Architecture
 from training.model.stack import Transformer
 from training.tasks.base import at_positions, tensors
 from training.tasks.finetune import labelling_of
 from training.tasks.labelling import Labelling, Prediction
 
-_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 4096, 32768
+_BATCH_TOKENS = 4096
 _BATCH_BEAMS = 128
 _USUAL_LENGTH = 512
 
@@ -107,7 +106,7 @@ class Predictor:
         """The indexes of rows of similar length, longest first. Prompts must be equally long."""
         order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
         are_prompts = self.search and not self.arch.encoder_layers
-        tokens = _GPU_BATCH_TOKENS if torch.cuda.is_available() else _CPU_BATCH_TOKENS
+        tokens = batch_size(_BATCH_TOKENS)
         for _, group in groupby(order, lambda index: lengths[index] if are_prompts else 0):
             waiting = list(group)
             while waiting:

@@ -5,12 +5,17 @@ from typing import NamedTuple
 
 from data_prep.objectives.base import Objective
 from training.job.train_job import Teacher
+from training.model import ends
 from training.model.architecture import Architecture
 from training.parallel.split import Split
+from training.perf.devices import Device
 from training.perf.memory import Worker
 
 _HALF_SPEED_WIDTH = 700
 """At this width, a GPU spends as long on norms, activations and the like as on its products."""
+_FP8_SPEEDUP = 1.7
+_FP8_WIDTH = 1000
+"""At this width, converting to FP8 takes as long as the products would in bf16."""
 _LAYER_HOST_S = 1e-3
 """The host's time to launch one layer's two passes, below which no layer can go."""
 _LAYER_CPU_S = 5e-3
@@ -23,22 +28,6 @@ _OVERLAP_COST = 0.1
 _UPDATED_PER_S = {False: 5e10, True: 5e8}
 """Values that the optimizer updates, on a GPU and when offloaded."""
 _HOST_BYTES_PER_S = 20e9
-
-
-class Device(NamedTuple):
-    name: str
-    memory: int
-    flops: float
-    """The maker's dense peak in `precision`."""
-    precision: str = "bf16"
-    utilisation: float = 0.63
-    """The share of that peak which a very wide model's products are assumed to reach."""
-    link: float = 0
-    """The Gbit/s that a collective reaches among the devices of one node."""
-
-    @property
-    def kind(self) -> str:
-        return "cpu" if self.name == "cpu" else "cuda"
 
 
 def step_seconds(worker: Worker, split: Split, device: Device, network: float) -> float:
@@ -76,15 +65,25 @@ def _arithmetic(worker: Worker, rows: int, device: Device) -> tuple[float, float
     seconds = rows * worker.seq_len * computed_flops(worker) / parts / _speed(worker, device)
     if worker.device != "cpu":
         # Tensor parallelism splits about half of the work beside the products.
-        seconds *= 1 + _HALF_SPEED_WIDTH / arch.hidden * (1 + parts) / 2
+        narrowness = (1 + parts) / 2 / arch.hidden
+        factor = 1 + _HALF_SPEED_WIDTH * narrowness
+        if worker.precision == "fp8":
+            factor += _fp8_share(worker) * (1 / _FP8_SPEEDUP - 1 + _FP8_WIDTH * narrowness)
+        seconds *= factor
         seconds = max(seconds, _LAYER_HOST_S * worker.layers)
     else:
         seconds += _LAYER_CPU_S * worker.layers
-    # A recomputed layer adds its forward pass, less its last projection if it is pre-norm.
+    # A recomputed layer adds its forward pass, perhaps less its last projection.
     layer = 2 * (arch.query_width + arch.key_width) + (3 if arch.gated else 2) * arch.ffn
-    share = (1 - arch.ffn / layer if arch.pre_norm else 1) / 3
+    share = (1 if worker.recomputes_last_projection else 1 - arch.ffn / layer) / 3
     again = share * worker.recomputed_layers / worker.layers
     return seconds / 3, seconds * (2 / 3 + again)
+
+
+def _fp8_share(worker: Worker) -> float:
+    """That of the layers' projections in all arithmetic: what takes no keys and no targets."""
+    arch, predicted = worker.arch, worker.objective.predicted
+    return (_flops(arch, 0, predicted) - ends.flops(arch, predicted)) / computed_flops(worker)
 
 
 def _speed(worker: Worker, device: Device) -> float:
@@ -156,7 +155,9 @@ def tensor_traffic(worker: Worker, rows: int) -> float:
     arch, parts = worker.arch, worker.layout.tensor_parallel
     layers = worker.layers
     sublayers = 2 * layers + (arch.decoder_layers if arch.encoder_layers else 0)
-    again = (sublayers / layers - (1 if arch.pre_norm else 0)) * worker.recomputed_layers
+    again = (
+        sublayers / layers - (not worker.recomputes_last_projection)
+    ) * worker.recomputed_layers
     sums = 2 * sublayers + again + len(arch.stacks) + 1
     states = rows * worker.seq_len * arch.hidden * (4 if worker.precision == "fp32" else 2)
     return sums * states * 2 * (parts - 1) / parts
@@ -193,6 +194,18 @@ def computed_flops(worker: Worker) -> float:
     others = max(0, arch.vocab_size - targets**0.88)  # about so many of the targets are distinct
     saved = others * (1 - 1 / stride)
     return flops - 6 * objective.predicted * (arch.embedding or arch.hidden) * saved
+
+
+def model_flops(worker: Worker, span: float) -> float:
+    """Those of a token, as MFU counts them, if its document in the row has `span` tokens.
+
+    As in PaLM's formula, causal attention counts in full and recomputing does not count. Keys in
+    other documents or beyond a window are no work.
+    """
+    arch = worker.arch
+    layers = [number for count in arch.stacks.values() for number in range(count)]
+    keys = [min(span, arch.window or span) if arch.is_local(n) else span for n in layers]
+    return computed_flops(worker) - 12 * arch.query_width * sum(worker.seq_len - n for n in keys)
 
 
 @lru_cache(32)

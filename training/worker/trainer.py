@@ -29,6 +29,7 @@ from training.model.making import builder
 from training.parallel.mesh import Mesh, common_node_size
 from training.parallel.split import Layout, Split
 from training.perf import timing
+from training.perf.devices import known_gpu
 from training.perf.memory import Worker
 from training.tasks.base import Inputs
 from training.tasks.for_job import at_length, task_of
@@ -68,20 +69,20 @@ class Trainer:
         """The weight of each term of the loss."""
         self._worker, self._memory = worker, self._least_memory(kind)
         self._loader_of = lru_cache(_OPEN_PHASES)(self._open)
-        speed = torch.tensor(peak_flops(device, self.precision))
+        speed = torch.tensor(_peak(device, self.precision))
         self._peak_flops = float(self.all_reduce(speed))
         held = dtype if worker.stage else torch.float32
         recomputed, fp8 = worker.recomputed_layers, self.precision == "fp8"
         build = builder(job.arch, held, self.compiled, recomputed, self.mesh.tensor, fp8)
         self.engine = Engine(build, worker, self.mesh, device, _frozen_at_first(job))
         self._aids = Aids(job.arch.dropout, job.arch.rope_base)
+        self._span = 0.0
+        """The length of the mean token's document in the last batch, if it had documents."""
 
     def utilisation(self, step: int, tokens_per_s: float) -> float:
-        """The model's arithmetic, as a share of what the workers reach in bare multiplication."""
-        job = self.job
-        flops = timing.flops_per_token(
-            job.arch, job.objective, job.phase(step).seq_len, job.teacher
-        )
+        """The MFU of the step just taken: the model's arithmetic over the workers' peak."""
+        seq_len = self.job.phase(step).seq_len
+        flops = timing.model_flops(replace(self._worker, seq_len=seq_len), self._span or seq_len)
         return tokens_per_s * flops / self._peak_flops
 
     def note(self, text: str) -> None:
@@ -149,14 +150,16 @@ class Trainer:
             counted = torch.cat([sums.double(), own_totals.double()])
             if self.mesh.tensor.rank:  # the first worker of its group has the same
                 counted.zero_()
-            return torch.cat([counted, self.to_device(torch.tensor(signals()).double())])
+            more = torch.tensor([*_document_sizes(batch), *signals()], dtype=torch.float64)
+            return torch.cat([counted, self.to_device(more)])
 
         lr = self.job.schedule.learning_rate(step, self.job.train)
         losses = [partial(loss, inputs) for inputs in batch.micro_batches]
         norm, tallied = self.engine.update(losses, tally, *self.job.rates(step, lr))
         terms = len(sums)
         sums, counts, rest = tallied.tensor_split([terms, 2 * terms])
-        tokens, high, low, *raised = map(int, rest.tolist())
+        tokens, high, low, squares, lengths, *raised = map(int, rest.tolist())
+        self._span = squares / max(lengths, 1)
         return {
             "step": step,
             **self.means(sums, counts),
@@ -200,6 +203,19 @@ class Trainer:
         total = self.to_device(tensor).clone()
         dist.all_reduce(total, op, group)
         return total
+
+
+def _peak(device: torch.device, precision: str) -> float:
+    """The maker's dense peak in 16 bits. Where that is not known, the speed of a bare product."""
+    known = known_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return known.flops if known else peak_flops(device, precision)
+
+
+def _document_sizes(batch: LocalBatch) -> tuple[int, int]:
+    """The sums of its documents' squared lengths and of their lengths, if they are kept apart."""
+    starts = [each["document_starts"] for each in batch.micro_batches if "document_starts" in each]
+    lengths = [each.diff().long() for each in starts]
+    return sum(int(each.dot(each)) for each in lengths), sum(int(each.sum()) for each in lengths)
 
 
 def _frozen_at_first(job: TrainJob) -> set[str]:
