@@ -47,16 +47,21 @@ def sentence_starts(text: str, language: str, origin: int = 0) -> list[int]:
     starts = []
     flat = text.replace("\n", " ")
     for begin, end in pairwise([*cuts, len(text)]):
-        for offset in range(begin, end, _MAX_CHARS):
-            passage = flat[offset : min(end, offset + _MAX_CHARS)]
-            position = 0
-            for sentence in filter(None, map(str.strip, sentencex.segment(language, passage))):
-                # A search for the whole sentence would first make tables of it.
-                found = passage.find(sentence[0], position)
-                if found < 0:
-                    continue
-                inside = sentence[0].isdecimal() and _REFERENCE.search(passage, position - 5, found)
-                if (position or offset == begin) and not inside:
-                    starts.append(origin + offset + found)
-                position = found + len(sentence)
+        offset = begin
+        while offset < end:
+            passage = flat[offset : end if end - offset < _MAX_CHARS else offset + _MAX_CHARS]
+            position, goes_on = 0, offset > begin
+            for sentence in sentencex.segment(language, passage):  # together, they are all of it
+                position += len(sentence)
+                if visible := sentence.lstrip():
+                    found = position - len(visible)
+                    if not (goes_on or (visible[0].isdecimal() and _is_reference(passage, found))):
+                        starts.append(origin + offset + found)
+                    goes_on = False
+            offset += _MAX_CHARS
     return starts
+
+
+def _is_reference(text: str, number: int) -> bool:
+    """Whether the number at this offset follows an abbreviation."""
+    return bool(_REFERENCE.search(text, len(text[:number].rstrip()) - 5, number))

@@ -47,7 +47,7 @@ class Denoising(Customizable):
 
     def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
         eos, mask = vocabulary.eos, vocabulary.mask
-        window = _without_edges(window, eos)
+        window = window.part(_without_edges(window, eos))
         if self.noiser:
             noised = self.custom_noise(window.tokens, vocabulary, rng, same_length=False)
             return _row(window, noised, vocabulary)
@@ -113,12 +113,13 @@ class Denoising(Customizable):
     def block(self, windows: Sequence[Window], vocabulary: Vocabulary, rng: Generator) -> list[Row]:
         eos, mask = vocabulary.eos, vocabulary.mask
         assert mask is not None
-        windows = [_without_edges(window, eos) for window in windows]
-        tokens = np.concatenate([window.tokens for window in windows])
-        lengths = np.array([len(window.tokens) for window in windows])
+        spans = [(window, _without_edges(window, eos)) for window in windows]
+        texts = [window.tokens[span] for window, span in spans]
+        tokens, lengths = np.concatenate(texts), np.array(list(map(len, texts)))
+        originals = blocks.wrapped(tokens, lengths, vocabulary.bos, eos)
         documents = _run_starts(tokens != eos, lengths)  # an end token is one, so it stays put
         if self.permute:
-            sentences = np.concatenate([window.starts_sentence for window in windows])
+            sentences = np.concatenate([window.starts_sentence[span] for window, span in spans])
             tokens = self._permute_block(tokens, documents, sentences, rng)
         if self.rotate:
             tokens = self._rotate_block(tokens, documents, rng)
@@ -129,8 +130,8 @@ class Denoising(Customizable):
         if self.delete:
             kept = np.flatnonzero(~_by_chance(tokens, self.delete, [eos, mask], rng))
             tokens, lengths = tokens[kept], blocks.counts_in_rows(kept, lengths)
-        noised = zip(windows, blocks.split(tokens, lengths), strict=True)
-        return [_row(window, ids, vocabulary) for window, ids in noised]
+        rows = zip(originals, blocks.wrapped(tokens, lengths, vocabulary.bos, eos), strict=True)
+        return [{"original": original, "input": noised} for original, noised in rows]
 
     def _permute_block(
         self, tokens: np.ndarray, documents: np.ndarray, sentences: np.ndarray, rng: Generator
@@ -144,7 +145,7 @@ class Denoising(Customizable):
         order = np.arange(len(starts))
         order[np.sort(moving)] = moving
         shifts = starts[order] - blocks.starts_of(sizes[order])
-        return tokens[shifts.repeat(sizes[order]) + np.arange(len(tokens))]
+        return tokens.take(shifts.repeat(sizes[order]) + np.arange(len(tokens)))
 
     def _rotate_block(self, tokens: np.ndarray, firsts: np.ndarray, rng: Generator) -> np.ndarray:
         starts = np.flatnonzero(firsts)
@@ -165,13 +166,16 @@ class Denoising(Customizable):
 
         # Each span goes into a gap between the tokens that stay, its own one while gaps last.
         gaps = available - budgets + 1  # [rows]
-        filled = blocks.pick(gaps, counts % gaps, rng) + (counts // gaps).repeat(gaps)  # [gaps]
-        staying_before = np.arange(len(filled)).repeat(filled) - rows  # [spans]
+        around = counts - counts % gaps  # the spans that fill all of a row's gaps alike
+        filled = blocks.starts_of(gaps).repeat(around) + blocks.ranks(around) % gaps.repeat(around)
+        filled = np.sort(np.append(filled, blocks.pick(gaps, counts - around, rng)))  # [spans]
+        staying_before = filled - rows
         covered = np.zeros(len(tokens), bool)
         covered[positions[staying_before.repeat(spans) + np.arange(budgets.sum())]] = True
 
         kept = np.flatnonzero(_run_starts(covered, lengths))  # a span's first stays, as its mask
-        result = np.where(covered, mask, tokens)[kept]
+        result = tokens.take(kept)
+        result[np.flatnonzero(covered.take(kept))] = mask
         new_lengths = blocks.counts_in_rows(kept, lengths)
 
         # A span of length 0 inserts a mask, as long as its row is no longer than it was.
@@ -186,10 +190,10 @@ class Denoising(Customizable):
         return row["input"], row["original"]
 
 
-def _without_edges(window: Window, eos: int) -> Window:
-    """Drop an end token at either edge, where a row has its own start and end tokens."""
+def _without_edges(window: Window, eos: int) -> slice:
+    """Leaves out an end token at either edge, where a row has its own start and end tokens."""
     tokens = window.tokens
-    return window.part(slice(int(tokens[0] == eos), -1 if tokens[-1] == eos else None))
+    return slice(int(tokens.item(0) == eos), -1 if tokens.item(-1) == eos else None)
 
 
 def _row(window: Window, noised: np.ndarray, vocabulary: Vocabulary) -> Row:

@@ -1,24 +1,23 @@
 """What an objective is: a pure function from a window of the corpus to a row."""
 
 from abc import abstractmethod
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise, repeat
+from itertools import repeat
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.random import Generator
 
 from data_prep import seeds
+from data_prep.objectives import blocks
 from data_prep.settings import DataSettings, Settings
 from data_prep.streams import batched
 
 Row = dict[str, np.ndarray]
 """One example: named sequences of numbers without padding. `original` is the clean text."""
-
-Outlines = Sequence[Sequence[int]]
-"""For each document, the lengths of its sentences."""
 
 IGNORED = -100
 """A target where nothing is predicted."""
@@ -69,11 +68,9 @@ class Window(NamedTuple):
     """Which entry of `data.input` it is from, where the objective cuts its own windows."""
     other: "Window | None" = None
     """A window of another document, where the objective asks for one."""
-    document: object = None
-    """Identifies the document that it starts in, where the objective cuts its own windows."""
 
     def part(self, span: slice) -> "Window":
-        tokens, starts_sentence, starts_word, source, _, _ = self
+        tokens, starts_sentence, starts_word, source, _ = self
         return Window(tokens[span], starts_sentence[span], starts_word[span], source)
 
     def to_row(self) -> Row:
@@ -94,13 +91,13 @@ class Window(NamedTuple):
         return cls(*marked("original", "marks"), int(row["source"][0]), other)
 
 
-class Cut(NamedTuple):
-    """Where a window lies in a file of documents."""
+class Spans(NamedTuple):
+    """Where sentences or windows lie in a file of documents."""
 
-    start: int
-    length: int
-    document: int
-    """The number of the document in which it starts."""
+    starts: np.ndarray
+    ends: np.ndarray
+    documents: np.ndarray
+    """The number of the document in which each starts."""
 
 
 class Objective(Settings):
@@ -237,35 +234,28 @@ class CutAtSentences(Objective):
         """The length up to which the next window takes further sentences."""
         return max_length
 
-    def cuts(self, documents: Outlines, max_length: int, rng: Generator) -> Iterator[Cut]:
+    def cuts(self, sentences: Spans, max_length: int, rng: Generator) -> Spans:
         """Windows of as many whole sentences as fit. Only a pair's stays within its document."""
-        pairs = self.pairs
-        least = 2 if pairs else 1  # a lone token makes no pair
-        first = held = document = limit = 0
-        for start, length, number in _sentences(documents, max_length):
-            if held and start + length - first <= limit and (number == document or not pairs):
-                held = start + length - first
-                continue
-            if held >= least:
-                yield Cut(first, held, document)
-            first, held, document, limit = start, length, number, self.fill(max_length, rng)
-        if held >= least:
-            yield Cut(first, held, document)
+        starts, ends, documents = _shortened(sentences, max_length)
+        scopes = documents if self.pairs else np.zeros_like(documents)
+        stops = np.bincount(scopes).cumsum()[scopes].data
+        lows, highs, edges = starts.data, ends.data, [0]  # whose items are read as plain numbers
+        while (first := edges[-1]) < len(lows):
+            limit = lows[first] + self.fill(max_length, rng)
+            edges.append(bisect_right(highs, limit, first + 1, stops[first]))
+        firsts, lasts = np.array(edges[:-1]), np.array(edges[1:]) - 1
+        kept = ends[lasts] - starts[firsts] > self.pairs  # a lone token makes no pair
+        return Spans(starts[firsts[kept]], ends[lasts[kept]], documents[firsts[kept]])
 
 
-def _sentences(documents: Outlines, max_length: int) -> Iterator[tuple[int, int, int]]:
-    """A `Cut`'s fields for each sentence. One above `max_length` comes in even parts."""
-    start = 0
-    for number, lengths in enumerate(documents):
-        for length in lengths:
-            if length <= max_length:
-                yield start, length, number
-            else:
-                parts = -(-length // max_length)
-                edges = [start + part * length // parts for part in range(parts + 1)]
-                yield from ((low, high - low, number) for low, high in pairwise(edges))
-            start += length
-        start += 1  # the end token
+def _shortened(sentences: Spans, max_length: int) -> Spans:
+    """The sentences, with each one above `max_length` in even parts."""
+    starts, ends, documents = sentences
+    counts = -((starts - ends) // max_length)
+    own, part = blocks.owners(counts), blocks.ranks(counts)
+    first, length, count = starts[own], (ends - starts)[own], counts[own]
+    low, high = (first + edge * length // count for edge in (part, part + 1))
+    return Spans(low, high, documents[own])
 
 
 def wrapped(vocabulary: Vocabulary, *parts: np.ndarray) -> np.ndarray:

@@ -29,9 +29,16 @@ def split(values: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
     return [values[start:end] for start, end in pairwise([0, *lengths.cumsum().tolist()])]
 
 
+def wrapped(values: np.ndarray, lengths: np.ndarray, first: int, last: int) -> list[np.ndarray]:
+    """The rows, each between two more values."""
+    head, tail = np.array([[first], [last]], values.dtype)
+    parts = [part for row in split(values, lengths) for part in (head, row, tail)]
+    return split(np.concatenate(parts), lengths + 2)
+
+
 def shuffled(lengths: np.ndarray, rng: Generator) -> np.ndarray:
     """A random order of the items in which each stays in its row."""
-    return np.lexsort((rng.random(lengths.sum()), owners(lengths)))
+    return (owners(lengths) + rng.random(lengths.sum())).argsort(kind="stable")
 
 
 def round_at_random(value: float, rng: Generator) -> int:
@@ -44,11 +51,14 @@ def round_all_at_random(values: np.ndarray, rng: Generator) -> np.ndarray:
 
 
 def pick(lengths: np.ndarray, counts: np.ndarray, rng: Generator) -> np.ndarray:
-    """For each item, whether it is one of `counts` that are drawn from its row."""
-    columns = np.arange(lengths.max() + 1)
-    exists = columns < lengths[:, None]  # [rows, longest + 1]
-    keys = rng.integers(1 << 31, size=exists.shape, dtype=np.uint32).astype(np.int64) << 31
-    keys |= columns  # so that no two of a row are equal
-    keys[~exists] = 1 << 62
-    limits = np.sort(keys)[np.arange(len(keys)), counts]
-    return (keys < limits[:, None])[exists]
+    """The ascending positions of `counts` items that are drawn from each row."""
+    width = lengths.max() + 1
+    keys = rng.integers(1 << 32, size=(len(lengths), width), dtype=np.uint32) >> 1
+    for row, length in enumerate(lengths.tolist()):
+        keys[row, length:] = 1 << 31
+    rows, ascending = np.arange(len(keys)), np.sort(keys)
+    limits = ascending[rows, counts]
+    is_picked = keys < limits[:, None]
+    for row in np.flatnonzero(ascending[rows, counts - 1] == limits):  # of equal keys, the first
+        is_picked[row, keys[row].argsort(kind="stable")[: counts[row]]] = True
+    return np.flatnonzero(is_picked) - (rows * width - starts_of(lengths)).repeat(counts)

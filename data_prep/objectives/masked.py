@@ -12,6 +12,9 @@ from data_prep.objectives import blocks
 from data_prep.objectives.base import CutAtSentences, Row, Vocabulary, Window, wrapped
 from data_prep.objectives.custom import Customizable
 
+Segment = tuple[Window, slice]
+"""A part of a window, which is cheaper to name than to make."""
+
 
 class Masking(CutAtSentences, Customizable):
     """Predict chosen tokens in place, after most of them are replaced by the mask."""
@@ -42,13 +45,13 @@ class Masking(CutAtSentences, Customizable):
     def widths(self, seq_len: int) -> dict[str, int]:
         return {"original": seq_len, "input": seq_len, "chosen": seq_len}
 
-    def arranged(self, window: Window, rng: Generator) -> tuple[list[Window], Row]:
+    def arranged(self, window: Window, rng: Generator) -> tuple[list[Segment], Row]:
         """The segments of a window's row, and the row's fields that say how they were chosen."""
-        return [window], {}
+        return [(window, slice(None))], {}
 
     def row(self, window: Window, vocabulary: Vocabulary, rng: Generator) -> Row:
-        parts, fields = self.arranged(window, rng)
-        original = wrapped(vocabulary, *(part.tokens for part in parts))
+        segments, fields = self.arranged(window, rng)
+        original = wrapped(vocabulary, *(part.tokens[span] for part, span in segments))
         plain = vocabulary.is_plain[original]
         if self.noiser:
             noised = self.custom_noise(original, vocabulary, rng, same_length=True)
@@ -57,7 +60,7 @@ class Masking(CutAtSentences, Customizable):
         else:
             starts = None
             if self.unit == "word":
-                marks = (x for part in parts for x in (part.starts_word, [True]))
+                marks = (x for part, span in segments for x in (part.starts_word[span], [True]))
                 starts = np.concatenate([[True], *marks])
             chosen = choose(plain, starts, self.predicted, self.ngram, rng)
             noised = with_masks(original, chosen, vocabulary, rng)
@@ -65,15 +68,23 @@ class Masking(CutAtSentences, Customizable):
 
     def block(self, windows: Sequence[Window], vocabulary: Vocabulary, rng: Generator) -> list[Row]:
         arranged = [self.arranged(window, rng) for window in windows]
-        originals = [wrapped(vocabulary, *(p.tokens for p in parts)) for parts, _ in arranged]
-        tokens, lengths = np.concatenate(originals), np.array(list(map(len, originals)))
-        positions = np.flatnonzero(vocabulary.is_plain[tokens])
+        first, end = np.array([[vocabulary.bos], [vocabulary.eos]], windows[0].tokens.dtype)
+        parts, sizes = [], []
+        for segments, _ in arranged:
+            parts.append(first)
+            size = 1
+            for window, span in segments:
+                parts += (text := window.tokens[span]), end
+                size += len(text) + 1
+            sizes.append(size)
+        tokens, lengths = np.concatenate(parts), np.array(sizes)
+        originals = blocks.split(tokens, lengths)
+        positions = np.flatnonzero(vocabulary.is_plain.take(tokens))
         available = blocks.counts_in_rows(positions, lengths)
         budgets = blocks.round_all_at_random(self.predicted * available, rng)
         chosen = positions[blocks.pick(available, budgets, rng)]
         inputs = blocks.split(with_masks(tokens, chosen, vocabulary, rng), lengths)
-        counts = blocks.counts_in_rows(chosen, lengths)
-        targets = blocks.split(chosen - blocks.starts_of(lengths).repeat(counts), counts)
+        targets = blocks.split(chosen - blocks.starts_of(lengths).repeat(budgets), budgets)
         return [
             {"original": originals[n], "input": inputs[n], "chosen": targets[n]} | fields
             for n, (_, fields) in enumerate(arranged)
@@ -114,16 +125,15 @@ class _Pairs(Masking):
     def fill(self, max_length: int, rng: Generator) -> int:
         return int(rng.integers(2, max_length + 1)) if rng.random() < self.short else max_length
 
-    def arranged(self, window: Window, rng: Generator) -> tuple[list[Window], Row]:
+    def arranged(self, window: Window, rng: Generator) -> tuple[list[Segment], Row]:
         middle = _middle(window, rng)
-        a, b = window.part(slice(middle)), window.part(slice(middle, None))
-        is_false = rng.random() < 0.5
-        parts = self.falsified(a, b, window.other) if is_false else [a, b]
-        return parts, {"label": np.array([int(is_false)])}
+        if rng.random() < 0.5:
+            return self.falsified(window, middle), {"label": np.array([1])}
+        return [(window, slice(middle)), (window, slice(middle, None))], {"label": np.array([0])}
 
-    def falsified(self, a: Window, b: Window, other: Window | None) -> list[Window]:
+    def falsified(self, window: Window, middle: int) -> list[Segment]:
         """The pair for label 1."""
-        return [b, a]
+        return [(window, slice(middle, None)), (window, slice(middle))]
 
 
 class NextSentence(_Pairs):
@@ -139,14 +149,14 @@ class NextSentence(_Pairs):
             )
         super().check(documents, sentences)
 
-    def falsified(self, a: Window, b: Window, other: Window | None) -> list[Window]:
-        """Replace `b` by the end of another window, which is no longer and ends a sentence too."""
+    def falsified(self, window: Window, middle: int) -> list[Segment]:
+        """The second segment is another window's end, which is no longer and ends a sentence too."""
+        other = window.other
         assert other is not None
-        earliest = max(0, len(other.tokens) - len(b.tokens))
-        starts = other.starts_sentence[earliest:].nonzero()[0]
-        if len(starts) and b.starts_sentence[0]:
-            earliest += int(starts[0])
-        return [a, other.part(slice(earliest, None))]
+        earliest = max(0, len(other.tokens) - len(window.tokens) + middle)
+        if window.starts_sentence[middle]:
+            earliest += int(other.starts_sentence[earliest:].argmax())  # the next start, if any
+        return [(window, slice(middle)), (other, slice(earliest, None))]
 
 
 class SentenceOrder(_Pairs):
@@ -162,7 +172,7 @@ def _middle(window: Window, rng: Generator) -> int:
     for starts in (window.starts_sentence, window.starts_word):
         positions = starts[1:].nonzero()[0]
         if len(positions):
-            return int(positions[rng.integers(len(positions))]) + 1
+            return positions.item(rng.integers(len(positions))) + 1
     return int(rng.integers(1, len(window.tokens)))
 
 

@@ -81,7 +81,7 @@ def _records(value: Any, raw: Record, reading: Reading) -> list[Record]:
             raise ValueError("the text holds half of a surrogate pair.")
         return [Record(raw.number, "", fields=value)]
     found = text_in(value, reading.data.text_field)
-    if not reading.data.repair and "\\u" in raw.text and not is_unicode(found):
+    if not reading.data.repair and not is_unicode(found):
         raise ValueError("the text holds half of a surrogate pair. data.repair=true mends it.")
     return [Record(raw.number, found, url=url_in(value))]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,8 @@ from data_prep.errors import InputError
 from data_prep.filters.basic import OVERLAP
 from data_prep.io import storage
 from data_prep.io.run_paths import RunPaths
-from data_prep.objectives.base import CutAtSentences, Objective
+from data_prep.objectives import blocks
+from data_prep.objectives.base import CutAtSentences, Objective, Spans
 from data_prep.settings import DataSettings
 from data_prep.shards import selection, windows, withheld
 from data_prep.shards.manifest import FOLDER, Manifest, listed_or_stored
@@ -125,12 +126,12 @@ class Sharding:
         file |= {"entry": int(entries[0]), "documents": len(lengths), "tokens": int(lengths.sum())}
         file["length"] = len(stream)  # or the number of its cuts, which are then read instead
         if isinstance(self.objective, CutAtSentences):
-            outlines = _sentence_lengths(stream, lengths)
+            sentences = _sentences(stream, lengths)
             longest, _ = self.objective.window(self.data.seq_len)
             rng = seeds.generator(self.seed, "cuts", split, number)
-            cuts = self.objective.cuts(outlines, longest, rng)
-            file["sentences"] = sum(map(len, outlines))
-            file["length"] = windows.write_cuts(self.work_dir / name, cuts, entries.tolist())
+            cuts = self.objective.cuts(sentences, longest, rng)
+            file["sentences"] = len(sentences.starts)
+            file["length"] = windows.write_cuts(self.work_dir / name, cuts, entries)
         return file
 
     def _valid_files(self) -> Iterator[TokenFile]:
@@ -274,14 +275,13 @@ class Sharding:
         return described | {"weight": weight, "times": rates[entry], "mixed_tokens": mixed}
 
 
-def _sentence_lengths(stream: np.ndarray, lengths: np.ndarray) -> list[list[int]]:
-    """The sentences' lengths in each of the stream's documents, which have these `lengths`."""
+def _sentences(stream: np.ndarray, lengths: np.ndarray) -> Spans:
+    """Those of the stream's documents, which have these `lengths`."""
     starts = np.flatnonzero(stream >= SENTENCE)
-    sizes = np.diff(starts, append=len(stream))
-    edges = starts.searchsorted(np.cumsum(lengths.astype(np.int64) + 1))
-    sizes[edges - 1] -= 1  # the end token
-    listed = sizes.tolist()
-    return [listed[first:end] for first, end in pairwise([0, *edges.tolist()])]
+    counts = blocks.counts_in_rows(starts, lengths.astype(np.int64) + 1)
+    ends = np.append(starts[1:], len(stream))
+    ends[counts.cumsum() - 1] -= 1  # the end token
+    return Spans(starts, ends, blocks.owners(counts))
 
 
 def _total(files: list[TokenFile], count: str, *splits: str) -> int:

@@ -64,7 +64,7 @@ def write_shard(
     table = []
     with storage.writing(storage.join(folder, name)) as path:
         # Not `webdataset.TarWriter`: importing it loads torch into every Beam worker.
-        with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
+        with tarfile.TarFile(path, "w", format=tarfile.USTAR_FORMAT, copybufsize=1 << 24) as tar:
             for block in batched(rows, BLOCK_ROWS):
                 content, entries = _pack(block, widths, dtype)
                 table.append(entries)

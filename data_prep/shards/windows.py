@@ -9,7 +9,7 @@ import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate, islice
+from itertools import accumulate, chain
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,13 +17,14 @@ import numpy as np
 from data_prep import seeds
 from data_prep.corpus.clean_tokens import SENTENCE, TOKEN, WORD
 from data_prep.io import ranges, storage
-from data_prep.objectives.base import Cut, Window
+from data_prep.objectives import blocks
+from data_prep.objectives.base import Spans, Window
 
 Ranges = list[tuple[int, int]]
 """The start and end of each of some ranges of window numbers."""
 
 _CUTS = ".cuts"
-_RECORD = np.dtype([(field, "<u8") for field in (*Cut._fields, "source")])
+_RECORD = np.dtype([(field, "<i8") for field in ("start", "length", "document", "source")])
 _STRETCH_TOKENS = 1 << 21
 _MIN_SHARD_TOKENS = 1 << 20
 _MAX_SHARD_TOKENS = 1 << 24
@@ -59,15 +60,18 @@ class Stream:
             index += 1
 
 
-def _read(extents: Iterable[Extent], dtype: np.dtype, suffix: str = "") -> np.ndarray:
+class Located(NamedTuple):
+    """Windows in the tokens that were read for them."""
+
+    values: np.ndarray
+    spans: Spans
+    sources: np.ndarray
+
+
+def _read(extents: Iterable[tuple[str, int, int]], dtype: np.dtype, suffix: str = "") -> np.ndarray:
     size = dtype.itemsize
     spans = ((url + suffix, at * size, (at + count) * size) for url, at, count in extents)
     return np.frombuffer(ranges.read(spans), dtype)
-
-
-def _read_window(extents: Iterable[Extent]) -> Window:
-    values = _read(extents, TOKEN)
-    return Window((values & WORD - 1).view("<i4"), values >= SENTENCE, values & WORD > 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +87,7 @@ class Windows(ABC):
     def _count(self) -> int: ...
 
     @abstractmethod
-    def _windows(self, wanted: Ranges) -> list[Window]: ...
+    def _windows(self, wanted: Ranges) -> Located: ...
 
     @abstractmethod
     def _tail_start(self, total: int, share: float) -> int: ...
@@ -92,12 +96,14 @@ class Windows(ABC):
     def rows(self) -> int:
         return self._count() if self.kept is None else len(self.kept)
 
-    def read(self, wanted: Ranges) -> list[Window]:
+    def _locate(self, wanted: Ranges) -> Located:
         if self.kept is not None:
             wanted = [(n, n + 1) for first, end in wanted for n in self.kept[first:end].tolist()]
         return self._windows(wanted)
 
-    def of_shard(self, shard: int, with_others: bool, *key: int | str) -> list[tuple[int, Window]]:
+    def of_shard(
+        self, shard: int, with_others: bool, *key: int | str
+    ) -> Iterator[tuple[int, Window]]:
         """A shard's windows in their stored order, each with its number in the split."""
         shards = shard_count(self.rows, self.stride)
         reads = reads_per_shard(self.rows * self.stride)
@@ -105,13 +111,25 @@ class Windows(ABC):
         runs = -(-self.rows // run_rows)
         slots = np.arange(shard * runs // shards, (shard + 1) * runs // shards)
         firsts = np.sort(seeds.all_permuted(slots, runs, *key, "runs")) * run_rows
-        spans = [(first, min(first + run_rows, self.rows)) for first in firsts.tolist()]
-        numbers = [number for span in spans for number in range(*span)]
-        found = self.read(spans)
-        order = seeds.generator(*key, "rows", shard).permutation(len(found)).tolist()
-        found = [found[index] for index in order]
-        found = _with_others(found) if with_others else found
-        return list(zip((numbers[index] for index in order), found, strict=True))
+        counts = np.minimum(run_rows, self.rows - firsts)
+        wanted = list(zip(firsts.tolist(), (firsts + counts).tolist(), strict=True))
+        values, (starts, ends, documents), sources = self._locate(wanted)
+        order = seeds.generator(*key, "rows", shard).permutation(len(starts))
+        numbers = firsts.repeat(counts) + blocks.ranks(counts)
+        places = np.stack([starts, ends, sources], 1)[order]
+        tokens, sentences, words = _ids(values), values >= SENTENCE, (values & WORD).astype(bool)
+
+        def window(index: int, other: Window | None = None) -> Window:
+            low, high, source = places[index].tolist()
+            return Window(tokens[low:high], sentences[low:high], words[low:high], source, other)
+
+        # They are made one at a time, since the garbage collector would search a list of them.
+        indexes = range(len(order))
+        if with_others:
+            found = map(window, indexes, map(window, _others(documents[order].tolist())))
+        else:
+            found = map(window, indexes)
+        return zip(numbers[order].tolist(), found, strict=True)
 
     def without(self, skipped: list[int]) -> Self:
         return replace(self, kept=np.delete(np.arange(self.rows), skipped)) if skipped else self
@@ -127,9 +145,12 @@ class Windows(ABC):
         """The text, a stretch at a time, with the row that each token is in."""
         count = max(1, _STRETCH_TOKENS // self.stride)
         for first in range(0, self.rows, count):
-            found = self.read([(first, min(first + count, self.rows))])
-            rows = [window.tokens[: self.stride] for window in found]
-            yield np.concatenate(rows), first + np.arange(len(rows)).repeat(list(map(len, rows)))
+            values, (starts, ends, _), _ = self._locate([(first, min(first + count, self.rows))])
+            sizes = np.minimum(ends - starts, self.stride)
+            yield (
+                _ids(values[starts.repeat(sizes) + blocks.ranks(sizes)]),
+                first + blocks.owners(sizes),
+            )
 
 
 class StridedWindows(Windows):
@@ -142,22 +163,22 @@ class StridedWindows(Windows):
     def _tail_start(self, total: int, share: float) -> int:
         return max(2, total - max(round(share * total), min(self.stride, total // 4)))
 
-    def _windows(self, wanted: Ranges) -> list[Window]:
-        extents: list[Extent] = []
-        spans, held = [], 0
-        for first, end in wanted:
-            low = first * self.stride
-            size = min((end - 1) * self.stride + self.length, len(self.stream)) - low
-            extents += self.stream.within(low, low + size)
-            starts = range(0, (end - first) * self.stride, self.stride)
-            spans += [slice(held + at, held + min(at + self.length, size)) for at in starts]
-            held += size
-        return list(map(_read_window(extents).part, spans))
+    def _windows(self, wanted: Ranges) -> Located:
+        firsts, ends = np.array(wanted).T
+        lows, counts = firsts * self.stride, ends - firsts
+        highs = np.minimum((ends - 1) * self.stride + self.length, len(self.stream))
+        runs = map(self.stream.within, lows.tolist(), highs.tolist())
+        values = _read(chain.from_iterable(runs), TOKEN)
+        starts = blocks.starts_of(highs - lows).repeat(counts) + blocks.ranks(counts) * self.stride
+        ends = np.minimum(starts + self.length, (highs - lows).cumsum().repeat(counts))
+        unknown = np.zeros_like(starts)
+        return Located(values, Spans(starts, ends, unknown), unknown)
 
 
-def write_cuts(tokens_url: str, cuts: Iterable[Cut], sources: list[int]) -> int:
+def write_cuts(tokens_url: str, cuts: Spans, sources: np.ndarray) -> int:
     """Store the cuts of one token file, whose documents are from `sources`, and count them."""
-    records = np.fromiter(((*cut, sources[cut.document]) for cut in cuts), _RECORD)
+    starts, ends, documents = cuts
+    records = np.rec.fromarrays([starts, ends - starts, documents, sources[documents]], _RECORD)
     storage.write(tokens_url + _CUTS, records.tobytes())
     return len(records)
 
@@ -171,23 +192,20 @@ class ListedWindows(Windows):
     def _tail_start(self, total: int, share: float) -> int:
         return max(1, total - max(1, round(share * total)))
 
-    def _windows(self, wanted: Ranges) -> list[Window]:
-        listed = [extent for span in wanted for extent in self.stream.within(*span)]
-        records = iter(_read(listed, _RECORD, _CUTS).tolist())
-        located, extents, held = [], [], 0
-        for url, _, count in listed:
-            cuts = list(islice(records, count))
-            low = cuts[0][0]
-            extents.append(Extent(url, low, cuts[-1][0] + cuts[-1][1] - low))
-            for at, length, document, source in cuts:
-                span = slice(held + at - low, held + at - low + length)
-                located.append((span, source, (url, document)))
-            held += extents[-1].length
-        tokens, sentences, words, *_ = _read_window(extents)
-        return [
-            Window(tokens[span], sentences[span], words[span], source, None, document)
-            for span, source, document in located
-        ]
+    def _windows(self, wanted: Ranges) -> Located:
+        listed = (extent for span in wanted for extent in self.stream.within(*span))
+        urls, firsts, lengths = zip(*map(tuple, listed), strict=True)
+        cuts, counts = (
+            _read(zip(urls, firsts, lengths, strict=True), _RECORD, _CUTS),
+            np.array(lengths),
+        )
+        lows = cuts["start"][blocks.starts_of(counts)]
+        sizes = (cuts["start"] + cuts["length"])[counts.cumsum() - 1] - lows
+        values = _read(zip(urls, lows.tolist(), sizes.tolist(), strict=True), TOKEN)
+        starts = cuts["start"] + (blocks.starts_of(sizes) - lows).repeat(counts)
+        files = {url: number << 32 for number, url in enumerate(set(urls))}
+        documents = cuts["document"] + np.repeat([files[url] for url in urls], counts)
+        return Located(values, Spans(starts, starts + cuts["length"], documents), cuts["source"])
 
 
 def shard_count(rows: int, stride: int) -> int:
@@ -202,12 +220,16 @@ def reads_per_shard(tokens: int) -> int:
     return _READS_PER_LARGE_SHARD if tokens > LARGE_TOKENS else _READS_PER_SHARD
 
 
-def _with_others(found: list[Window]) -> list[Window]:
-    """Pair each window with the next one from another document, if the shard has any."""
-    count, documents = len(found), [window.document for window in found]
+def _ids(values: np.ndarray) -> np.ndarray:
+    return (values & WORD - 1).view("<i4")
+
+
+def _others(documents: list[int]) -> list[int]:
+    """For each window, the next one from another document, if the shard has any."""
+    count = len(documents)
     others = [(index + 1) % count for index in range(count)]
     for index in [*reversed(range(count))] * 2:  # twice, for those that reach round the end
         after = (index + 1) % count
         if documents[after] == documents[index] != documents[others[after]]:
             others[index] = others[after]
-    return [Window(*w[:4], found[other]) for w, other in zip(found, others, strict=True)]
+    return others

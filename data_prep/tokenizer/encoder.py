@@ -58,13 +58,17 @@ class Lossless:
     def __init__(self, pieces: bytes) -> None:
         self._model = sentencepiece.SentencePieceProcessor(model_proto=pieces)
         self._chars = np.array(list(map(self._chars_of, range(len(self._model)))), np.int32)
-        self._newline = self._model.piece_to_id("<0x0A>")
+        self._bytes = np.array(list(map(self._bytes_of, range(len(self._model)))), np.int32)
 
     def _chars_of(self, index: int) -> int:
         piece = self._model.id_to_piece(index)
         if self._model.is_byte(index):
             return int(piece[1:-1], 16) & 0xC0 != 0x80  # a character counts at its first byte
         return len(piece)
+
+    def _bytes_of(self, index: int) -> int:
+        piece = self._model.id_to_piece(index)
+        return 1 if self._model.is_byte(index) else len(piece.replace("▁", " ").encode())
 
     def encode(self, text: str) -> np.ndarray:
         parts = []
@@ -107,13 +111,17 @@ class Lossless:
         return [self._model.decode(part.tolist()) for part in np.split(ids, lengths.cumsum())[:-1]]
 
     def _encode_words(self, words: pa.Array) -> pa.Array:
-        """Each word's ids as bytes. The words are encoded as one text, one to a line."""
+        """Each word's ids as bytes. The words are encoded as one text."""
         offsets = _offsets(words)
         content = np.frombuffer(words.buffers()[2], np.uint8, offsets[-1])
-        ids = self.encode(np.insert(content, offsets[1:], ord("\n")).tobytes().decode())
-        newlines = 1 + (content[offsets[:-1]] == ord("\n"))  # a word may start with its own
-        ends = np.flatnonzero(ids == self._newline)[newlines.cumsum() - 1]
-        return _strings(np.delete(ids, ends), 4 * np.append(0, ends - np.arange(len(ends))))
+        # A line end parts a word from the last one where no cut would, as at a text's start.
+        first, last = content[offsets[:-1]], content[offsets[:-1] - 1]
+        is_parted = (first != ord("\n")) & ((first != ord(" ")) | (last == ord(" ")))
+        ids = self.encode(np.insert(content, offsets[:-1][is_parted], ord("\n")).tobytes().decode())
+        added = is_parted.cumsum()
+        starts = self._bytes.take(ids).cumsum().searchsorted(offsets[:-1] + added, "right")
+        ids = np.delete(ids, starts[is_parted] - 1)
+        return _strings(ids, 4 * np.append(starts - added, len(ids)))
 
 
 def _strings(content: np.ndarray, offsets: np.ndarray) -> pa.Array:
