@@ -1,7 +1,7 @@
 """A whole preparation: the user's files, or another run's clean tokens, to finished shards."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from data_prep.corpus import clean_tokens
@@ -65,6 +65,8 @@ class PrepJob:
     """Whether the sentences in those tokens must be found again, for another language."""
     scored_like: str | None = None
     """Finished shards. If they were given a held-out text it serves, and else none does."""
+    phases: dict[int, str] = field(default_factory=dict)
+    """For each other sequence length that the same text is wanted in, the folder of its shards."""
 
     def __post_init__(self) -> None:
         self.run = RunPaths(self.run.shown, self.run.url)  # a subclass may not load on a worker
@@ -87,7 +89,7 @@ class PrepJob:
         tokens = self.prepared or run.tokens
         withheld = Withheld.find(data, run.url, self.scored_like)
         self._sharding = Sharding(
-            tokens, key, data, weights, objective, seed, run, self.resplit, withheld
+            tokens, key, data, weights, objective, seed, run, self.resplit, withheld, self.phases
         )
         self.steps += self._sharding.begin(finish_tokens)
         self.errors = Errors(self._sharding.work_dir)
@@ -115,10 +117,14 @@ class PrepJob:
         return Progress(0, self.steps[0].title, 0, 0)
 
     def finish(self) -> Manifest:
-        """Write the manifest and delete the work files, once every step is done."""
-        manifest = self._sharding.manifest()
-        manifest.verify(self.run.shards, hashed_bytes=0)
+        """Write the manifests and delete the work files, once every step is done."""
+        # The run's own is first: only that ties the recipe down, from which the phases' were made.
+        folders = {self.data.seq_len: self.run.shards} | self.phases
+        manifests = {url: self._sharding.manifest(seq_len) for seq_len, url in folders.items()}
+        for url, manifest in manifests.items():
+            manifest.verify(url, hashed_bytes=0)
         if not self.prepared:
             clean_tokens.FOLDER.finish(self.run.tokens)
-        manifest.save(self.run.shards)
-        return manifest
+        for url, manifest in manifests.items():
+            manifest.save(url)
+        return manifests[self.run.shards]

@@ -47,7 +47,8 @@ def _beam_worker_command(environment: dict[str, str]) -> ExitStack:
     It hands `sys.executable` to a shell as it is, and copies this process's environment.
     """
     stack = ExitStack()
-    stack.enter_context(patch.object(sys, "executable", shlex.quote(sys.executable)))
+    command = shlex.join([sys.executable, "-m", "data_prep.beam.worker"])
+    stack.enter_context(patch.object(sys, "executable", command))
     for name in environment.keys() - os.environ.keys():
         os.environ[name] = environment[name]
         stack.callback(os.environ.pop, name)

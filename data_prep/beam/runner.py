@@ -130,13 +130,14 @@ def build(pipeline: beam.Pipeline, job: PrepJob) -> None:
     # Dask keeps the number of partitions with which a chain starts.
     lanes = min(max(4, job.bytes // _LANE_BYTES), 512)
     chain = pipeline | "Start" >> beam.Create([(0, lane) for lane in range(lanes)], reshuffle=False)
-    for step in job.steps:
+    for number, step in enumerate(job.steps, 1):
+        name = f"{step.name} ({number})"
         chain = (
             chain
-            | f"Wait to {step.name}" >> beam.GroupByKey()
-            | f"Plan to {step.name}" >> beam.FlatMap(_guarded, _plan, step, job.errors)
-            | f"Spread to {step.name}" >> beam.GroupByKey()
-            | step.name.capitalize() >> beam.FlatMap(_guarded, _do, step, job.errors)
+            | f"Wait to {name}" >> beam.GroupByKey()
+            | f"Plan to {name}" >> beam.FlatMap(_guarded, _plan, step, job.errors)
+            | f"Spread to {name}" >> beam.GroupByKey()
+            | name.capitalize() >> beam.FlatMap(_guarded, _do, step, job.errors)
         )
 
 

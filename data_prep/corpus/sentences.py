@@ -51,7 +51,7 @@ def sentence_starts(text: str, language: str, origin: int = 0) -> list[int]:
         while offset < end:
             passage = flat[offset : end if end - offset < _MAX_CHARS else offset + _MAX_CHARS]
             position, goes_on = 0, offset > begin
-            for sentence in sentencex.segment(language, passage):  # together, they are all of it
+            for sentence in _sentences(passage, language):
                 position += len(sentence)
                 if visible := sentence.lstrip():
                     found = position - len(visible)
@@ -60,6 +60,16 @@ def sentence_starts(text: str, language: str, origin: int = 0) -> list[int]:
                     goes_on = False
             offset += _MAX_CHARS
     return starts
+
+
+def _sentences(passage: str, language: str) -> list[str]:
+    """Together, they are as long as the passage."""
+    try:
+        return sentencex.segment(language, passage)
+    except BaseException as error:  # a Rust panic, on "I" with a no-break space and a full stop
+        if type(error).__name__ != "PanicException":
+            raise
+        return sentencex.segment(language, re.sub(r"\s", " ", passage))
 
 
 def _is_reference(text: str, number: int) -> bool:

@@ -150,7 +150,7 @@ class NextSentence(_Pairs):
         super().check(documents, sentences)
 
     def falsified(self, window: Window, middle: int) -> list[Segment]:
-        """The second segment is another window's end, which is no longer and ends a sentence too."""
+        """The second segment becomes another window's end, no longer and ending a sentence too."""
         other = window.other
         assert other is not None
         earliest = max(0, len(other.tokens) - len(window.tokens) + middle)

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
-from functools import cached_property, partial
-from itertools import chain
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,6 +48,8 @@ class Sharding:
     resplit: bool
     """Whether to find the sentences again, though the tokens have them marked."""
     withheld: Withheld
+    phases: dict[int, str]
+    """The folders for shards of other lengths, which are cut from the same token files."""
 
     def __post_init__(self) -> None:
         self.vocabulary = tokenizers.vocabulary(self.run.tokenizer)
@@ -56,6 +57,8 @@ class Sharding:
         self._copies = self.objective.stored_copies(self.data)
         self._has_valid = "valid" in self.withheld.checksums
         self._share = 0 if self._has_valid else self.data.holdout  # of the corpus, that is held out
+        self._folders = self.phases | {self.data.seq_len: self.run.shards}
+        self._plans: dict[int, tuple[dict[str, Windows], str]] = {}
 
     @property
     def _index(self) -> Index:
@@ -65,17 +68,21 @@ class Sharding:
         """Delete what another key has left, and give the steps."""
         inputs = self.tokens_key, self.data, self.weights, self.objective, self.seed
         described = cache_keys.of_shards(*inputs, self.vocabulary, self.withheld.checksums)
-        self.work_dir = WorkDir.begin(FOLDER, self.run.shards, cache_keys.key_of(described))
+        key = cache_keys.key_of(described | {"phases": sorted(self.phases)})
+        self._work_dirs = {n: WorkDir.begin(FOLDER, url, key) for n, url in self._folders.items()}
+        self.work_dir = self._work_dirs[self.data.seq_len]
         if finish_tokens:  # making this plan is what finishes the tokens
             self.work_dir.forget("done/plan-select")
         if self.withheld.checksums:  # here, so that a fault in it shows before the long work
             given = self.objective.language(0, self.data.language), self.run, self.work_dir
             self.work_dir.once("withhold", partial(self.withheld.store, *given))
         plan = partial(self._plan_selecting, finish_tokens)
-        return [
-            Step("select", "pieces arranged", self.work_dir, plan, self._select),
-            Step("write", "shards written", self.work_dir, self._plan_shards, self._write),
-        ]
+        steps = [Step("select", "pieces arranged", self.work_dir, plan, self._select)]
+        for seq_len, work_dir in self._work_dirs.items():
+            title = f"shards of length {seq_len} written" if self.phases else "shards written"
+            work = partial(self._plan_shards, seq_len), partial(self._write, seq_len)
+            steps.append(Step("write", title, work_dir, *work))
+        return steps
 
     def _plan_selecting(self, finish_tokens: Callable[[], None] | None) -> dict[str, Any]:
         if finish_tokens:
@@ -88,7 +95,8 @@ class Sharding:
             after = f", after dropping {', '.join(why)}" if why else ""
             raise InputError(_TOO_SMALL.format(total, after))
         rules = selection.make_rules(self.tokens, index, self._share, self.weights)
-        return {"items": list(range(len(index.pieces))), "rules": rules, "pieces": [*index.pieces]}
+        pieces, valid = list(index.pieces), list(self._valid_files())
+        return {"items": list(range(len(pieces))), "rules": rules, "pieces": pieces, "valid": valid}
 
     def _select(self, number: int) -> dict[str, Any]:
         """Write a piece's documents into a token file for each split and each rate of the mix."""
@@ -124,14 +132,16 @@ class Sharding:
         storage.write(self.work_dir / name, stream.tobytes())
         file = {"name": name, "split": split, "times": times, "is_new": is_new, "sentences": 0}
         file |= {"entry": int(entries[0]), "documents": len(lengths), "tokens": int(lengths.sum())}
-        file["length"] = len(stream)  # or the number of its cuts, which are then read instead
+        file["length"] = len(stream)
         if isinstance(self.objective, CutAtSentences):
             sentences = _sentences(stream, lengths)
-            longest, _ = self.objective.window(self.data.seq_len)
-            rng = seeds.generator(self.seed, "cuts", split, number)
-            cuts = self.objective.cuts(sentences, longest, rng)
-            file["sentences"] = len(sentences.starts)
-            file["length"] = windows.write_cuts(self.work_dir / name, cuts, entries)
+            file |= {"sentences": len(sentences.starts), "cuts": {}}
+            for seq_len in self._folders:
+                longest, _ = self.objective.window(seq_len)
+                rng = seeds.generator(self.seed, "cuts", split, number)
+                cuts = self.objective.cuts(sentences, longest, rng)
+                windows.write_cuts(self.work_dir / name, longest, cuts, entries)
+                file["cuts"][str(seq_len)] = len(cuts.starts)
         return file
 
     def _valid_files(self) -> Iterator[TokenFile]:
@@ -157,10 +167,10 @@ class Sharding:
             mark_sentences(tokens, lengths, encoder.ends(ids), texts, languages)
         return tokens
 
-    def _plan_shards(self) -> dict[str, Any]:
+    def _plan_shards(self, seq_len: int) -> dict[str, Any]:
         files = [file for result in self.work_dir.results("select") for file in result["files"]]
-        files += self._valid_files()
-        splits, holdout = self._splits(files)
+        files += self.work_dir.plan("select")["valid"]
+        splits, holdout = self._splits(files, seq_len)
         copies = withheld.copies_of_tail(*splits.values()) if holdout == "tail" else []
         splits["train"] = splits["train"].without(copies)
         names = [
@@ -171,15 +181,17 @@ class Sharding:
         ]
         return {"items": names, "files": files, "skipped": copies}
 
-    def _windows_of(self, files: list[TokenFile], split: str) -> Windows:
-        own = (f for f in files if f["split"] == split)
-        extents = ([Extent(self.work_dir / f["name"], 0, f["length"])] * f["times"] for f in own)
-        kind = ListedWindows if isinstance(self.objective, CutAtSentences) else StridedWindows
-        return kind(Stream(chain(*extents)), *self.objective.window(self.data.seq_len))
+    def _windows_of(self, files: list[TokenFile], split: str, seq_len: int) -> Windows:
+        is_cut, extents = isinstance(self.objective, CutAtSentences), []
+        for file in (each for each in files if each["split"] == split):
+            length = file["cuts"][str(seq_len)] if is_cut else file["length"]
+            extents += [Extent(self.work_dir / file["name"], 0, length)] * file["times"]
+        kind = ListedWindows if is_cut else StridedWindows
+        return kind(Stream(extents), *self.objective.window(seq_len))
 
-    def _splits(self, files: list[TokenFile]) -> tuple[dict[str, Windows], str]:
+    def _splits(self, files: list[TokenFile], seq_len: int) -> tuple[dict[str, Windows], str]:
         """Each split's windows, and what validation holds."""
-        train, valid = (self._windows_of(files, split) for split in SPLITS)
+        train, valid = (self._windows_of(files, split, seq_len) for split in SPLITS)
         total, share = _total(files, "tokens"), self._share
         holdout = "file" if self._has_valid else "documents" if share else "none"
         if not train.rows + (valid.rows if share else 0):
@@ -196,30 +208,32 @@ class Sharding:
         self.objective.check(*(_total(files, name, *learnt) for name in ("documents", "sentences")))
         return {"train": train, "valid": valid}, holdout
 
-    @cached_property
-    def _planned(self) -> tuple[dict[str, Windows], str]:
-        plan = self.work_dir.plan("write")
-        splits, holdout = self._splits(plan["files"])
-        return splits | {"train": splits["train"].without(plan["skipped"])}, holdout
+    def _planned(self, seq_len: int) -> tuple[dict[str, Windows], str]:
+        if seq_len not in self._plans:
+            plan = self._work_dirs[seq_len].plan("write")
+            splits, holdout = self._splits(plan["files"], seq_len)
+            splits["train"] = splits["train"].without(plan["skipped"])
+            self._plans[seq_len] = splits, holdout
+        return self._plans[seq_len]
 
-    def _write(self, name: str) -> dict[str, Any]:
+    def _write(self, seq_len: int, name: str) -> dict[str, Any]:
         split, copy, number = name.removesuffix(".tar").split("-")
         objective = self.objective if split == "train" else self.objective.for_scoring()
         key = (self.seed, split, int(copy))
-        numbered = self._planned[0][split].of_shard(int(number), objective.wants_other, *key)
+        splits, _ = self._planned(seq_len)
+        numbered = splits[split].of_shard(int(number), objective.wants_other, *key)
         rows = objective.stored_rows(numbered, self.vocabulary, *key, "noise")
-        widths = objective.stored_widths(self.data.seq_len)
-        limit = max(self.vocabulary.size, self.data.seq_len)  # rows hold ids and positions
-        return asdict(write_shard(self.run.shards, name, rows, widths, limit))
+        widths = objective.stored_widths(seq_len)
+        limit = max(self.vocabulary.size, seq_len)  # rows hold ids and positions
+        return asdict(write_shard(self._folders[seq_len], name, rows, widths, limit))
 
-    def manifest(self) -> Manifest:
-        plan = self.work_dir.plan("write")
-        index = self._index
-        splits, holdout = self._planned
+    def manifest(self, seq_len: int) -> Manifest:
+        work_dir, index = self._work_dirs[seq_len], self._index
+        splits, holdout = self._planned(seq_len)
         copies: dict[str, list[Shard]] = {}
-        for result in self.work_dir.results("write"):
+        for result in work_dir.results("write"):
             copies.setdefault(result["name"].rpartition("-")[0], []).append(Shard(**result))
-        files = plan["files"]
+        files = work_dir.plan("write")["files"]
         documents, tokens = _total(files, "documents"), _total(files, "tokens")
         held = {name: _total(files, name, "valid") for name in ("documents", "tokens")}
         if holdout == "tail":
@@ -232,14 +246,14 @@ class Sharding:
             held[BAD] = bad
         counts = {"train": rest, "valid": held}
         stats = CorpusStats(index.accounts)
-        sources = listed_or_stored(self._sources(stats), self.run.shards)
+        sources = listed_or_stored(self._sources(stats), self._folders[seq_len])
         return Manifest(
             documents=documents,
             tokens=tokens,
             splits={split: {**counts[split], "rows": splits[split].rows} for split in SPLITS},
             holdout=holdout,
             sources=sources,
-            seq_len=self.data.seq_len,
+            seq_len=seq_len,
             vocabulary=self.vocabulary,
             train=[copies[f"train-{copy:03d}"] for copy in range(self._copies)],
             valid=copies.get("valid-000", []),

@@ -23,7 +23,8 @@ from data_prep.objectives.base import Spans, Window
 Ranges = list[tuple[int, int]]
 """The start and end of each of some ranges of window numbers."""
 
-_CUTS = ".cuts"
+_CUTS = ".cuts-{}"
+"""Follows a token file's name, with the windows' greatest length."""
 _RECORD = np.dtype([(field, "<i8") for field in ("start", "length", "document", "source")])
 _STRETCH_TOKENS = 1 << 21
 _MIN_SHARD_TOKENS = 1 << 20
@@ -175,12 +176,11 @@ class StridedWindows(Windows):
         return Located(values, Spans(starts, ends, unknown), unknown)
 
 
-def write_cuts(tokens_url: str, cuts: Spans, sources: np.ndarray) -> int:
-    """Store the cuts of one token file, whose documents are from `sources`, and count them."""
+def write_cuts(tokens_url: str, length: int, cuts: Spans, sources: np.ndarray) -> None:
+    """Store the cuts of one token file, whose documents are from `sources`."""
     starts, ends, documents = cuts
     records = np.rec.fromarrays([starts, ends - starts, documents, sources[documents]], _RECORD)
-    storage.write(tokens_url + _CUTS, records.tobytes())
-    return len(records)
+    storage.write(tokens_url + _CUTS.format(length), records.tobytes())
 
 
 class ListedWindows(Windows):
@@ -193,12 +193,9 @@ class ListedWindows(Windows):
         return max(1, total - max(1, round(share * total)))
 
     def _windows(self, wanted: Ranges) -> Located:
-        listed = (extent for span in wanted for extent in self.stream.within(*span))
-        urls, firsts, lengths = zip(*map(tuple, listed), strict=True)
-        cuts, counts = (
-            _read(zip(urls, firsts, lengths, strict=True), _RECORD, _CUTS),
-            np.array(lengths),
-        )
+        listed = [extent for span in wanted for extent in self.stream.within(*span)]
+        cuts = _read(listed, _RECORD, _CUTS.format(self.length))
+        urls, counts = [each.url for each in listed], np.array([each.length for each in listed])
         lows = cuts["start"][blocks.starts_of(counts)]
         sizes = (cuts["start"] + cuts["length"])[counts.cumsum() - 1] - lows
         values = _read(zip(urls, lows.tolist(), sizes.tolist(), strict=True), TOKEN)

@@ -60,10 +60,23 @@ def make_shards(resolved: ResolvedRun, options: Sequence[str]) -> None:
             job = replace(job, prepared=tokens, resplit=reused.resplit, scored_like=scored_like)
         elif resolved.neighbours:
             _take_tokens(Corpus(sources, data, objective, job.seed, run).key, resolved)
-        run.manifest = _run_job(job, options)
+        run.manifest = _run_job(replace(job, phases=_begin_phases(recipe, run)), options)
         for note in corpus_stats.notes(run.manifest, run):
             display.note(note)
     _describe_shards(run.manifest, run)
+
+
+def _begin_phases(recipe: Recipe, run: RunFolder) -> dict[int, str]:
+    """The shards' folder for each phase that differs from the run's first only in its length."""
+    folders = {}
+    for phase in reached(recipe):
+        data, folder = phase.data, phase.folder(run)
+        is_same_text = (data.paths, data.weights) == (recipe.data.paths, recipe.data.weights)
+        if phase.has_own_shards and is_same_text and not folder.has_shards:
+            folders[data.seq_len] = folder
+    for folder in folders.values():
+        tokenizers.FOLDER.copy(run.tokenizer, folder.tokenizer)
+    return {seq_len: folder.shards for seq_len, folder in folders.items()}
 
 
 def _take_tokens(key: str, resolved: ResolvedRun) -> None:
@@ -74,7 +87,7 @@ def _take_tokens(key: str, resolved: ResolvedRun) -> None:
 
 
 def make_phase_shards(resolved: ResolvedRun, options: Sequence[str]) -> None:
-    """Text that an earlier phase has tokenized is not read again."""
+    """Those that were not made with the run's own. Text that has its tokens is not read again."""
     run, recipe = resolved.folder, resolved.recipe
     corpus, resplit = tuple(recipe.data.paths), False
     tokens = {corpus: run.tokens}

@@ -2,6 +2,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import sentencex
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
@@ -116,8 +117,18 @@ def test_a_block_gives_each_result_as_often_as_single_rows_do(noisers):
         ("en", ["Dr. Smith came. ", "He left."]),
         ("pt", ["O Art. 5º consta a fls. 12 dos autos. ", "Nada mais."]),
         ("en", ["今日は晴れ。", "明日は雨。"]),
+        ("en", ["  So did I\xa0. ", "Then he left."]),
         ("en", ["A title\n", "Wrapped prose that\ngoes on."]),
     ],
 )
 def test_sentences_split_where_a_reader_would(language, sentences):
-    assert sentence_starts("".join(sentences), language) == [0, len(sentences[0])]
+    indent = len(sentences[0]) - len(sentences[0].lstrip())
+    assert sentence_starts("".join(sentences), language) == [indent, len(sentences[0])]
+
+
+@given(
+    st.sampled_from(["en", "de", "ja", "hi"]),
+    st.lists(st.sampled_from([*' \t\r.?"(。।é1', "Dr", "He", ". ", "..."])).map("".join),
+)
+def test_the_splitter_loses_no_character_so_offsets_can_be_counted(language, text):
+    assert "".join(sentencex.segment(language, text)) == text

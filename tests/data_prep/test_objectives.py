@@ -1,6 +1,7 @@
 """Each objective's noise, on real text, as a run's loader gives it."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from data_prep.errors import InputError
-from data_prep.objectives.base import Vocabulary, Window
-from data_prep.objectives.masked import FullSentences, choose
+from data_prep.objectives import blocks
+from data_prep.objectives.base import Spans, Vocabulary, Window
+from data_prep.objectives.masked import FullSentences, SentenceOrder, choose
 from data_prep.tokenizer.folder import from_pieces, load_pipeline
 from tests.support import prepare, small_recipe, write_jsonl
 from training.data.order import Rows
@@ -200,6 +202,32 @@ def test_a_row_fits_its_widths_and_depends_on_its_generator_alone(family, seq_le
     for field, width in objective.widths(seq_len).items():
         assert len(row[field]) <= width
         assert np.array_equal(row[field], again[field])
+
+
+@given(st.lists(st.tuples(st.integers(0, 6), st.integers(0, 6)).map(sorted), min_size=1))
+def test_picking_takes_each_row_s_least_keys_and_the_first_of_equal_ones(rows):
+    counts, lengths = np.array(rows).T
+    keys = 2 * np.random.default_rng(0).integers(3, size=(len(rows), 7), dtype=np.uint32)
+    rng = SimpleNamespace(integers=lambda _, size, dtype: keys[:, : size[1]])
+    expected = [
+        lengths[:row].sum() + at
+        for row, (count, length) in enumerate(rows)
+        for at in sorted(sorted(range(length), key=keys[row].__getitem__)[:count])
+    ]
+    assert blocks.pick(lengths, counts, rng).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("objective", "expected"),
+    [
+        (FullSentences(), [(0, 10, 0), (10, 17, 1), (17, 24, 1), (24, 34, 1)]),
+        (SentenceOrder(short=0), [(0, 7, 0), (8, 17, 1), (17, 24, 1), (24, 32, 1)]),
+    ],
+)
+def test_windows_hold_whole_sentences_and_a_long_one_in_even_parts(objective, expected):
+    sentences = [(0, 4, 0), (4, 7, 0), (8, 10, 1), (10, 32, 1), (33, 34, 2)]
+    cuts = objective.cuts(Spans(*np.array(sentences).T), 10, np.random.default_rng(0))
+    assert list(zip(*cuts, strict=True)) == expected
 
 
 @pytest.mark.parametrize(

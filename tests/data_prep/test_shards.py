@@ -1,6 +1,7 @@
 import re
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -126,6 +127,31 @@ def test_a_stopped_job_redoes_only_what_is_unfinished_and_spares_stray_files(
     left = tree_bytes(tmp_path / "b")
     assert STRAY.items() <= left.items()
     assert not [name for name in left.keys() - STRAY if "/." in name or "train-002" in name]
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [("bert", {"data.valid": "valid.jsonl"}), ("bart", {"data.max_documents": 1}), ("gpt2", {})],
+)
+def test_lengths_that_are_made_together_and_stopped_are_those_made_alone(
+    tmp_path, texts, pieces, monkeypatch, family, keys
+):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "valid.jsonl", texts[20:22])
+    keys = keys | {"data.input": write_jsonl(tmp_path / "a.jsonl", texts[:20])}
+    keys["data.noised_copies"] = 1
+    for length in (32, 48):
+        prepare(small_recipe(family, keys | {"data.seq_len": length, "out": f"of{length}"}), pieces)
+    recipe = small_recipe(family, keys | {"data.seq_len": 32, "out": "both"})
+    job = replace(job_for(recipe, pieces), phases={48: str(tmp_path / "phase")})
+    while todo := next_item(job):
+        todo[0].do(todo[1])
+    job.run_here()
+
+    assert [step.name for step in job.steps] == ["select", "write", "write"]
+    assert tree_bytes("both/shards") == tree_bytes("of32/shards")
+    alone = {name: held for name, held in tree_bytes("of48/shards").items() if "-text-" not in name}
+    assert tree_bytes("phase") == alone
 
 
 def next_item(job):

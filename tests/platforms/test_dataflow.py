@@ -37,5 +37,5 @@ def test_the_documented_options_describe_one_batch_job_in_the_image(
     )
     assert [each for each in environment.dependencies if b".py" in each.type_payload] == []
     names = {transform.unique_name for transform in parts.transforms.values()}
-    assert {step.name.capitalize() for step in steps} <= names
+    assert {f"{step.name.capitalize()} ({n})" for n, step in enumerate(steps, 1)} <= names
     assert described.proto_pipeline.ByteSize() < 1 << 20  # a tenth of Dataflow's limit
