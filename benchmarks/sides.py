@@ -1,4 +1,4 @@
-"""The two sides of the speed benchmark. Each is a process that takes a step when told to."""
+"""The sides of the speed benchmark. Each is a process that takes a step when told to."""
 
 import itertools
 import resource
@@ -81,7 +81,7 @@ def _model_and_batches(recipe: Recipe) -> tuple[Any, Rows, Callable[..., Any]]:
     return model, Rows(shards, manifest, recipe.objective, recipe.seed), collate
 
 
-def plain_distillation(recipe: Recipe, pipe: Connection) -> None:
+def plain_distillation(recipe: Recipe, pipe: Connection, mode: str) -> None:
     """The same two models, batches and loss, with SDPA and fused AdamW."""
     import transformers
 
@@ -93,6 +93,9 @@ def plain_distillation(recipe: Recipe, pipe: Connection) -> None:
     config = FAMILIES["bert"].config(recipe.imported_teacher)
     teacher = transformers.BertForMaskedLM(transformers.BertConfig(**config))
     teacher.eval().requires_grad_(False).to(device)
+    if mode == "compiled":
+        student.compile()
+        teacher.compile()
     optimizer = torch.optim.AdamW(student.to(device).train().parameters(), 1e-5, fused=True)
     for first in itertools.count(0, train.batch_size):
         batch = collate([rows.train(first + row) for row in range(train.batch_size)])

@@ -1,6 +1,6 @@
 """Tokens a second and peak memory, beside the `transformers` Trainer or a plain loop.
 
-Both sides stay alive and take steps in turn, so that a busy machine slows them alike.
+All sides stay alive and take steps in turn, so that a busy machine slows them alike.
 Run it as `python -m benchmarks.speed [CASE…] [KEY=VALUE…]`.
 """
 
@@ -9,8 +9,8 @@ import json
 import multiprocessing
 import os
 import statistics
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
@@ -50,7 +50,7 @@ def _step(side: Connection) -> Turn:
     return side.recv()
 
 
-def _summary(recipe: Recipe, turns: list[Turn]) -> dict[str, int]:
+def _summary(recipe: Recipe, turns: Sequence[Turn]) -> dict[str, int]:
     tokens = recipe.train.batch_size * recipe.data.seq_len
     seconds = statistics.median(turn.seconds for turn in turns)
     return {"tokens_per_s": round(tokens / seconds), "peak_mb": turns[-1].peak_bytes >> 20}
@@ -61,40 +61,46 @@ def _peak_flops(precision: str) -> float:
     return max(peak_flops.__wrapped__(machine.device(), precision) for _ in range(10))
 
 
-def measure(recipe: Recipe, steps: int, peer_mode: str) -> dict[str, Any]:
-    peer_side: _Side = partial(sides.trainer, mode=peer_mode)
-    if recipe.teacher:
-        peer_side = sides.plain_distillation
+def _peer(recipe: Recipe, mode: str) -> tuple[_Side, Recipe, dict[str, str]]:
+    side = partial(sides.plain_distillation if recipe.teacher else sides.trainer, mode=mode)
+    return side, recipe, {} if mode == "defaults" else ALLOCATOR
+
+
+def measure(recipe: Recipe, steps: int, peer_modes: list[str]) -> Iterator[dict[str, Any]]:
+    """A report for each peer. All are against the same steps of Lacuna's."""
     with _running(sides.lacuna, recipe, ALLOCATOR) as ours:
-        with _running(peer_side, recipe, {} if peer_mode == "defaults" else ALLOCATOR) as peer:
-            ours.recv()  # each side's first step
-            peer.recv()
-            pairs = [(_step(ours), _step(peer)) for _ in range(_WARM_UP + steps)][_WARM_UP:]
+        with ExitStack() as stack:
+            pipes = [ours, *(stack.enter_context(_running(*_peer(recipe, m))) for m in peer_modes)]
+            for pipe in pipes:
+                pipe.recv()  # each side's first step
+            rounds = [list(map(_step, pipes)) for _ in range(_WARM_UP + steps)][_WARM_UP:]
         # Taking turns gives the loader time that it does not have in a run, so these go unbroken.
         records = [_step(ours).record for _ in range(2 + steps // 4)]
         peak = _peak_flops(recipe.train.precision)
 
-    ratios = [theirs.seconds / mine.seconds for mine, theirs in pairs]
-    our_summary = _summary(recipe, [mine for mine, _ in pairs])
-    peer_summary = _summary(recipe, [theirs for _, theirs in pairs])
+    our_turns, *their_turns = zip(*rounds, strict=True)
+    our_summary = _summary(recipe, our_turns)
     waited = sum(r["data_wait_s"] for r in records) / sum(r["step_s"] for r in records)
     tokens_per_s = statistics.median(record["tokens_per_s"] for record in records)
     flops = tokens_per_s * timing.flops_per_token(
         recipe.architecture(), recipe.objective, recipe.data.seq_len, jobs.teacher_of(recipe)
     )
-    return {
-        "precision": recipe.train.precision,
-        "peer_has": peer_mode,
-        "lacuna": our_summary,
-        "peer": peer_summary,
-        "peak_gflop_per_s": round(peak / 1e9),
-        "gflop_per_s": round(flops / 1e9),
-        "utilisation": round(flops / peak, 2),
-        "speed_ratio": round(statistics.median(ratios), 2),
-        "quartiles": [round(ratio, 2) for ratio in statistics.quantiles(ratios)[::2]],
-        "memory_ratio": round(our_summary["peak_mb"] / peer_summary["peak_mb"], 2),
-        "data_wait_percent": round(100 * waited, 3),
-    }
+    for mode, turns in zip(peer_modes, their_turns, strict=True):
+        ratios = [peer.seconds / own.seconds for own, peer in zip(our_turns, turns, strict=True)]
+        peer_summary = _summary(recipe, turns)
+        yield {
+            "precision": recipe.train.precision,
+            "peer_has": mode,
+            "lacuna": our_summary,
+            "peer": peer_summary,
+            "peak_gflop_per_s": round(peak / 1e9),
+            "gflop_per_s": round(flops / 1e9),
+            "utilisation": round(flops / peak, 2),
+            "speed_ratio": round(statistics.median(ratios), 2),
+            "quartiles": [round(ratio, 2) for ratio in statistics.quantiles(ratios)[::2]],
+            "memory_ratio": round(our_summary["peak_mb"] / peer_summary["peak_mb"], 2),
+            "data_wait_percent": round(100 * waited, 3),
+        }
 
 
 def main() -> None:
@@ -102,7 +108,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help=f"KEY=VALUE, or some of {', '.join(known)}")
     parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--peer", choices=["fair", "compiled", "defaults"], default="fair")
+    modes = ["fair", "compiled", "defaults"]
+    parser.add_argument("--peer", choices=modes, action="append", help="may be repeated")
     arguments = parser.parse_intermixed_args()
     overrides = [word for word in arguments.words if "=" in word]
     wanted = [word for word in arguments.words if "=" not in word] or list(known)
@@ -113,8 +120,8 @@ def main() -> None:
         parser.error("quartiles need --steps of 2 or more")
     for case in wanted:
         with cases.prepared(case, overrides) as recipe:
-            report = measure(recipe, arguments.steps, arguments.peer)
-        print(json.dumps({"case": case} | report), flush=True)
+            for report in measure(recipe, arguments.steps, arguments.peer or ["fair"]):
+                print(json.dumps({"case": case} | report), flush=True)
 
 
 if __name__ == "__main__":
