@@ -29,12 +29,12 @@ _SECONDS_FOR_EACH = 0.4
 _LEAST_BYTES = 50_000
 _PLACES = 8
 """A sample is taken from so many files, or parts of files, if they hold enough."""
-_SENTENCEPIECE_S = 45e-9  # for each byte of text
+_SENTENCEPIECE_S = 35e-9  # for each byte of text
 _OTHER_TOKENIZER_S = 700e-9
-_SENTENCES_S = 28e-9
+_SENTENCES_S = 18e-9
 _SELECT_S = 15e-9  # for each token
 _STORE_S = 12e-9  # for each byte of a shard
-_ROW_S = 15e-6
+_ROW_S = 10e-6
 
 _READ = 2
 """Requests to read a whole file, or to find that it is missing."""
