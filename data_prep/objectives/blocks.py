@@ -59,6 +59,7 @@ def pick(lengths: np.ndarray, counts: np.ndarray, rng: Generator) -> np.ndarray:
     rows, ascending = np.arange(len(keys)), np.sort(keys)
     limits = ascending[rows, counts]
     is_picked = keys < limits[:, None]
-    for row in np.flatnonzero(ascending[rows, counts - 1] == limits):  # of equal keys, the first
+    ties = np.flatnonzero(ascending[rows, counts - 1] == limits)
+    for row in ties.tolist():  # of equal keys, the first are picked
         is_picked[row, keys[row].argsort(kind="stable")[: counts[row]]] = True
     return np.flatnonzero(is_picked) - (rows * width - starts_of(lengths)).repeat(counts)

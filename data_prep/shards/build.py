@@ -135,13 +135,14 @@ class Sharding:
         file["length"] = len(stream)
         if isinstance(self.objective, CutAtSentences):
             sentences = _sentences(stream, lengths)
-            file |= {"sentences": len(sentences.starts), "cuts": {}}
+            counts: dict[str, int] = {}
             for seq_len in self._folders:
                 longest, _ = self.objective.window(seq_len)
                 rng = seeds.generator(self.seed, "cuts", split, number)
                 cuts = self.objective.cuts(sentences, longest, rng)
                 windows.write_cuts(self.work_dir / name, longest, cuts, entries)
-                file["cuts"][str(seq_len)] = len(cuts.starts)
+                counts[str(seq_len)] = len(cuts.starts)
+            file |= {"sentences": len(sentences.starts), "cuts": counts}
         return file
 
     def _valid_files(self) -> Iterator[TokenFile]:
