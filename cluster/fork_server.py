@@ -69,9 +69,13 @@ class ForkServer:
         from cluster import connection
 
         os.environ.pop(_PIPE, None)
-        os.close(self._writer)
         if self._process.poll() is None:
-            connection.kill(connection.with_descendants({psutil.Process(self._process.pid)}))
+            server = psutil.Process(self._process.pid)
+            workers = server.children()
+            connection.kill(server.children(recursive=True))
+            psutil.wait_procs(workers, _EXIT_S)  # while it is there to reap them
+            self._process.kill()
+        os.close(self._writer)
         self._process.wait()
         if self._relay.is_alive():
             self._relay.join(_EXIT_S)  # the output ends once the last worker has
