@@ -341,6 +341,11 @@ def _main() -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join([home, *map(os.path.abspath, inherited)])
     os.environ["PYTHONSAFEPATH"] = "1"
     sys.path.insert(0, home)
+    if sys.argv[1:] == ["--from-stdin"]:  # as the Python API calls it
+        sys.argv[1:] = json.load(sys.stdin)
+    from pipeline.launch import preload
+
+    preload.start_for(sys.argv[1:])
     from pipeline.cli.app import main
 
     main(__version__)

@@ -3,7 +3,6 @@
 Each command imports what is slow to load itself, so that help and mistakes answer at once.
 """
 
-import json
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -12,7 +11,6 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from data_prep import host
 from data_prep.errors import InputError
 from pipeline import display, process
 from pipeline.cli import inspection, jobs, models, runs
@@ -44,7 +42,6 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "recipes": inspection.recipes,
     "sample": inspection.write_sample,
 }
-_TRAINING = ("run", "distill", "finetune", "train", "forecast", "sweep")
 
 
 class StrictCommand(TyperCommand):
@@ -99,22 +96,12 @@ def make_app(lacuna_version: str) -> typer.Typer:
     return app
 
 
-def _will_train(words: list[str]) -> bool:
-    """A guess, for which the recipe need not be read."""
-    return len(words) > 1 and words[0] in _TRAINING and not {"-h", "--help"} & set(words)
-
-
 def main(version: str) -> None:
-    if sys.argv[1:] == ["--from-stdin"]:  # as the Python API calls it
-        sys.argv[1:] = json.load(sys.stdin)
-
     def command() -> None:
         if sys.argv[1:] == ["--submitted"]:
             from pipeline.launch import ray_jobs
 
             sys.argv[1:] = ray_jobs.unpack()
-        elif _will_train(sys.argv[1:]) and host.cores() > 1:  # on one, it would only hold us up
-            preload.start()
         try:
             make_app(version)(prog_name="lacuna")
         finally:

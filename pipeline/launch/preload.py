@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from tempfile import mkdtemp
 
 from cluster.fork_server import ForkServer
+from data_prep import host
 from data_prep.io import scratch
 from pipeline import process
 
@@ -17,7 +18,15 @@ ALLOCATOR = {
     # A thread's own arena would map large blocks regardless.
     "MALLOC_ARENA_MAX": "1",
 }
+_TRAINING = ("run", "distill", "finetune", "train", "forecast", "sweep")
 _servers: list[ForkServer] = []
+
+
+def start_for(words: list[str]) -> None:
+    """Start it before a command line is even read, if that is likely to train."""
+    trains = len(words) > 1 and words[0] in _TRAINING and not {"-h", "--help"} & set(words)
+    if trains and host.cores() > 1:  # on one core, it would hold up a refusal and gain nothing
+        start()
 
 
 def start() -> ForkServer:
