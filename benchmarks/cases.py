@@ -63,7 +63,13 @@ _CPU_CASES = {
 }
 _GPU_CASES = {
     **{name: [*_CPU_CASES[name], *_BASE] for name in _PRETRAINED},
-    "gpt2-small": ["gpt2-small", "train.batch_size=64", "train.micro_batch_size=32"],
+    # The published speeds of this model, such as llm.c's, are without dropout.
+    "gpt2-small": [
+        "gpt2-small",
+        "train.batch_size=64",
+        "train.micro_batch_size=32",
+        "model.dropout=0",
+    ],
     "gpt2-xl": ["gpt2-xl", "train.batch_size=32", "train.micro_batch_size=4"],
     "llama-135m": ["llama-135m", "train.batch_size=32", "train.micro_batch_size=16"],
     "llama-wide": [

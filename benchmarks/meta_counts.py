@@ -53,6 +53,10 @@ class Counts(TorchDispatchMode):
             self._count_copy(args[1], blocks=not any(args[2:]))
             return first
 
+        if op is aten.addmm.dtype_out:  # `meta` lacks it, or builds it of several operators
+            self._count(op, args, kwargs["out"])
+            return kwargs["out"]
+
         to_host = kwargs.get("device") == _HOST
         if op is aten._to_copy.default and first.is_meta and to_host:
             self._count_copy(first, blocks=not kwargs.get("non_blocking"))
@@ -68,6 +72,8 @@ class Counts(TorchDispatchMode):
             self.waited("a copy")
         if is_upload and first.numel() == 1:
             self._values[_key(result)] = first.item()
+        if op is aten.clone.default and _key(first) in self._values:
+            self._values[_key(result)] = self._values[_key(first)]
         on_host = is_faked or (
             first is not None and self._is_host(first) and "device" not in kwargs
         )
@@ -88,7 +94,8 @@ class Counts(TorchDispatchMode):
 
     def _count(self, op: Any, args: Any, result: Any) -> None:
         if op.overloadpacket in _PRODUCTS:
-            flops = flop_registry[op.overloadpacket](*args, out_val=result)
+            operands = [each for each in args if not isinstance(each, torch.dtype)]
+            flops = flop_registry[op.overloadpacket](*operands, out_val=result)
             self.totals["flops", self.phase] += flops
             self.totals["flops", "fp8"] += flops if op.overloadpacket is aten._scaled_mm else 0
         elif op is aten._scaled_dot_product_efficient_attention.default:

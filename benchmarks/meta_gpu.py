@@ -19,6 +19,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 DEVICE = torch.device("meta")
+_H100 = {
+    "name": "NVIDIA H100",
+    "major": 9,
+    "minor": 0,
+    "multi_processor_count": 132,
+    "regs_per_multiprocessor": 1 << 16,
+    "max_threads_per_multi_processor": 2048,
+    "warp_size": 32,
+}
 
 
 def install(rank: int, workers: int, memory: int, on_wait: Callable[[str], None]) -> None:
@@ -40,7 +49,8 @@ def _patch_torch(memory: int) -> None:
 
     flash.IS_AVAILABLE = True
     cuda: Any = torch.cuda
-    cuda.get_device_properties = lambda _: SimpleNamespace(total_memory=memory)
+    cuda.get_device_properties = lambda *_: SimpleNamespace(total_memory=memory, **_H100)
+    cuda.get_device_capability = lambda *_: (_H100["major"], _H100["minor"])
     cuda.is_bf16_supported = lambda **_: True
     tensor: Any = Tensor
     tensor.record_stream = lambda *_: None
@@ -62,18 +72,28 @@ def _patch_torch(memory: int) -> None:
 
     functions: Any = F
     functions.scaled_dot_product_attention = _attention
-    functions.dropout = lambda x, p: torch.native_dropout(x, p, True)[0]
+    functions.dropout = _dropout
 
 
 def _as_cpu(kind: str) -> str:
     return "cpu" if kind == "meta" else kind
 
 
+def _dropout(x: Tensor, p: float, training: bool = True, inplace: bool = False) -> Tensor:
+    return torch.native_dropout(x, p, True)[0] if p and training else x
+
+
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causal: bool, **_: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    **_: Any,
 ) -> Any:
     """The kernels that PyTorch chooses on a GPU: its flash kernel takes no mask."""
-    aten = torch.ops.aten
+    aten, mask, p, causal = torch.ops.aten, attn_mask, dropout_p, is_causal
     if mask is None:
         return aten._scaled_dot_product_flash_attention(q, k, v, p, causal)[0]
     bias = mask.to(q.dtype).expand(*q.shape[:3], k.shape[2])

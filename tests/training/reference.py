@@ -175,7 +175,7 @@ def plain_loop(run, batches=None):
     )
 
 
-def flash_as_documented(q, k, v, query_starts, key_starts, _, __, p, causal, *___, **window):
+def flash_as_documented(q, k, v, query_starts, key_starts, most_q, most_k, p, causal, *_, **window):
     """What the GPU kernel computes, for [tokens, heads, width] or [rows, length, heads, width]."""
 
     def plain(q, k, v):
@@ -188,6 +188,7 @@ def flash_as_documented(q, k, v, query_starts, key_starts, _, __, p, causal, *__
     if query_starts is None:
         return [plain(q, k, v)]
     assert query_starts[-1] == len(q) and key_starts[-1] == len(k)
+    assert query_starts.diff().max() <= most_q and key_starts.diff().max() <= most_k
     queries = q.tensor_split(query_starts[1:-1].tolist())
     keys, values = (x.tensor_split(key_starts[1:-1].tolist()) for x in (k, v))
     return [torch.cat([plain(*each) for each in zip(queries, keys, values, strict=True)])]

@@ -16,7 +16,7 @@ from tests.training.commands import column, examples
 from tests.training.placed import WIDE, assert_is_as_in_fp32
 from tests.training.reference import plain_loop
 from training.families import FAMILIES
-from training.kernels import dropout, fp8, vocabulary
+from training.kernels import dropout, flash, fp8, vocabulary
 from training.kernels.attention import attention
 from training.parallel.tensor import ALONE, TensorGroup
 
@@ -135,6 +135,34 @@ def test_documents_are_kept_apart_by_the_flash_kernel(new_run, gpu, pool, family
     [(operators, _)] = gpu.call(watched, run.job)
     assert not HAS_GPU or "aten::_flash_attention_forward" in operators
     assert not HAS_GPU or "aten::scaled_dot_product_attention" not in operators
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="the flash kernel needs a GPU")
+@pytest.mark.parametrize("may_drop_out", [True, False], ids=["version 2", "version 3 if installed"])
+def test_one_compiled_attention_serves_documents_of_any_length(may_drop_out):
+    flash.choose_version(may_drop_out)
+    torch.compiler.reset()
+
+    def within(x, documents):
+        return attention(x[0], x[1, :, :2], x[2, :, :2], None, True, 0, documents=documents)
+
+    compiled = torch.compile(within, dynamic=False, fullgraph=True)
+    for number, borders in enumerate([[0, 1, 130, 400], [0, 90, 100, 101, 250, 400]]):
+        starts = torch.tensor(borders, dtype=torch.int32)
+        numbers = torch.searchsorted(starts, torch.arange(400).int(), right=True)[None]
+        on_cpu = flash.Documents(numbers, starts, torch.empty(int(starts.diff().max())))
+        on_gpu = flash.Documents(*(each.cuda() for each in on_cpu))
+        on_gpu.mark_sizes_dynamic()
+        inputs, found = torch.randn(3, 1, 400, 4, 64).bfloat16().transpose(2, 3), []
+        for run, x, documents in (
+            (compiled, inputs.cuda(), on_gpu),
+            (within, inputs.float(), on_cpu),
+        ):
+            with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+                heads = run(x.requires_grad_(), documents)
+            found.append([heads, *torch.autograd.grad(heads.float().square().sum(), x)])
+        assert_near(*found, 0.02)
+    flash.choose_version(True)
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="the flash kernel needs a GPU")

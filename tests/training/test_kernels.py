@@ -210,7 +210,7 @@ def test_windows_and_documents_limit_grouped_queries_as_a_mask_would(
     expected = F.scaled_dot_product_attention(q, k, v, visible[:, None], enable_gqa=True)
 
     mask = is_text[:, None, None] if has_padding else None
-    documents = attention.Documents(numbers, starts) if has_documents else None
+    documents = flash.Documents(numbers, starts, torch.empty(6)) if has_documents else None
     ours = attention.attention(q, k, v, mask, causal, 0, window, documents=documents)
     assert ours.isfinite().all()
     assert_same(ours.transpose(1, 2)[is_text], expected.transpose(1, 2)[is_text], [q, k, v], 1e-5)

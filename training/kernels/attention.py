@@ -1,26 +1,16 @@
 """Attention: PyTorch's fused kernel, but plain products where its CPU version falls short."""
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from training.kernels import flash, long_causal
 from training.kernels.dropout import keep_mask
+from training.kernels.flash import Documents
 from training.kernels.limits import holds_scores
 from training.parallel.tensor import ALONE, TensorGroup
 
 _QUERY_CHUNK = 128
-
-
-class Documents(NamedTuple):
-    """The documents in a batch's rows. Padding counts as a document of its own."""
-
-    numbers: Tensor
-    """[batch, length]: the document that each token is in."""
-    starts: Tensor
-    """Where each starts in the flattened batch, and then the batch's end, one or more times."""
 
 
 def attention(
@@ -45,8 +35,7 @@ def attention(
     if flash.takes(q) and not is_biased:
         if not (documents or window) and mask is None:
             return _fused(q, k, v, None, p, causal)
-        starts = documents.starts if documents else None
-        return flash.attention(q, k, v, mask, causal, p, window, starts)
+        return flash.attention(q, k, v, mask, causal, p, window, documents)
 
     learns_in_bf16 = q.requires_grad and q.dtype == torch.bfloat16
     learns_bias = mask is not None and mask.requires_grad

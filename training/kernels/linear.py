@@ -50,17 +50,24 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, multiplies: bool
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, multiplies: bool, length: int
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.has_bias = bias is not None
+        ctx.has_bias, ctx.length = bias is not None, length
         return product(x, weight, bias) if multiplies else x.new_empty(len(x), len(weight))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        of_bias = grad.sum(0) if ctx.has_bias else None
-        return product(grad, weight.T), product(grad.T, x.T), of_bias, None
+        of_bias = _column_sums(grad, ctx.length) if ctx.has_bias else None
+        return product(grad, weight.T), product(grad.T, x.T), of_bias, None, None
+
+
+def _column_sums(grad: Tensor, length: int) -> Tensor:
+    """Taken for each sequence first, they are compiled into the kernel that writes the gradient."""
+    if not (machine.compiles_for_gpu(grad) and length):
+        return grad.sum(0)
+    return grad.unflatten(0, (-1, length)).sum(1, dtype=torch.float32).sum(0).to(grad.dtype)
 
 
 def linear(
@@ -74,7 +81,8 @@ def linear(
     if fp8:
         return fp8_linear(x, weight, bias)
     bias = None if bias is None else autocast(bias)
-    flat = _Linear.apply(autocast(x).reshape(-1, x.shape[-1]), autocast(weight), bias, multiplies)
+    rows, length = autocast(x).reshape(-1, x.shape[-1]), x.shape[1] if x.dim() == 3 else 0
+    flat = _Linear.apply(rows, autocast(weight), bias, multiplies, length)
     return flat.view(*x.shape[:-1], len(weight))
 
 

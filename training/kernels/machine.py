@@ -25,6 +25,11 @@ def kind(device: torch.device) -> str:
     return "cpu" if device.type == "cpu" else "cuda"
 
 
+def compiles_for_gpu(x: torch.Tensor) -> bool:
+    """Whether an operation on this tensor is being compiled into a GPU's kernels."""
+    return torch.compiler.is_compiling() and not x.is_cpu
+
+
 def has_bf16(device: torch.device) -> bool:
     if kind(device) == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)

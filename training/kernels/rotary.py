@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from training.kernels import machine
+
 
 class Rotation(NamedTuple):
     cos: Tensor
@@ -19,7 +21,18 @@ class Rotation(NamedTuple):
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """Turn [batch, heads, length, head width] queries or keys."""
+    if machine.compiles_for_gpu(x):
+        return _rotate_at_once(x, rotation)
     return _Rotate.apply(x, rotation.cos.to(x.dtype), rotation.sin.to(x.dtype))
+
+
+def _rotate_at_once(x: Tensor, rotation: Rotation) -> Tensor:
+    """The form that compiles to one kernel, which leaves each token's heads side by side."""
+    cos, sin = (part.transpose(1, 2)[..., None, :] for part in rotation)
+    halves = x.transpose(1, 2).unflatten(-1, (2, -1)).float()
+    signs = torch.arange(-1, 2, 2, device=x.device)[:, None]
+    turned = halves * cos[..., : sin.shape[-1]] + halves.flip(-2) * (sin * signs)
+    return turned.to(x.dtype).flatten(-2).transpose(1, 2)
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:

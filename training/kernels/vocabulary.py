@@ -117,16 +117,22 @@ def _slices(rows: int, count: int) -> list[slice]:
     return [slice(i * rows // count, (i + 1) * rows // count) for i in range(count)]
 
 
-def cross_entropy(logits: Logits, targets: Tensor, compiled: bool = False) -> Tensor:
-    """The sum, in fp32, over the logits' rows and their [rows] targets."""
+def cross_entropy(
+    logits: Logits, targets: Tensor, compiled: bool = False, is_sampled: bool = False
+) -> Tensor:
+    """The sum, in fp32, over the logits' rows and their [rows] targets.
+
+    If the vocabulary `is_sampled`, its size changes from step to step.
+    """
     targets = logits.own(targets)
     logits = logits.ready()
     group = logits.group
     in_place = logits.hidden.is_cpu and logits.hidden.dtype != torch.float16 and group.size == 1
+    softmax = _fused(_softmax if torch.is_grad_enabled() else _loss_alone, compiled, is_sampled)
 
     def chunk(rows: slice) -> tuple[Tensor, Tensor]:
         result = _softmax_in_place(logits.of(rows), targets[rows]) if in_place else None
-        return result or _fused(_softmax, compiled)(logits.of(rows), targets[rows], group)
+        return result or softmax(logits.of(rows), targets[rows], group)
 
     return _summed(logits, chunk, logits.chunks(), ())
 
@@ -189,7 +195,7 @@ class _Summed(torch.autograd.Function):
         shape: tuple[int, ...],
     ) -> Tensor:
         loss = hidden.new_zeros(shape, dtype=torch.float32)
-        grad_hidden = torch.empty_like(hidden, dtype=torch.float32)
+        grad_hidden = torch.empty_like(hidden, dtype=torch.float32 if hidden.is_cpu else None)
         grad_weight = grad_bias = None
         if bias is not None and bias.requires_grad:
             grad_bias = torch.zeros_like(bias, dtype=torch.float32)
@@ -199,7 +205,10 @@ class _Summed(torch.autograd.Function):
             if not weight.shape[1]:  # the logits were computed
                 grad_hidden[rows] = grad
                 continue
-            grad_hidden[rows] = product(grad, weight.T)
+            if hidden.is_cpu:
+                grad_hidden[rows] = product(grad, weight.T)
+            else:
+                torch.mm(grad, weight, out=grad_hidden[rows])
             grad_weight = _add_product(grad_weight, grad, hidden[rows])
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=torch.float32)
@@ -215,7 +224,15 @@ class _Summed(torch.autograd.Function):
         grads = ctx.grads
         ctx.grads = None  # so that they are freed
         scale = scales.sum()
-        return *(g if g is None else g.mul_(scale).to(ctx.dtype) for g in grads), None, None, None
+        return *(g if g is None else _scaled(g, scale, ctx.dtype) for g in grads), None, None, None
+
+
+def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    if grad.is_cpu:
+        return grad.mul_(scale).to(dtype)
+    # One pass. As a vector, the scale keeps the arithmetic in fp32.
+    out = grad if grad.dtype == dtype else torch.empty_like(grad, dtype=dtype)
+    return torch.mul(grad, scale.view(1), out=out)
 
 
 def _add_product(total: Tensor | None, grad: Tensor, hidden: Tensor) -> Tensor:
@@ -224,6 +241,10 @@ def _add_product(total: Tensor | None, grad: Tensor, hidden: Tensor) -> Tensor:
         part = product(hidden.T, grad.T).T  # this way round, the small operand is the one copied
     elif total is not None and grad.dtype == torch.float32:
         return total.addmm_(grad.T, hidden)
+    elif not grad.is_cpu and grad.dtype != torch.float32:  # the product itself adds in fp32
+        if total is None:
+            return torch.mm(grad.T, hidden, out_dtype=torch.float32)
+        return torch.addmm(total, grad.T, hidden, out_dtype=torch.float32, out=total)
     else:
         part = grad.T @ hidden
     return part.float().contiguous() if total is None else total.add_(part)
@@ -236,9 +257,17 @@ def _log_softmax(logits: Tensor, group: TensorGroup) -> Tensor:
     return logits - group.stack(logits.logsumexp(-1, keepdim=True)).logsumexp(0)
 
 
+def _loss(log_p: Tensor, targets: Tensor) -> Tensor:
+    return -log_p.gather(1, targets[:, None].clamp(min=0)).where(targets[:, None] >= 0, 0).sum()
+
+
+def _loss_alone(logits: Tensor, targets: Tensor, group: TensorGroup) -> tuple[Tensor, None]:
+    return _loss(_log_softmax(logits, group), targets), None
+
+
 def _softmax(logits: Tensor, targets: Tensor, group: TensorGroup) -> tuple[Tensor, Tensor]:
     log_p = _log_softmax(logits, group)
-    loss = -log_p.gather(1, targets[:, None].clamp(min=0)).where(targets[:, None] >= 0, 0).sum()
+    loss = _loss(log_p, targets)
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
     return loss, log_p.exp_().sub_(is_target.to(torch.uint8)).to(logits.dtype)
 
@@ -265,8 +294,22 @@ def _soft(
 
 
 @cache
-def _fused(function: Callable[..., Any], compiled: bool) -> Callable[..., tuple[Tensor, Tensor]]:
-    return torch.compile(function, dynamic=True) if compiled else function
+def _fused(
+    function: Callable[..., Any], compiled: bool, any_width: bool = False
+) -> Callable[..., tuple[Tensor, Tensor]]:
+    """Compiled for any number of rows. Only at a known width does a softmax take one pass."""
+    if not compiled:
+        return function
+    kernel = torch.compile(function, dynamic=False)
+
+    def run(*arguments: Any) -> tuple[Tensor, Tensor]:
+        # Detached, a slice is no view, and the compiler does not look at the whole tensor's size.
+        given = [each.detach() if torch.is_tensor(each) else each for each in arguments]
+        for tensor in filter(torch.is_tensor, given):
+            torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.dim())[: 1 + any_width]))
+        return kernel(*given)
+
+    return run
 
 
 def _softmax_in_place(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from training.kernels import vocabulary
+from training.kernels import flash, vocabulary
 from training.model.aids import Aids
 from training.model.architecture import Architecture, Stack
 from training.model.spec import Tensors, project
@@ -39,6 +39,7 @@ class Model(nn.Module):
         super().__init__()
         self.arch, self._compiled = arch, compiled
         self._aids = Aids(arch.dropout, arch.rope_base)
+        self._validates = False
         self.trace: Trace | None = None
         self.labelled: Tensors | None = None
         """The batch, with its targets and its `real` tokens, if further losses are wanted."""
@@ -48,6 +49,7 @@ class Model(nn.Module):
     def forward(self, task: Callable[[Any, Any], Tensor], batch: Any, aids: Aids) -> Tensor:
         """Run a task, which calls the model's methods, while its outer weights are whole."""
         usual, self._aids = self._aids, aids
+        flash.choose_version(self.training and self._may_drop_out)
         try:
             return task(self, batch)
         finally:
@@ -79,8 +81,23 @@ class Model(nn.Module):
         return next(self.parameters()).device
 
     @property
+    def _may_drop_out(self) -> bool:
+        """Of a model that is not ours, no setting tells that for sure."""
+        return True
+
+    @property
     def compiles(self) -> bool:
-        return self._compiled and self.training  # evaluation is too short to repay it
+        """Other uses have too many shapes to repay it, and a CPU validates too few rows."""
+        return self._compiled and (self.training or self._validates)
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """Its inputs are shaped like those of training, though it is in evaluation mode."""
+        self._validates = self.device.type != "cpu"
+        try:
+            yield
+        finally:
+            self._validates = False
 
     def encode(self, ids: Tensor, mask: Tensor | None, *rest: Any, **options: Any) -> Tensor:
         raise NotImplementedError
@@ -108,6 +125,7 @@ class Model(nn.Module):
         logits, sample = self.output(chosen), self._aids.sample
         if self.training and sample:
             logits, targets = sample.of(logits), sample.columns[targets]
+            return vocabulary.cross_entropy(logits, targets, self.compiles, is_sampled=True)
         return vocabulary.cross_entropy(logits, targets, self.compiles)
 
     def token_logits(self, states: Tensor) -> Tensor:

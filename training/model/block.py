@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from training.kernels.dropout import dropout_add
 from training.kernels.linear import linear
+from training.kernels.norms import saved_for_norm
 from training.model.context import Context
 from training.model.spec import Sublayer, Tensors, normalize
 
@@ -31,7 +32,7 @@ def _through(
         if context.layer.normalizes_input and not number:
             x = normal
         output, more = sublayer(normal, weights, context)
-        x, losses = dropout_add(output, x, context.dropout), losses | more
+        x, losses = saved_for_norm(dropout_add(output, x, context.dropout)), losses | more
         if not arch.pre_norm:
             x = normalize(x, weights, norm, arch)
     return x, losses

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from training.kernels.attention import Documents
+from training.kernels.flash import Documents
 from training.kernels.packing import Packing
 from training.kernels.rotary import Rotation
 from training.model.architecture import Architecture

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from training.kernels import vocabulary
-from training.kernels.attention import Documents
 from training.kernels.dropout import dropout
+from training.kernels.flash import Documents
 from training.kernels.packing import Packing, pack, packing_of, unpack
 from training.kernels.rotary import Rotation
 from training.model import ends
@@ -112,7 +112,7 @@ class Transformer(Model):
     ) -> Tensor:
         packing = self._packing(mask)
         common: dict[str, Any] = {
-            "mask": self._encoder_mask(embedded, mask, None),
+            "mask": self._encoder_mask(embedded, None if documents else mask, None),
             "documents": documents,
         }
         *first, (last, context) = self._layers(stack, _count(embedded), packing=packing, **common)
@@ -230,6 +230,10 @@ class Transformer(Model):
         return self._aids.dropout if self.training else 0.0
 
     @property
+    def _may_drop_out(self) -> bool:
+        return bool(self._p)
+
+    @property
     def _is_penalised(self) -> bool:
         return self.training and bool(self._aids.locality)
 
@@ -256,7 +260,10 @@ class Transformer(Model):
         return ends.embed(x, positions, segments, self.weights, self.arch, stack, self._p)
 
     def _finish(self, stack: Stack, x: Tensor) -> Tensor:
-        return normalize(x, self.weights, f"{stack}_norm", self.arch) if self.arch.pre_norm else x
+        if not self.arch.pre_norm:
+            return x
+        norm = compiled_anew(normalize) if self.compiles and not x.is_cpu else normalize
+        return norm(x, self.weights, f"{stack}_norm", self.arch)
 
     def _layers(
         self, stack: Stack, positions: Tensor, **common: Any
@@ -273,6 +280,8 @@ class Transformer(Model):
         own = layer.weights
         weights = own | {name: getattr(self, whole) for name, whole in layer.shared.items()}
         prepared: Any = compiled_anew if self.compiles else lambda function: function
+        if self.compiles and context.documents:  # only now, since ZeRO replaces a layer's inputs
+            context.documents.mark_sizes_dynamic()
         if layer.is_recomputed and self.training:
             output, losses = recomputed(prepared, x, weights, context)
         else:

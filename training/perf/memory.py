@@ -233,7 +233,7 @@ class Worker:
         chunk = logits // max(1, -(-logits // CHUNK_LOGITS[self.device]))
         if self.device == "cpu":
             return 4 * chunk + 4 * self.sizes.table
-        return max(8 * chunk + 6 * self.sizes.table, 2 * chunk + 8 * self.sizes.table)
+        return max(8 * chunk + 4 * self.sizes.table, 6 * self.sizes.table)
 
     def _gathered(self) -> int:
         """ZeRO 3's current layer, and the next."""

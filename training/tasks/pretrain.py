@@ -11,12 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_prep.objectives.base import IGNORED, Row, Vocabulary
-from training.kernels.attention import Documents
+from training.kernels.flash import Documents
 from training.model.stack import Transformer
 from training.tasks import base
 from training.tasks.base import Arrays, Inputs, MicroBatch, padded, token_mask, width_of
-
-_LEAST_STARTS = 64
 
 
 def _targets(labels: np.ndarray) -> Arrays:
@@ -32,10 +30,11 @@ def _documents(is_first: np.ndarray, mask: np.ndarray | None) -> Arrays:
         is_first[:, 1:] = np.where(mask[:, 1:], is_first[:, 1:], mask[:, :-1])
     starts = np.flatnonzero(is_first)
     numbers = is_first.cumsum().reshape(is_first.shape) - 1
-    room = max(_LEAST_STARTS, 1 << len(starts).bit_length())  # each new size is compiled anew
+    borders = np.append(starts, is_first.size).astype(np.int32)
     return {
         "documents": numbers,
-        "document_starts": padded([starts], 1, room, is_first.size)[0].astype(np.int32),
+        "document_starts": borders,
+        "longest_document": np.zeros(np.diff(borders).max(), bool),
         "document_positions": np.arange(is_first.size).reshape(is_first.shape) - starts[numbers],
     }
 
@@ -43,7 +42,7 @@ def _documents(is_first: np.ndarray, mask: np.ndarray | None) -> Arrays:
 def _documents_in(inputs: Inputs) -> Documents | None:
     if "documents" not in inputs:
         return None
-    return Documents(inputs["documents"], inputs["document_starts"])
+    return Documents(inputs["documents"], inputs["document_starts"], inputs["longest_document"])
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,8 @@ class Evaluator:
     def evaluate(self, step: int) -> Record:
         loader = self._trainer.loader(step)
         model = self._trainer.model_at(step).eval()
-        record = self._held_out(loader)
+        with model.validating():
+            record = self._held_out(loader)
         if record and self._job.scoring:
             record |= self._score_task()
         for name, questions in self._job.benchmarks.items():
