@@ -106,6 +106,30 @@ def test_the_plan_is_near_the_rehearsal(words):
     assert (found["fp8_flops"] > 0.5 * found["model_flops"]) == ("train.precision=fp8" in words)
 
 
+def kernels_of_a_compiled_step():
+    """The kernel benchmark without Inductor, which would need the CUDA build of PyTorch."""
+    from benchmarks import kernels, meta_compiler
+
+    meta_compiler.install = lambda _: torch.compiler.set_stance(force_backend="aot_eager")
+    keys = "model.layers=2 model.hidden=256 model.heads=4 model.kv_heads=2 model.ffn=512"
+    keys += " train.batch_size=10 train.micro_batch_size=2 data.seq_len=4096"
+    return kernels.estimate("llama-1b", keys.split(), [])
+
+
+def test_a_compiled_step_has_the_same_graphs_for_any_documents():
+    found = apart(kernels_of_a_compiled_step)
+    # The block, the last norm and the loss.
+    assert (found["graphs"], found["later_graphs"], found["graph_breaks"]) == (3, 0, 0)
+    assert 1000 < found["span"] < 3000
+    rows = {row["name"]: row for row in found["kernels"]}
+    assert rows["_flash_attention_forward"]["launches"] == 2
+    assert rows["addmm"]["launches"] == 3  # the later chunks add to the table's gradient
+    weights = 2 * 256 * (256 + 2 * 128 + 256 + 3 * 512) + 256 * 128256
+    assert rows["mm"]["flops"] + rows["addmm"]["flops"] == approx(6 * weights * 8192, rel=0.01)
+    attention = sum(row["flops"] for row in rows.values() if row["kind"] == "attention")
+    assert attention == approx(2 * 14 * 256 * found["span"] / 2 * 8192, rel=0.01)
+
+
 def graphs_of_a_split_block():
     from benchmarks import meta_gpu
     from training.model.block import block
