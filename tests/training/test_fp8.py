@@ -102,7 +102,9 @@ def test_a_compiled_block_is_one_graph_and_keeps_no_copy_of_a_weight():
     weights, saved = model.get_submodule("decoder.0").weights, []
     context = Context(model.arch, model.arch.layer("decoder", 0), causal=True, fp8=True)
     x = torch.empty(1, 16, 2048, dtype=torch.bfloat16, device="meta", requires_grad=True)
-    compiled = torch.compile(block, fullgraph=True, backend="aot_eager_decomp_partition")
+    compiled = torch.compile(
+        block, fullgraph=True, dynamic=False, backend="aot_eager_decomp_partition"
+    )
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         compiled(x, weights, context)
     own = {weight.untyped_storage() for weight in weights.values()}
