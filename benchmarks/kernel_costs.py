@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.meta_compiler import TritonKernel, values_in
 from benchmarks.meta_counts import Counts
+from training.perf import timing
 
 Kind = Literal["product", "attention", "other"]
 
@@ -73,7 +74,7 @@ class Costs(Counts):
         if name in _PRODUCTS:
             left, right = args[1:3] if "add" in name else args[:2]
             flops = 2 * left.numel() * right.shape[-1]
-            speed = PRODUCT_FLOPS * (2 if left.itemsize == 1 else 1)
+            speed = PRODUCT_FLOPS * (timing._FP8_SPEEDUP if left.itemsize == 1 else 1)
             self._add(Kernel(name, "product"), read + written, flops, speed)
         elif "attention" in name:
             flops = self._attention_flops(name, given)

@@ -53,7 +53,7 @@ class Counts(TorchDispatchMode):
             self._count_copy(args[1], blocks=not any(args[2:]))
             return first
 
-        if op is aten.addmm.dtype_out:  # `meta` lacks it, or builds it of several operators
+        if op in (aten.addmm.dtype_out, aten._scaled_mm.out):  # `meta` has no one kernel for these
             self._count(op, args, kwargs["out"])
             return kwargs["out"]
 
