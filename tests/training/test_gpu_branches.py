@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch.nn import attention as versions
 from torch.testing import assert_close
 
+from benchmarks import cases
+from pipeline.resolve.defaults import load
 from training.kernels import flash, machine, vocabulary
 from training.kernels.norms import rms_norm
 from training.model.aids import Aids
@@ -103,14 +105,14 @@ def test_flash_attention_is_told_of_the_longest_document_and_of_no_empty_one():
 @pytest.fixture
 def version_3(monkeypatch):
     """A Hopper GPU with that package. Its mock is called whenever PyTorch would load it."""
-    load = mock.Mock()
-    monkeypatch.setitem(versions._registry._FLASH_ATTENTION_IMPLS, "FA3", load)
+    loader = mock.Mock()
+    monkeypatch.setitem(versions._registry._FLASH_ATTENTION_IMPLS, "FA3", loader)
     monkeypatch.setattr(versions._registry, "_FLASH_ATTENTION_ACTIVE", None)
     monkeypatch.setattr(flash, "IS_AVAILABLE", True)
     monkeypatch.setattr(flash, "find_spec", lambda _: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     flash._has_version_3.cache_clear()
-    yield load
+    yield loader
     flash._has_version_3.cache_clear()
 
 
@@ -147,3 +149,8 @@ def test_of_all_evaluations_only_a_gpu_s_validation_is_compiled(device):
     with model.validating():
         assert model.compiles == (device != "cpu")
     assert not model.compiles
+
+
+def test_gpt2_is_timed_without_dropout_as_its_published_speeds_are():
+    recipe, *keys = cases._GPU_CASES["gpt2-small"]
+    assert load(recipe, keys).model.dropout == 0
