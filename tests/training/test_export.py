@@ -126,3 +126,13 @@ def test_a_plain_file_is_read_without_their_model_and_gives_the_same(
         with monkeypatch.context() as patch:
             patch.delattr(importing, "load_stock")
             np.testing.assert_equal(read_weights(folder, recipe.family, arch), theirs)
+
+
+def test_an_untied_t5_that_stores_no_output_projection_uses_its_embeddings(tmp_path):
+    recipe = small_recipe("t5", {"model.tied": False})
+    arch, body = recipe.architecture(VOCABULARY), str(tmp_path / "body")
+    whole = export(tmp_path / "whole", recipe.family, arch)
+    transformers.T5Model.from_pretrained(whole).save_pretrained(body)
+    theirs = transformers.T5ForConditionalGeneration.from_pretrained(body).lm_head.weight
+    [output] = [m.ours for m in recipe.family.mappings(arch) if m.theirs == ("lm_head.weight",)]
+    np.testing.assert_array_equal(read_whole(body, recipe.family, arch)[output], theirs.detach())

@@ -301,12 +301,14 @@ def _plain_tensors(
     ours, mappings = arch.shapes(), list(family.mappings(arch))
     shapes = {key: their_shape(m, ours[m.ours]) for m in mappings for key in m.theirs}
     body = {key for m in mappings if arch.weights[m.ours].part == "body" for key in m.theirs}
+    # Whatever its config says, a T5 without an output projection is given its embeddings as one.
+    needed = set(shapes) if family.model_type == "t5" else body
     with suppress(SafetensorError), safe_open(file, "numpy") as stored:
         keys = [key for key in stored.keys() if not key.endswith(".position_ids")]  # noqa: SIM118
         # A file of the body alone lacks the name that the whole model has for it.
         prefix = "" if body <= set(keys) else min(body).partition(".")[0] + "."
         slices = {prefix + key: stored.get_slice(key) for key in keys}
-        if body <= slices.keys() and all(
+        if needed <= slices.keys() and all(
             tuple(each.get_shape()) == shapes.get(key) and each.get_dtype() in ("F32", "F16")
             for key, each in slices.items()
         ):
