@@ -81,11 +81,14 @@ def _call_with(function: Callable[[], Any], credentials: dict[str, str]) -> Any:
 
 
 class _Worker:
-    def __init__(self, environment: Environment, function: Callable[[Any], Any]) -> None:
+    def __init__(self, environment: Environment) -> None:
         environment.apply()
-        self._function = function
+        self._function: Any = None
 
-    def call(self, batch: Any) -> Any:
+    def call(self, stored: list[Any], batch: Any) -> Any:
+        """The function's reference comes in a list, or Ray would load it anew for each call."""
+        if self._function is None:
+            [self._function] = ray.get(stored)
         return self._function(batch)
 
 
@@ -119,11 +122,10 @@ class Pool:
         if function is not self._function:
             self.close()
             self._function, self._stored = function, ray.put(function)
-            given = self._environment, self._stored
-            self._workers = [self._actor.remote(*given) for _ in range(self._count)]
+            self._workers = [self._actor.remote(self._environment) for _ in range(self._count)]
         pending: deque[Any] = deque()
         for batch, worker in zip(batches, cycle(self._workers)):
-            pending.append(worker.call.remote(batch))
+            pending.append(worker.call.remote([self._stored], batch))
             if len(pending) >= _AHEAD * self._count:
                 yield _result(pending.popleft())
         while pending:
@@ -139,5 +141,5 @@ def _result(reference: Any) -> Any:
         return ray.get(reference)
     except ray.exceptions.RayTaskError as error:
         raise error.cause from None
-    except ray.exceptions.RayActorError:
+    except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
         raise WorkerError("a worker died (killed, out of memory, or its node is gone)") from None

@@ -28,9 +28,9 @@ def test_finetune_takes_lists_and_workers_label_alike(lacuna, here, tmp_path, mo
     assert tuned.scores["examples"] == 1 and "20 texts for the teacher" in said[0]
 
     here("predict", "run", file, "--to", "alone.jsonl")
-    lacuna(
-        "predict", "run", file, "--to", "spread.jsonl", "cluster.workers=2", "cluster.device=cpu"
-    )
+    workers = ["cluster.workers=2", "cluster.device=cpu"]
+    done = lacuna("predict", "run", file, "--to", "spread.jsonl", *workers)
+    assert "ray-project" not in done.stderr  # as in Ray's warnings
     alone, spread = (
         [each["probability"] for each in lines(tmp_path / f"{name}.jsonl")]
         for name in ("alone", "spread")
