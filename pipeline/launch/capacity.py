@@ -141,9 +141,11 @@ def check_disk(recipe: Recipe, sources: Sequence[Source], run: RunPaths) -> None
 
 
 def worker_environment(cluster: ClusterSettings) -> dict[str, str]:
-    """The workers' allocator and thread settings. The user's own variables win."""
+    """The workers' variables. The user's own allocator and thread settings win."""
     environment = {name: os.environ.get(name, value) for name, value in ALLOCATOR.items()}
     environment |= process.openmp_environment()
+    if cluster.device == "cpu":  # Ray shows every GPU to a worker that has asked for none
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     if not cluster.address:
         threads = str(cluster.cores or max(1, host.cores() // cluster.workers))
         environment["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", threads)

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from tempfile import mkdtemp
 
 from cluster.fork_server import ForkServer
@@ -26,7 +26,8 @@ def start_for(words: list[str]) -> None:
     """Start it before a command line is even read, if that is likely to train."""
     trains = len(words) > 1 and words[0] in _TRAINING and not {"-h", "--help"} & set(words)
     if trains and host.cores() > 1:  # on one core, it would hold up a refusal and gain nothing
-        start()
+        with suppress(OSError):  # a command that needs it meets the same error, and can report it
+            start()
 
 
 def start() -> ForkServer:

@@ -15,7 +15,7 @@ import typer
 from cluster.settings import ClusterSettings
 from data_prep.errors import InputError
 from pipeline.cli.app import make_app
-from pipeline.launch import capacity, portable
+from pipeline.launch import capacity, portable, preload
 from tests.support import ROOT, SMALL, words
 from training.kernels import machine
 
@@ -105,6 +105,20 @@ def test_workers_get_that_setting_on_any_node_unless_the_user_has_chosen(monkeyp
     monkeypatch.setenv("OMP_WAIT_POLICY", "active")
     environment = capacity.worker_environment(cluster)
     assert environment["OMP_WAIT_POLICY"] == "active" and "GOMP_SPINCOUNT" not in environment
+
+
+def test_workers_on_cpus_see_no_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    assert capacity.worker_environment(ClusterSettings(device="cpu"))["CUDA_VISIBLE_DEVICES"] == ""
+    assert "CUDA_VISIBLE_DEVICES" not in capacity.worker_environment(ClusterSettings())
+
+
+def test_a_fork_server_that_cannot_start_fails_only_where_it_is_needed(monkeypatch, tmp_path):
+    monkeypatch.setattr(preload.host, "cores", lambda: 2)
+    monkeypatch.setattr(preload.scratch, "own", lambda: str(tmp_path / "absent"))
+    preload.start_for(["run", "gpt2-tiny"])  # nothing would catch an error this early
+    with pytest.raises(FileNotFoundError), preload.serving():
+        pass
 
 
 @pytest.mark.parametrize(
