@@ -85,10 +85,11 @@ def for_training(recipe: Recipe, facts: Facts, pace: Pace) -> Choices:
     if not is_wanted(recipe):
         return choices.for_training(recipe, facts)
     asked = recipe.train.eval_examples
-    if recipe.was_given("train.eval_examples") and 0 < facts.held_out < asked:
+    if 0 < facts.held_out < asked:  # only the rows that are there take time
         chosen = for_training(recipe.changed("train", eval_examples=facts.held_out), facts, pace)
-        chosen.recipe = chosen.recipe.changed("train", eval_examples=asked)
-        return chosen  # only the rows that are there take time
+        if chosen.recipe.train.eval_examples == facts.held_out:
+            chosen.recipe = chosen.recipe.changed("train", eval_examples=asked)
+        return chosen
     if recipe.model.size:
         recipe = choices.with_keys(recipe, {"train.lr": rounded(_rate(recipe))})
     chosen = (

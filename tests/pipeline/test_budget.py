@@ -9,6 +9,8 @@ from data_prep.errors import InputError
 from pipeline.diagnostics.plan import plan
 from pipeline.launch import ray_workers
 from pipeline.resolve import hardware
+from pipeline.resolve.budget import Pace, for_training
+from pipeline.resolve.choices import Facts
 from pipeline.resolve.defaults import load
 from pipeline.resolve.hardware import Hardware
 from pipeline.resolve.run import ResolvedRun, preview
@@ -140,6 +142,14 @@ def test_a_time_becomes_the_steps_that_the_workers_manage(project, commands, ste
     assert read_metrics("run/metrics.jsonl")[-1]["step"] == steps
 
 
+def test_only_the_held_out_rows_that_exist_take_time():
+    recipe = preview(load("decoder", ["train.budget=1min"]))[0].changed("train", eval_examples=512)
+    pace = Pace(for_steps=1)
+    few, many = (for_training(recipe, Facts(held_out=n), pace).recipe for n in (8, 9999))
+    assert few.train.eval_examples == 512
+    assert few.train.steps // few.train.eval_every >= 9 > many.train.steps // many.train.eval_every
+
+
 def test_a_continued_model_and_a_task_take_a_budget(project, commands):
     keys = [f"model.init={commands.model('gpt2')}", "train.budget=1e8", "train.batch_size=2"]
     commands("run", "decoder", *SMALL, *keys)
@@ -147,6 +157,21 @@ def test_a_continued_model_and_a_task_take_a_budget(project, commands):
     assert RunFolder.at("run").recipe().train.optimizer == "adamw"
     commands(*finetune("train.budget=2e7", "train.batch_size=2", out="task"))
     assert RunFolder.at("task").recipe().train.steps > 2
+
+
+@pytest.mark.parametrize(
+    ("init", "stock"), [(True, "BertForPreTraining"), (False, "BertForMaskedLM")]
+)
+def test_encoder_trains_a_bert_without_pairs(project, commands, init, stock):
+    new = ["model.family=bert", "objective.name=masked"]
+    start = [f"model.init={commands.model('bert')}"] if init else new
+    keys = ["train.budget=5e7", "train.batch_size=2", "train.stop_at=1"]
+    commands("run", "encoder", *SMALL, *start, *keys)
+    commands("run", "run", "train.stop_at=null", "cluster.workers=2", "train.zero=3")
+    assert RunFolder.at("run").recipe().objective.name == "masked"
+    kind = getattr(transformers, stock)
+    model, report = kind.from_pretrained("run/model", output_loading_info=True)
+    assert model.config.architectures == [stock] and not any(report.values())
 
 
 def test_another_budget_keeps_to_the_limit_on_passes(project, commands, step_s):

@@ -39,9 +39,6 @@ class Albert(Bert):
         "pair": "sop_classifier.classifier",
     }
 
-    def class_of(self, arch: Architecture) -> str | None:
-        return super().class_of(arch) if arch.outputs or arch.pair_head else "AlbertForMaskedLM"
-
     def config(self, arch: Architecture) -> Config:
         return super().config(arch) | {"num_hidden_groups": _groups(arch)}
 

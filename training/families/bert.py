@@ -12,7 +12,7 @@ from training.settings import ModelSettings
 
 
 class Bert(Family):
-    objectives: Objectives = (NextSentence, SentenceOrder)
+    objectives: Objectives = (NextSentence, SentenceOrder, FullSentences)
     traits = {"eps": 1e-12, "segment_types": 2, "masked_head": True, "pair_head": True}
     student: str | None = "distilbert"
     layout: Style = "segments"
@@ -55,6 +55,11 @@ class Bert(Family):
         "pooler": "bert.pooler.dense",
         "pair": "cls.seq_relationship",
     }
+
+    def class_of(self, arch: Architecture) -> str | None:
+        if arch.masked_head and not arch.pair_head:
+            return self.model_class.replace("PreTraining", "MaskedLM")
+        return super().class_of(arch)
 
 
 class Roberta(Bert):
