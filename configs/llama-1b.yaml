@@ -8,4 +8,3 @@ train:
   lr: 4.0e-4
   warmup_steps: 2000
   zero: 2
-  activation_checkpointing: false

@@ -23,6 +23,5 @@ train:
   eps: 1.0e-8
   weight_decay: 0.1
   zero: 3
-  activation_checkpointing: true
   checkpoint_every: 1000
   keep_checkpoints: 5
