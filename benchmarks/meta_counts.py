@@ -65,7 +65,8 @@ class Counts(TorchDispatchMode):
         is_faked = to_host and (self.fakes_host_memory or (first is not None and first.is_meta))
         if is_faked:
             kwargs |= {"device": DEVICE} | ({"pin_memory": False} if "pin_memory" in kwargs else {})
-        result = op(*args, **kwargs)
+        # A compiled block calls this form of the FP8 product, which `meta` lacks.
+        result = kwargs["out"] if op is aten._scaled_mm.out else op(*args, **kwargs)
 
         is_upload = first is not None and first.is_cpu and kwargs.get("device") == DEVICE
         if is_upload and not is_faked and not kwargs.get("non_blocking"):

@@ -73,6 +73,20 @@ def test_fp8_s_three_products_are_those_of_a_cpu(compiled):
     assert_near(ours, passes(fp8.linear, "cpu"), 0.01)
 
 
+@needs_fp8
+def test_compiled_fp8_kernels_agree_on_every_token_s_scale():
+    """A fused kernel does not round the activation to bf16, so some rows lie near a border."""
+
+    def layer(x, weight):
+        return fp8.linear(F.silu(x) * x, weight).tanh()
+
+    torch.manual_seed(0)
+    x, weight = torch.randn(4096, 64).bfloat16(), torch.randn(64, 64).bfloat16() / 50
+    ours = torch.compile(layer, fullgraph=True)(x.to(DEVICE), weight.to(DEVICE)).cpu()
+    expected = layer(x, weight)
+    assert ((ours - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.2
+
+
 @pytest.mark.parametrize("compiled", sorted({False, HAS_GPU}))
 def test_the_loss_in_several_chunks_is_pytorch_s(monkeypatch, compiled):
     monkeypatch.setitem(vocabulary.CHUNK_LOGITS, DEVICE.type, 1 << 17)

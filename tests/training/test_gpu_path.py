@@ -62,7 +62,7 @@ def test_a_split_model_s_workers_share_only_the_masks_of_what_they_share():
 
 def test_a_shared_mask_follows_its_seed():
     draw = torch.ops.lacuna.shared_keep
-    a, b, c = (draw(torch.tensor(seed), [100, 100], 0.1, torch.device("cpu")) for seed in (1, 1, 2))
+    a, b, c = (draw(torch.tensor(seed), [100, 100], 0.1, device=CPU) for seed in (1, 1, 2))
     assert torch.equal(a, b) and not torch.equal(a, c)
     assert a.float().mean() == approx(0.9, abs=0.01)
 

@@ -28,7 +28,7 @@ def seed_dropout(seed: int, group: TensorGroup) -> None:
 
 
 @torch.library.custom_op("lacuna::shared_keep", mutates_args=())
-def _shared_keep(seed: Tensor, shape: list[int], p: float, device: torch.device) -> Tensor:
+def _shared_keep(seed: Tensor, shape: list[int], p: float, *, device: torch.device) -> Tensor:
     """A mask on the device, from a seed on the host."""
     generator = None if device.type == "meta" else torch.Generator(device).manual_seed(int(seed))
     return torch.empty(shape, dtype=torch.bool, device=device).bernoulli_(
@@ -37,7 +37,7 @@ def _shared_keep(seed: Tensor, shape: list[int], p: float, device: torch.device)
 
 
 @_shared_keep.register_fake
-def _(seed: Tensor, shape: list[int], p: float, device: torch.device) -> Tensor:
+def _(seed: Tensor, shape: list[int], p: float, *, device: torch.device) -> Tensor:
     return torch.empty(shape, dtype=torch.bool, device=device)
 
 
@@ -73,7 +73,8 @@ def keep_mask(
 def dropout(x: Tensor, p: float, group: TensorGroup = ALONE) -> Tensor:
     """Give the `group` only for a tensor that is split among it."""
     if p and not x.is_cpu and _device_draws_apart and group.size == 1:
-        return x * _shared_keep(torch.randint(1 << 62, ()), list(x.shape), p, x.device) / (1 - p)
+        seed = torch.randint(1 << 62, ())
+        return x * _shared_keep(seed, list(x.shape), p, device=x.device) / (1 - p)
     if not p or not x.is_cpu:
         return F.dropout(x, p) if p else x
     keep, scale = keep_mask(x, p, group)

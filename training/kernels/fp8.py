@@ -16,6 +16,7 @@ from training.kernels.limits import FP8_GRAIN
 
 _TYPE = torch.float8_e4m3fn
 _LARGEST = torch.finfo(_TYPE).max
+_EXPONENT = 0x7F800000
 _LEAST_SCALE = 2.0**-60
 """That of a row of zeros. The product of two is still a normal number."""
 _NARROWEST = 1 / 8
@@ -23,10 +24,14 @@ _NARROWEST = 1 / 8
 
 
 def _quantized(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """A matrix in FP8, and the scales that restore it. Values along `axis` share one."""
-    needed = x.abs().amax(axis, keepdim=True).float() / _LARGEST
-    exponents = needed.clamp(min=_LEAST_SCALE).log2().ceil()
-    return (x * (-exponents).exp2().to(x.dtype)).to(_TYPE), exponents.exp2().to(x.dtype)
+    """A matrix in FP8, and the scales that restore it. Values along `axis` share one.
+
+    Compiled kernels each derive a scale anew from the largest value, and must all find the same.
+    So that value is in fp32, which no kernel rounds, and the power of two comes from its bits.
+    """
+    needed = (x.abs().float().amax(axis, keepdim=True) / _LARGEST).clamp(min=_LEAST_SCALE)
+    scales = ((needed.view(torch.int32) - 1) & _EXPONENT).view(torch.float32) * 2
+    return (x * scales.reciprocal().to(x.dtype)).to(_TYPE), scales.to(x.dtype)
 
 
 def _product(a: Tensor, b: Tensor, fast: bool = False) -> Tensor:
