@@ -163,7 +163,10 @@ def _lower(
         source = re.sub(pattern, replacement, source, flags=re.MULTILINE)
     program: dict[str, Any] = {
         "__name__": __name__,
-        "async_compile": SimpleNamespace(triton=partial(TritonKernel, on_launch)),
+        "async_compile": SimpleNamespace(
+            triton=partial(TritonKernel, on_launch),
+            cpp_pybinding=lambda *_: lambda *_: None,  # the host draws a split model's seeds
+        ),
         "empty_strided_cuda": lambda size, stride, dtype: torch.empty_strided(
             size, stride, dtype=dtype, device=DEVICE
         ),

@@ -70,7 +70,9 @@ def _uses(commands, corpus, family):
     }.get(family, [loss, options, vectors, text])
 
 
-def _on(device, dtype, use):
+def on(device, dtype, use):
+    """What `use()` gives where models are placed so, and its operators."""
+
     def placement():
         return load.Placement(device, dtype)
 
@@ -84,11 +86,11 @@ def assert_is_as_in_fp32(commands, corpus, family, device):
     found = {}
     for use in _uses(commands, corpus, family):
         name = use.__name__
-        ours, found[name] = _on(device, torch.bfloat16, use)
+        ours, found[name] = on(device, torch.bfloat16, use)
         types = {torch.bfloat16} if name == "vectors" else {torch.bfloat16, torch.float32}
         assert found[name].products == {(device.type, each) for each in types}, name
         if not isinstance(ours, str):  # a near tie may go either way
-            expected, _ = _on(CPU, torch.float32, use)
+            expected, _ = on(CPU, torch.float32, use)
             error = np.linalg.norm(np.subtract(ours, expected)) / np.linalg.norm(expected)
             assert error < (0.1 if name == "vectors" else 0.02), name
     return found

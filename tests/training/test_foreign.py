@@ -19,6 +19,7 @@ from data_prep.objectives.base import IGNORED
 from pipeline.resolve import jobs
 from pipeline.run.folder import RunFolder
 from tests.support import ROOT, plain, words
+from tests.training.placed import CPU, on
 from tests.training.reference import PlainMuon
 from training.data.order import Rows
 from training.trackers.metrics import read_metrics
@@ -87,7 +88,7 @@ def start(commands, text, tmp_path, pieces):
     return run
 
 
-def test_its_layers_train_in_fp8(start, config):
+def test_it_trains_in_fp8_and_is_used_in_bf16(start, config, commands):
     runs = [
         start({"model.family": "transformers", "model.config": config("olmo3")} | keys)
         for keys in (
@@ -97,6 +98,15 @@ def test_its_layers_train_in_fp8(start, config):
     ]
     usual, ours = ([r["grad_norm"] for r in read_metrics(run.metrics)] for run in runs)
     assert ours == approx(usual, rel=0.1) and ours != approx(usual, rel=1e-4)
+
+    def use():
+        commands("generate", runs[1].url, "The class", "--max-new-tokens", 2)
+        file = commands.file([{"text": "The class is a name. " * 20}])
+        return commands.json("eval", "lm", runs[1].url, file)
+
+    scores, operators = on(CPU, torch.bfloat16, use)
+    assert operators.products == {("cpu", torch.bfloat16), ("cpu", torch.float32)}
+    assert scores["loss"] == approx(use()["loss"], abs=0.01)
 
 
 def loaded(folder, **options):
