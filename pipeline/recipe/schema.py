@@ -1,5 +1,6 @@
 """A recipe: every package's settings, joined and checked."""
 
+import math
 import re
 import reprlib
 from dataclasses import replace
@@ -23,6 +24,7 @@ from pipeline.recipe.files import VERSION, Tree, flatten, nearest
 from training.eval.benchmarks import ZERO_SHOT
 from training.families import FAMILIES, FOREIGN, family_of, foreign
 from training.families.base import Family
+from training.kernels.limits import FP8_GRAIN
 from training.model.architecture import Architecture
 from training.settings import DistillSettings, ModelSettings, ResumeSettings, TrainSettings
 
@@ -98,6 +100,17 @@ class Recipe(Settings):
             arch = self.family.architecture(self.model, vocabulary)
             return replace(arch, pair_head=arch.pair_head and self.objective.pairs)
         return replace(self.imported.for_vocabulary(vocabulary), dropout=self.model.dropout)
+
+    def layout_problem(self) -> str | None:
+        """A message, if its shape does not suit its tensor parallelism or its precision."""
+        arch, parts = self.architecture(), self.cluster.tensor_parallel
+        is_fp8 = self.train.precision == "fp8"
+        return arch.split_problem(parts) or (arch.fp8_problem(parts) if is_fp8 else None)
+
+    def grain(self, least: int) -> int:
+        """A multiple of `least` whose own multiples are widths that suit its layout."""
+        each = FP8_GRAIN if self.train.precision == "fp8" else 1
+        return math.lcm(least, each * self.cluster.tensor_parallel)
 
     def without_users_code(self) -> tuple["Recipe", list[str]]:
         """The recipe with only built-in noise and rules, and the keys that have lost something.

@@ -138,7 +138,7 @@ def preview(
     if path := recipe.tokenizer.path or recipe.data.prepared:
         vocabulary = tokenizers.fitted(tokenizers.from_path(path), recipe.objective).vocabulary
         recipe = recipe.model_copy(update={"vocabulary": vocabulary})
-    _check_split(recipe)
+    _check_layout(recipe)
     return recipe, run, files
 
 
@@ -150,7 +150,7 @@ def _hardware(recipe: Recipe) -> Hardware:
 
 def _check_keys(recipe: Recipe) -> None:
     """Refuse what is wrong only with the model's shape, its task and its length known."""
-    _check_split(recipe)
+    _check_layout(recipe)
     known = ("loss", *recipe.score_names)
     if recipe.train.best_by not in (None, *known):
         raise InputError(
@@ -162,11 +162,8 @@ def _check_keys(recipe: Recipe) -> None:
     phases.check(recipe)
 
 
-def _check_split(recipe: Recipe) -> None:
-    arch, parts = recipe.architecture(), recipe.cluster.tensor_parallel
-    if problem := arch.split_problem(parts):
-        raise InputError(problem)
-    if recipe.train.precision == "fp8" and (problem := arch.fp8_problem(parts)):
+def _check_layout(recipe: Recipe) -> None:
+    if problem := recipe.layout_problem():
         raise InputError(problem)
 
 

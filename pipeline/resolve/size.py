@@ -70,8 +70,7 @@ def _widths(recipe: Recipe) -> list[int]:
         except InputError as error:
             problem = str(error)
             continue
-        parts = recipe.cluster.tensor_parallel
-        problem = recipe.family.problem(model) or shaped.architecture().split_problem(parts)
+        problem = recipe.family.problem(model) or shaped.layout_problem()
         fitting += [] if problem else [width]
     if not fitting:
         raise InputError(str(problem))
@@ -80,6 +79,7 @@ def _widths(recipe: Recipe) -> list[int]:
 
 def _shape(recipe: Recipe, width: int) -> rules.Keys:
     keys = rules.shape(width, recipe.architecture().gated)
+    keys["model.ffn"] += -keys["model.ffn"] % recipe.grain(1)
     return keys | dict.fromkeys(["model.kv_heads", "model.head_size", "model.decoder_layers"])
 
 
@@ -102,7 +102,7 @@ def _with_parameters(recipe: Recipe, size: int) -> Recipe:
     """The feed-forward layers make up for the steps between the widths."""
     have, ffn = recipe.architecture().parameters, recipe.architecture().ffn
     each = recipe.changed("model", ffn=ffn + 1).architecture().parameters - have
-    grain = math.lcm(recipe.cluster.tensor_parallel, 8 if recipe.model.hidden < 256 else 64)
+    grain = recipe.grain(8 if recipe.model.hidden < 256 else 64)
     wanted = min(max(ffn + (size - have) / each, ffn / 1.5), 1.5 * ffn)
     recipe = choices.with_keys(recipe, {"model.ffn": grain * max(1, round(wanted / grain))})
     if not 0.8 < (have := recipe.architecture().parameters) / size < 1.25:

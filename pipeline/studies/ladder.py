@@ -44,7 +44,7 @@ def rung(run: Recipe, share: float) -> Recipe:
 
 
 def _narrowed(run: Recipe, scale: float) -> Recipe:
-    """Its heads stay about as wide, and tensor parallelism can still split it."""
+    """Its heads stay about as wide, and it still suits tensor parallelism and FP8."""
     model, arch, parts = run.model, run.architecture(), run.cluster.tensor_parallel
     scale = max(scale, min(1, _NARROWEST / model.hidden))
 
@@ -56,14 +56,15 @@ def _narrowed(run: Recipe, scale: float) -> Recipe:
 
     sharing = model.heads // (model.kv_heads or model.heads)
     heads = scaled(model.heads, parts * sharing)
-    hidden = scaled(model.hidden, _GRAIN * heads)
+    head_grain = math.lcm(_GRAIN, run.grain(1) // parts)
+    hidden = scaled(model.hidden, head_grain * heads)
     keys: dict[str, Any] = {
         "hidden": hidden,
         "heads": heads,
         "layers": depth(model.layers),
-        "ffn": scaled(arch.ffn * hidden / (model.hidden * scale), math.lcm(_GRAIN, parts)),
+        "ffn": scaled(arch.ffn * hidden / (model.hidden * scale), run.grain(_GRAIN)),
         "kv_heads": model.kv_heads and heads // sharing,
-        "head_size": model.head_size and scaled(arch.query_width / heads, _GRAIN),
+        "head_size": model.head_size and scaled(arch.query_width / heads, head_grain),
         "decoder_layers": model.decoder_layers and depth(model.decoder_layers),
         "embedding": arch.embedding and scaled(arch.embedding, _GRAIN),
     }

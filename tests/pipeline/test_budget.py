@@ -73,6 +73,13 @@ def test_given_keys_win_and_the_others_fit_them():
     assert not preview(load("decoder", split))[0].model.heads % 8
 
 
+@pytest.mark.parametrize("length", ["train.budget=3e13", "model.size=1M", "model.size=30M"])
+def test_a_size_suits_fp8(length):
+    keys = [length, "train.precision=fp8", "cluster.workers=2", "cluster.tensor_parallel=2"]
+    model = preview(load("decoder", keys))[0].model
+    assert not model.hidden % 32 and not model.ffn % 32
+
+
 def test_scarce_text_gets_a_smaller_model_and_ends_early(project, commands):
     keys = ["train.budget=10h", "--device", "h100"]
     scarce = commands("plan", "decoder", "data.input=corpus.txt", *keys)

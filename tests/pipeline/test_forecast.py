@@ -100,6 +100,7 @@ def test_what_cannot_be_forecast_writes_nothing(commands, text, tmp_path, keys, 
     [
         *("bert-base", "albert-base", "t5-base", "qwen3-0.6b", "modernbert-base", "xlnet-tiny"),
         "llama-8b cluster.workers=4 cluster.tensor_parallel=4",
+        "decoder train.budget=1e16 train.precision=fp8",
     ],
 )
 def test_a_rung_is_a_valid_recipe_with_its_share_of_the_flops(line, tmp_path):
@@ -110,7 +111,7 @@ def test_a_rung_is_a_valid_recipe_with_its_share_of_the_flops(line, tmp_path):
         arch, whole = rung.architecture(), run.architecture()
         assert budget.flops(rung) == pytest.approx(share * budget.flops(run), rel=0.03)
         assert arch.parameters < whole.parameters and rung.train.steps < run.train.steps
-        assert not arch.split_problem(run.cluster.tensor_parallel) and arch.head_width % 8 == 0
+        assert not rung.layout_problem() and arch.head_width % 8 == 0
         starts = [[p.from_step / r.train.steps for p in r.train.phases] for r in (rung, run)]
         assert starts[0] == pytest.approx(starts[1], abs=0.01)
 
