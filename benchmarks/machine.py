@@ -13,6 +13,8 @@ def device() -> torch.device:
 
 def describe() -> str:
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):
+        gpu += " without FP8"
     libraries = [f"{name} {version(name)}" for name in ("torch", "deepspeed", "transformers")]
     return ", ".join([gpu, f"Python {platform.python_version()}", *libraries])
 

@@ -1,21 +1,32 @@
 """What a worker does differently on a GPU, checked without one."""
 
+from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from pytest import approx
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from data_prep.tasks.base import EMBED, Head
 from pipeline.resolve import jobs
 from pipeline.resolve.defaults import load
-from tests.training.placed import CPU, assert_is_as_in_fp32
+from tests.training.placed import CPU, assert_is_as_in_fp32, on
 from tests.training.pool import run_loop
-from training.inference.load import placement
+from tests.training.reference import rough_weights
+from training.inference.load import placed, placement
 from training.kernels import dropout
+from training.model.architecture import Architecture
+from training.model.making import with_weights
 from training.parallel.tensor import ALONE, TensorGroup
 from training.perf import timing
 from training.perf.devices import known_gpu
+from training.tasks.finetune import Embedding
+
+ENCODER = {"vocab_size": 50, "hidden": 16, "heads": 2, "ffn": 32, "positions": 8, "dropout": 0}
+ENCODER |= {"encoder_layers": 1}
 
 
 def is_deterministic_in(context, device, runs):
@@ -91,6 +102,25 @@ def test_a_lone_replica_s_weights_are_aligned_and_follow_its_updates(new_run, po
     assert sharded.column("loss") == approx(usual.train(pool(1)).column("loss"), abs=0.01)
 
 
+def gathered_with_few_values(context, device):
+    """Weights of one value a worker, gathered beside a large one: their values and their bytes."""
+    from training.distributed import zero
+
+    def all_gather(whole, own, group, async_op):
+        return dist.all_gather_into_tensor(whole, own, group, async_op)
+
+    sizes = [1, 1000, 1]
+    weights = [SimpleNamespace(ds_numel=2 * size, ds_shape=[2 * size]) for size in sizes]
+    parts = [torch.full([size], float(context.rank)) for size in sizes]
+    with mock.patch("deepspeed.comm.allgather_fn", all_gather):
+        zero._Gather(weights, parts, dist.group.WORLD).wait()
+    return [(each.data.tolist(), each.data.untyped_storage().nbytes()) for each in weights[::2]]
+
+
+def test_a_small_weight_keeps_nothing_that_was_gathered_with_it(pool):
+    assert pool(2).call(gathered_with_few_values) == 2 * [2 * [([0, 1], 8)]]
+
+
 @pytest.mark.parametrize(
     ("name", "teraflops"),
     [
@@ -150,9 +180,31 @@ def test_a_step_s_utilisation_follows_its_documents(new_run, pool, commands):
     ],
 )
 def test_models_are_used_in_bf16_only_on_a_gpu(monkeypatch, has_gpu, has_bf16, device, dtype):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
     monkeypatch.setattr("training.kernels.machine.has_bf16", lambda _: has_bf16)
     assert placement() == (torch.device(device), dtype)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # as `cluster.device=cpu` does, after imports
+    assert placement() == (CPU, torch.float32)
+
+
+def test_in_bf16_a_regression_tells_near_numbers_apart():
+    arch = Architecture(**ENCODER, head=Head(task="classify", labels=("year",), kind="regression"))
+    weights = rough_weights(arch) | {"task_bias": np.float32([2019])}
+    model, states = with_weights(arch, weights), torch.randn(50, arch.hidden).bfloat16()
+    ours, _ = on(CPU, torch.bfloat16, lambda: placed(model).task_logits(states))
+    expected = states.double().numpy() @ weights["task_weight"].T + 2019
+    assert ours.numpy() == approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "mean_sqrt_len_tokens", "weightedmean"])
+def test_a_student_in_bf16_projects_what_it_has_pooled(pooling):
+    arch = Architecture(**ENCODER, head=Head(task=EMBED, kind=pooling), projection=24)
+    task, ids = Embedding(arch, None, 8), torch.arange(16).view(2, 8)
+    inputs = {"ids": ids, "mask": ids < 13}
+    models = (with_weights(arch, rough_weights(arch), t) for t in (torch.bfloat16, torch.float32))
+    ours, expected = (task.outputs(model, task.states(model, inputs)) for model in models)
+    assert (ours - expected).norm() < 0.05 * expected.norm()
 
 
 @pytest.mark.parametrize("family", ["qwen3", "bert", "t5"])

@@ -57,6 +57,13 @@ def test_without_a_gpu_it_rehearses_and_names_a_folder_of_its_own(kit, tmp_path)
     assert "rehearsal" in done.stdout and "rehearsed: 1" in done.stdout
 
 
+@pytest.mark.parametrize(("device", "in_fp8"), [("H100", 2), ("A100 without FP8", 0)])
+def test_only_a_gpu_that_has_fp8_is_timed_in_it(kit, tmp_path, device, in_fp8):
+    kit(DEVICE=device, OUT="out")
+    cases = (tmp_path / "out/speed.jsonl").read_text()
+    assert (cases.count("\n"), cases.count("fp8")) == (2 + in_fp8, in_fp8)
+
+
 def test_a_part_that_hangs_is_ended_with_its_children(kit, tmp_path):
     done = kit("hangs", OUT=str(tmp_path / "out"), LACUNA_GPU_SECONDS="4")
     assert done.returncode == 1 and "RAN OUT OF TIME OR WAS KILLED, see speed.log" in done.stdout

@@ -217,7 +217,6 @@ def test_windows_and_documents_limit_grouped_queries_as_a_mask_would(
 
 
 def test_a_bias_may_have_a_stride():
-    """ZeRO 3 gathers one so if each worker holds one of its values."""
     x, weight, wide = leaves((64, 256), (2, 256), (2, 5))
     bias = wide[:, 0]
     assert_close(linear._onednn_product(x, weight, bias), x @ weight.T + bias, atol=1e-4, rtol=0)

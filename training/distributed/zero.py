@@ -96,8 +96,10 @@ class _Gather:
             self._work.wait()
         for parameter, columns in self._waiting:
             padded = _used_here(columns).flatten()
-            if padded.storage_offset() * padded.itemsize % _ALIGNMENT:
-                padded = padded.clone()  # a lone replica's partitions lie end to end
+            # A lone replica's partitions lie end to end. Partitions of one value each flatten to a
+            # view with gaps, which would keep all that was gathered with it in memory.
+            if padded.storage_offset() * padded.itemsize % _ALIGNMENT or not padded.is_contiguous():
+                padded = padded.clone()
             parameter.data = padded[: parameter.ds_numel].view(parameter.ds_shape)
             parameter.ds_status = ZeroParamStatus.AVAILABLE
             self._gathered(parameter, padded)

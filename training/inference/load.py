@@ -46,7 +46,9 @@ class Placement(NamedTuple):
 
 def placement() -> Placement:
     """Where this process runs a model. Never in fp16, in which many models overflow."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    # CUDA reads the variable only once, and an import may have started it before that was set.
+    has_gpu = os.environ.get("CUDA_VISIBLE_DEVICES") != "" and torch.cuda.is_available()
+    device = torch.device("cuda" if has_gpu else "cpu")
     is_half = device.type == "cuda" and machine.has_bf16(device)
     return Placement(device, torch.bfloat16 if is_half else torch.float32)
 
@@ -63,6 +65,9 @@ def placed(model: Transformer) -> Transformer:
         return model
     copy = with_weights(model.arch, model.arrays(), dtype).place(device)
     copy.has_fp32_logits = True
+    for name, weight in model.stored_weights().items():
+        if model.arch.weights[name].part == "task":  # in bf16, many scores and numbers would tie
+            copy.weights[name].data = weight.data.to(device)
     return copy
 
 

@@ -18,7 +18,7 @@ USE_ONEDNN = machine.onednn_is_faster()
 def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()
-    if bias is not None:  # oneDNN ignores its stride, and ZeRO 3 may gather it with one
+    if bias is not None:  # oneDNN ignores its stride
         bias = bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 

@@ -141,7 +141,7 @@ def task_logits(states: Tensor, weights: Tensors, arch: Architecture, p: float) 
     states = before_output(states, weights, arch)
     if arch.head.pooler:
         states = getattr(project(states, weights, "pooler"), arch.head.pooler)()
-    return project(dropout(states, p), weights, "task").float()
+    return project(dropout(states, p).to(weights["task_weight"].dtype), weights, "task").float()
 
 
 def pair_logits(states: Tensor, weights: Tensors) -> Tensor:

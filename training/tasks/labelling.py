@@ -56,7 +56,7 @@ def pooled(states: Tensor, mask: Tensor | None, mode: str) -> Tensor:
     if mask is None:
         mask = torch.ones_like(states[..., 0], dtype=torch.bool)
     if mode == "mean_sqrt_len_tokens":
-        return token_mean(states, mask) * mask.sum(1)[:, None, None] ** 0.5
+        return (token_mean(states, mask) * mask.sum(1)[:, None, None] ** 0.5).to(states.dtype)
     if mode == "weightedmean":  # a token weighs as much as its position, counted from 1
         return token_mean(states, mask * mask.cumsum(1))
     if mode == "max":
