@@ -14,6 +14,7 @@ from data_prep.objectives.base import Objective
 from training.job.train_job import Teacher
 from training.kernels.limits import CHUNK_LOGITS, holds_scores
 from training.model.architecture import Architecture
+from training.model.foreign.architecture import ForeignArchitecture
 from training.model.spec import Axis
 from training.parallel.split import Layout
 from training.settings import TrainSettings
@@ -196,6 +197,12 @@ class Worker:
             return 0
         return (4 * (1 + copies) * self.parameters + self.moment_bytes) // self.layout.replicas
 
+    @property
+    def _has_short_last_layer(self) -> bool:
+        """Whether the last layer computes only the positions that are predicted."""
+        is_own = not isinstance(self.arch, ForeignArchitecture)
+        return is_own and self.arch.masked_head and not (self.teacher or self.arch.window)
+
     def _activations(self) -> int:
         """What one sequence keeps for the backward pass."""
         arch, parts = self.arch, self.layout.tensor_parallel
@@ -218,6 +225,9 @@ class Worker:
         whole = self.layers - self.recomputed_layers
         crossing = arch.decoder_layers if arch.encoder_layers else 0
         kept = whole * layer + min(whole, crossing) * attention
+        if whole and self._has_short_last_layer:  # its keys and values still cover the row
+            keys = sublayer + copies * width * arch.key_width // parts
+            kept -= int((1 - self.objective.predicted) * (layer - keys))
         again = layer + (attention if crossing else 0) if self.recomputed_layers else 0
         last_mask = 0 if self.recomputes_last_projection else mask
         inputs = self.recomputed_layers * (width + last_mask) * arch.hidden
