@@ -10,13 +10,14 @@ import torch.distributed as dist
 from pytest import approx
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from data_prep.errors import RunError
 from data_prep.tasks.base import EMBED, Head
 from pipeline.resolve import jobs
 from pipeline.resolve.defaults import load
 from tests.training.placed import CPU, assert_is_as_in_fp32, on
 from tests.training.pool import run_loop
 from tests.training.reference import rough_weights
-from training.inference.load import placed, placement
+from training.inference.load import inference, placed, placement
 from training.kernels import dropout
 from training.model.architecture import Architecture
 from training.model.making import with_weights
@@ -210,3 +211,8 @@ def test_a_student_in_bf16_projects_what_it_has_pooled(pooling):
 @pytest.mark.parametrize("family", ["qwen3", "bert", "t5"])
 def test_in_bf16_a_model_gives_fp32_logits_and_what_it_does_in_fp32(commands, corpus, family):
     assert_is_as_in_fp32(commands, corpus, family, CPU)
+
+
+def test_a_model_that_the_gpu_cannot_hold_is_sent_to_the_cpu():
+    with pytest.raises(RunError, match="CUDA_VISIBLE_DEVICES="), inference():
+        raise torch.OutOfMemoryError("CUDA out of memory.")

@@ -31,10 +31,9 @@ def compare(job: TrainJob, saved: Checkpoint) -> dict[str, Any]:
     assert job.teacher
     manifest = Manifest.load(job.shards)
     device = placement().device
+    teacher = with_weights(job.teacher.arch, imported.weights(job.teacher.folder))
     models = {
-        "teacher": with_weights(job.teacher.arch, imported.weights(job.teacher.folder)).place(
-            device
-        ),
+        "teacher": teacher.place(device),
         "student": with_weights(job.arch, saved.weights()).place(device),
     }
     task = task_without_teacher(job, manifest.vocabulary, all_positions=True)

@@ -12,7 +12,7 @@ import torch
 from pydantic import ValidationError
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from data_prep.errors import InputError
+from data_prep.errors import InputError, RunError
 from data_prep.objectives.base import Objective
 from data_prep.tokenizer import folder as tokenizers
 from training.export.importing import read_architecture, read_rows, read_whole
@@ -84,7 +84,13 @@ def inference() -> Iterator[None]:
         if placement().dtype == torch.bfloat16 and not matmul.allow_tf32:
             matmul.allow_tf32 = True
             stack.callback(setattr, matmul, "allow_tf32", False)
-        yield
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise RunError(
+                "the GPU's memory does not hold this model at work. Set CUDA_VISIBLE_DEVICES= to "
+                "nothing to run it on the CPU."
+            ) from None
 
 
 def batch_size(on_cpu: int) -> int:
