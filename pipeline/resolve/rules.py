@@ -50,9 +50,13 @@ def most_parameters(text_tokens: float) -> float:
     return 2 * text_tokens
 
 
-def batch_tokens(tokens: float) -> float:
-    """The second term is nanochat's, which holds from about 10 billion tokens."""
-    return min(1536 * (tokens / 2e6) ** 0.75, 450_000 * (tokens / 1.3e9) ** 0.383)
+def batch_tokens(tokens: float, width: int) -> float:
+    """nanochat's rule holds from about 10 billion tokens.
+
+    A model that is wide for its tokens, as on scarce text, needs more, while 500 steps are left.
+    """
+    small, nanochat = 1536 * (tokens / 2e6) ** 0.75, 450_000 * (tokens / 1.3e9) ** 0.383
+    return max(min(small, nanochat), min(16 * width, tokens / 500))
 
 
 def rate(known_rate: float, known_width: int, width: int) -> float:

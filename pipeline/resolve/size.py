@@ -147,7 +147,7 @@ def _batch(recipe: Recipe, tokens: float) -> rules.Keys:
     """A round number of rows. Only a time depends on the workers, so only then does this."""
     replicas = recipe.cluster.workers // recipe.cluster.tensor_parallel
     group = replicas if recipe.train.budget_seconds else 1
-    rows = max(4, rules.batch_tokens(tokens) / recipe.data.seq_len) / group
+    rows = max(4, rules.batch_tokens(tokens, recipe.model.hidden) / recipe.data.seq_len) / group
     grain = 1 << max(0, int(math.log2(rows)) - 2)
     return {"train.batch_size": group * grain * max(1, round(rows / grain))}
 

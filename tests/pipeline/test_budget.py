@@ -80,6 +80,12 @@ def test_a_size_suits_fp8(length):
     assert not model.hidden % 32 and not model.ffn % 32
 
 
+@pytest.mark.parametrize(("tokens", "rows"), [(1_800_000, 12), (500_000, 4), (20_000_000, 32)])
+def test_a_wide_model_on_few_tokens_gets_a_larger_batch_while_steps_are_left(tokens, rows):
+    keys = ["model.hidden=192", "data.seq_len=256", f"train.tokens={tokens}"]
+    assert planned("decoder", *keys)["batch_size"] == rows
+
+
 def test_scarce_text_gets_a_smaller_model_and_ends_early(project, commands):
     keys = ["train.budget=10h", "--device", "h100"]
     scarce = commands("plan", "decoder", "data.input=corpus.txt", *keys)
