@@ -136,11 +136,8 @@ class Planner:
     def _splits(self, workers: int) -> list[int]:
         """The values of `cluster.tensor_parallel` that this model and its nodes allow."""
         node = min(self.worker.layout.node_size, workers)
-        arch, is_fp8 = self.worker.arch, self.worker.precision == "fp8"
         counts = (n for n in range(1, node + 1) if not node % n and not workers % n)
-        return [
-            n for n in counts if not (arch.split_problem(n) or (is_fp8 and arch.fp8_problem(n)))
-        ]
+        return [n for n in counts if not self.worker.arch.layout_problem(n, self.worker.precision)]
 
     def _simplest_first(self, offload: bool) -> Iterator[Option]:
         stages = [(1, False), (2, False), (3, False), (3, True), (0, False)]

@@ -103,9 +103,8 @@ class Recipe(Settings):
 
     def layout_problem(self) -> str | None:
         """A message, if its shape does not suit its tensor parallelism or its precision."""
-        arch, parts = self.architecture(), self.cluster.tensor_parallel
-        is_fp8 = self.train.precision == "fp8"
-        return arch.split_problem(parts) or (arch.fp8_problem(parts) if is_fp8 else None)
+        parts = self.cluster.tensor_parallel
+        return self.architecture().layout_problem(parts, self.train.precision)
 
     def grain(self, least: int) -> int:
         """A multiple of `least` whose own multiples are widths that suit its layout."""

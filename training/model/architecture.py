@@ -276,6 +276,11 @@ class Architecture:
             for stack, _, sublayer in self.sublayers()
         )
 
+    def layout_problem(self, workers: int, precision: str) -> str | None:
+        """A message, if so many tensor-parallel workers cannot train it in this precision."""
+        problem = self.split_problem(workers)
+        return problem or (self.fp8_problem(workers) if precision == "fp8" else None)
+
     def fp8_problem(self, workers: int) -> str | None:
         """A message, if one of so many tensor-parallel workers' parts does not suit FP8."""
         widths = {
