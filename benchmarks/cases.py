@@ -31,6 +31,8 @@ _OWN = {
     **{name: ["objective.train_mask=null"] for name in ("bert", "roberta", "albert")},
     # Their classes in `transformers` have no dropout, or not in the same places.
     **{name: ["model.dropout=0"] for name in ("llama", "mistral", "qwen2", "qwen3", "modernbert")},
+    # A token meets as many neurons as in the dense models.
+    "qwen3_moe": ["model.dropout=0", "model.experts=16", "model.active_experts=2", "model.ffn=512"],
     # The Trainer carries no memory from one segment to the next.
     "xlnet": ["objective.segments=1"],
 }
@@ -49,7 +51,10 @@ _FOREIGN = ["gpt2-tiny", *_SMALL, "model.family=transformers"]
 # The Trainer's attention crosses the borders of documents.
 _MODERNBERT = ["modernbert-base", "data.mask_documents=false"]
 _CPU_CASES = {
-    **{name: [f"{name}-tiny", *_SMALL, *_OWN.get(name, [])] for name in _PRETRAINED},
+    **{
+        name: [f"{name.replace('_', '-')}-tiny", *_SMALL, *_OWN.get(name, [])]
+        for name in _PRETRAINED
+    },
     **dict.fromkeys(_CONFIGS, _FOREIGN),
     "deberta-v2": [*_FOREIGN, "objective.name=masked"],
     "gpt2-small": ["gpt2-small", "train.batch_size=2"],

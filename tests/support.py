@@ -41,6 +41,7 @@ _OWN = {
     "mistral": {"model.window": 5},
     "qwen2": {"model.kv_heads": 1},
     "qwen3": {"model.head_size": 8},
+    "qwen3_moe": {"model.head_size": 8, "model.experts": 6, "model.active_experts": 2},
     "albert": {"model.embedding": 10},
     "modernbert": {"model.window": 8, "model.global_every": 3, "model.layers": 2},
     "t5": {"model.head_size": 8},
@@ -65,7 +66,7 @@ def plain(family):
 
 
 def small_recipe(family, settings):
-    name = "roberta" if family == "distilbert" else family
+    name = "roberta" if family == "distilbert" else family.replace("_", "-")
     usual = SMALL | _OWN.get(family, {})
     if "model.init" in settings:  # which brings its own shape
         usual = {key: value for key, value in usual.items() if not key.startswith("model.")}

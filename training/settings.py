@@ -16,6 +16,7 @@ MAX_POSITIONS = 1 << 20
 MAX_COUNT = 1_000_000_000
 MAX_BATCH = 1_000_000
 _MAX_PHASES = 1000
+EXPERT_KEYS = ("experts", "active_experts")
 PHASE_SECTIONS = {
     "seq_len": "data",
     "input": "data",
@@ -130,7 +131,11 @@ class ModelSettings(Settings):
     heads: int = Field(4, ge=1, le=MAX_WIDTH)
     """Attention heads."""
     ffn: int | None = Field(None, ge=1, le=8 * MAX_WIDTH)
-    """The feed-forward layer's width; four times `hidden` when null."""
+    """The width of the feed-forward layer, or of each expert; four times `hidden` when null."""
+    experts: int | None = Field(None, ge=1, le=4096)
+    """A mixture's experts in each layer; 8 when null."""
+    active_experts: int | None = Field(None, ge=1, le=4096)
+    """Those of them that each token goes through; 2 when null."""
     dropout: float = Field(0.1, ge=0, lt=1)
     """Every dropout in the model."""
     max_positions: int = Field(512, ge=8, le=MAX_POSITIONS)
@@ -268,6 +273,8 @@ class TrainSettings(Settings):
     """Added to Adam's denominator."""
     weight_decay: float = Field(0.01, ge=0)
     """Decoupled weight decay, on all but norms and biases."""
+    balancing: float = Field(0.01, ge=0)
+    """The weight of the loss that spreads each row's tokens evenly over a mixture's experts."""
     clip: float = Field(1.0, ge=0)
     """The greatest gradient norm; 0 does not clip."""
     max_spikes: int = Field(20, ge=0)
@@ -383,6 +390,9 @@ class TrainSettings(Settings):
     @property
     def exports_best(self) -> bool:
         return bool(self.keep_best or self.patience or self.best_by)
+
+    def evaluates_at(self, step: int) -> bool:
+        return not step % self.eval_every or step == self.steps
 
     def saves_at(self, step: int) -> bool:
         every = self.checkpoint_every

@@ -18,6 +18,7 @@ from data_prep.io import storage
 from data_prep.io.run_paths import RECIPE
 from pipeline import display
 from pipeline.recipe import migration
+from training.settings import EXPERT_KEYS
 
 Tree = dict[str, Any]
 
@@ -25,7 +26,7 @@ VERSION = 2
 SHAPE_KEYS = (
     *("layers", "decoder_layers", "hidden", "heads", "ffn", "max_positions"),
     *("window", "global_every", "embedding", "share", "kv_heads", "head_size", "tied", "gated"),
-    *("rope_base", "rope_factor", "rope_positions", "size"),
+    *("rope_base", "rope_factor", "rope_positions", "size", *EXPERT_KEYS),
 )
 """The keys of `model` that `model.init` decides."""
 LENGTH_KEYS = ("steps", "tokens", "epochs", "budget")
@@ -122,10 +123,13 @@ def over_shipped(given: Tree) -> Tree:
 
 
 def without_inherited_shape(tree: Tree, given: Tree) -> Tree:
-    """`model.init` replaces the shape in the recipes below it. Keys `given` beside it stay."""
+    """`model.init` replaces the shape in the recipes below it. Keys `given` beside it stay.
+
+    So do the experts, since a dense model may become a mixture.
+    """
     if not section_of(tree, "model").get("init"):
         return tree
-    inherited = set(SHAPE_KEYS) - set(section_of(given, "model"))
+    inherited = set(SHAPE_KEYS) - set(EXPERT_KEYS) - set(section_of(given, "model"))
     return tree | {"model": {k: v for k, v in tree["model"].items() if k not in inherited}}
 
 
@@ -135,6 +139,8 @@ def without_inherited_tuning(tree: Tree, given: Tree) -> Tree:
     family = section_of(given, "model").get("family")
     if family not in (None, section_of(tree, "model").get("family")):
         outdated = {"train_mask", "pair_weight"}
+        model = section_of(tree, "model").items()
+        tree = tree | {"model": {k: v for k, v in model if k not in EXPERT_KEYS}}
     if not (outdated and isinstance(tree.get("objective"), dict)):
         return tree
     return tree | {"objective": {k: v for k, v in tree["objective"].items() if k not in outdated}}

@@ -20,6 +20,7 @@ from training.families import FAMILIES, FOREIGN, family_of
 from training.families.foreign import plain_name
 from training.model import student
 from training.model.architecture import Architecture
+from training.settings import EXPERT_KEYS
 
 _MAX_STEP_TOKENS = 1 << 25
 """The most tokens in one worker's part of a batch, which it holds in memory whole."""
@@ -90,12 +91,20 @@ def _with_family(recipe: Recipe, family: str, note: Callable[[str], None]) -> Re
     )
     fits = type(recipe.objective) in theirs.objectives
     fits &= theirs.masks_documents or not recipe.data.mask_documents
-    if theirs is ours or not ((is_other and fits) or theirs is FOREIGN):
+    if theirs is ours or family == ours.dense or not ((is_other and fits) or theirs is FOREIGN):
         return recipe
     note(
         f"Chose model.family={plain_name(family)}: it is the one that computes {recipe.model.init}."
     )
-    return recipe.changed("model", family=plain_name(family))
+    unused = [key for key in EXPERT_KEYS if key not in theirs.own_keys]
+    if given := [
+        key for key in unused if getattr(recipe.model, key) and recipe.was_given(f"model.{key}")
+    ]:
+        raise InputError(
+            f"model.{given[0]} cannot hold: model.init={recipe.model.init} is a {family} model, "
+            f"and only a {ours.dense} can become a mixture."
+        )
+    return recipe.changed("model", family=plain_name(family), **dict.fromkeys(unused))
 
 
 def _as_embedder(teacher: str) -> Architecture:
@@ -147,6 +156,10 @@ def _fitting(recipe: Recipe, source: str, model: Described) -> Architecture:
     """The architecture of `model.init`, if the recipe's family can take it."""
     family = model.family or recipe.model.family
     arch = model.arch
+    if family == recipe.family.dense:
+        family, arch = recipe.model.family, recipe.family.from_dense(arch, recipe.model)
+        if problem := recipe.family.problem(recipe.model):
+            raise InputError(problem)
     kind = family_of(family).exporter(arch).model_type
     fitting = [name for name, f in FAMILIES.items() if f.exporter(arch).model_type == kind]
     if recipe.model.family not in fitting:
@@ -177,6 +190,7 @@ def _conflicts(recipe: Recipe, shape: dict[str, object], arch: Architecture) -> 
     for key in sorted(shape.keys() & recipe.model.model_fields_set):
         given, actual = getattr(recipe.model, key), shape[key] or getattr(arch, key)
         is_unset = given is None and key != "window"  # there, null asks for dense layers
+        is_unset |= key in EXPERT_KEYS and not recipe.was_given(f"model.{key}")
         is_no_limit = key == "max_positions" and recipe.family.relative_positions
         if given != actual and not (is_unset or is_no_limit):
             yield (

@@ -200,7 +200,8 @@ def _fill_in_embedding(tree: Tree, given_weights: Tree) -> None:
 
 def _fill_in_student(model: Tree, family: str, teacher: Architecture) -> None:
     """Fill in the student's family and shape."""
-    own = FAMILIES[family].student or family
+    is_mixture = teacher.experts and (model.get("family") == family or model.get("experts"))
+    own = family if is_mixture else FAMILIES[family].student or family
     given = FAMILIES.get(str(model.get("family", own)))
     kinds = [FAMILIES[name].exporter(teacher).model_type for name in (family, own)]
     if given and given.exporter(teacher).model_type not in kinds:
@@ -223,7 +224,9 @@ def _fill_in_student(model: Tree, family: str, teacher: Architecture) -> None:
     hidden = number("hidden", teacher.hidden)
     head_size = teacher.hidden // teacher.heads
     heads = number("heads", teacher.heads if hidden % head_size else hidden // head_size)
-    model.setdefault("ffn", teacher.ffn * hidden // teacher.hidden)
+    model.setdefault(
+        "ffn", (teacher.ffn if is_mixture else teacher.active_ffn) * hidden // teacher.hidden
+    )
     model.setdefault("max_positions", teacher.positions)
     inherited = {key: getattr(teacher, key) for key in FAMILIES[own].own_keys}
     inherited |= {

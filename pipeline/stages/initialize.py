@@ -151,6 +151,12 @@ def _first_weights(recipe: Recipe, source: str, arch: Architecture) -> dict[str,
         for name, weight in weights.items()
         if name in declared and (same_head or declared[name].part != "task")
     }
+    if arch.experts and not theirs.experts:
+        display.note(
+            f"Each of the {arch.experts} experts starts as its layer's feed-forward layer."
+        )
+        for name in (name for name, each in declared.items() if each.experts):
+            weights[name] = np.broadcast_to(weights[name], declared[name].shape)
     new = [name for name, each in declared.items() if name not in weights and each.part != "source"]
     if new:
         display.note(f"These start at random: {', '.join(new)}.")

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import pad_sequence
+from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 from benchmarks.peer import peer_batch, permuted
 from data_prep.io import storage
@@ -67,6 +68,18 @@ def their_loss(model, objective, vocabulary, rows, seq_len=32):
         return model(**batch).loss
 
 
+def their_balance(model, rows):
+    """Their balancing loss of each row and layer by itself, as a mean over all tokens."""
+    experts, active = model.config.num_experts, model.config.num_experts_per_tok
+    inputs = [torch.tensor(row["original"][:-1]).long()[None] for row in rows]
+    each = [
+        load_balancing_loss_func((logits,), experts, active).expand(ids.shape[1]) / active
+        for ids in inputs
+        for logits in model(ids, output_router_logits=True).router_logits
+    ]
+    return torch.cat(each).mean()
+
+
 def _with_memory(model, objective, vocabulary, rows, batch, seq_len):
     length = objective.segment_length(seq_len)
     model.transformer.mem_len = objective.memory or length
@@ -100,7 +113,15 @@ class PlainLamb(torch.optim.AdamW):
 class PlainMuon(torch.optim.AdamW):
     """PyTorch's Muon for the layers' matrices, in fp32 as ours is on a CPU."""
 
-    def take(self, matrices, train):
+    def take(self, weights, train):
+        """`weights` are those within the layers, by name. Each expert's projection is a matrix."""
+        matrices = [p for name, p in weights.items() if p.ndim == 2 and ".mlp.gate." not in name]
+        self.stacks = {
+            p: [*map(torch.nn.Parameter, p.data.view(-1, p.shape[1] // parts, p.shape[2]))]
+            for name, p in weights.items()
+            if p.ndim == 3 and (parts := 1 + ("gate_up" in name))
+        }
+        matrices += [matrix for stack in self.stacks.values() for matrix in stack]
         self.muon = torch.optim.Muon(
             matrices, 0, train.weight_decay, train.muon_momentum, adjust_lr_fn="match_rms_adamw"
         )
@@ -109,6 +130,10 @@ class PlainMuon(torch.optim.AdamW):
     def step(self):
         group, decay = self.muon.param_groups[0], self.defaults["weight_decay"]
         group.update(lr=self.param_groups[0]["lr"] * self.factor, weight_decay=decay / self.factor)
+        for weight, stack in self.stacks.items():
+            for matrix, grad in zip(stack, weight.grad.reshape(len(stack), -1), strict=True):
+                matrix.grad = grad.view_as(matrix)
+            weight.grad = None
         with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
             self.muon.step()
         self.muon.zero_grad()
@@ -151,8 +176,8 @@ def plain_loop(run, batches=None):
     kind = {"adamw": torch.optim.AdamW, "lamb": PlainLamb, "muon": PlainMuon}[train.optimizer]
     optimizer = kind(groups, train.lr, (train.beta1, train.beta2), train.eps, train.weight_decay)
     if kind is PlainMuon:
-        inside = (p for name, p in model.named_parameters() if re.search(r"layers?\.\d", name))
-        optimizer.take([p for p in inside if p.ndim == 2], train)
+        named = model.named_parameters()
+        optimizer.take({name: p for name, p in named if re.search(r"layers?\.\d", name)}, train)
     rows, losses, norms = Rows(job.shards, run.manifest, job.objective, job.seed), [], []
     for index in range(train.steps):
         done = (index - train.warmup_steps) / max(1, train.steps - train.warmup_steps)
@@ -162,7 +187,9 @@ def plain_loop(run, batches=None):
         batch = [rows.train(index * train.batch_size + i) for i in range(train.batch_size)]
         batch, seq_len = batches[index] if batches else (batch, job.seq_len)
         loss = their_loss(model, job.objective, vocabulary, batch, seq_len)
-        loss.backward()
+        (
+            loss + train.balancing * their_balance(model, batch) if job.arch.experts else loss
+        ).backward()
         norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip)))
         optimizer.step()
         optimizer.zero_grad()

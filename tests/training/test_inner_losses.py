@@ -59,8 +59,9 @@ def test_a_student_equal_to_its_teacher_has_no_loss_but_the_hard_one(commands, t
     same = {"model.layers": 2}
     if family in ("bart", "mass", "t5"):
         same["model.decoder_layers"] = 2
-    ours = one_pass(commands.distill, commands.model(family, **same), text | same)
-    soft, hard, *others = ours.losses
+    own = {"model.family": family} if family == "qwen3_moe" else {}  # else its student is dense
+    ours = one_pass(commands.distill, commands.model(family, **same), text | same | own)
+    soft, hard, *others = ours.losses[:5]
     assert [soft, *others] == approx([0] * 4, abs=1e-4) and hard > 1
     assert ours.result["comparison"]["agreement"] == 100
 

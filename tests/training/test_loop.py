@@ -273,8 +273,7 @@ def test_layers_may_differ_and_add_a_loss(plain_run, pool):
     size = torch.cat(
         [s[: len(row["original"]) - 1] for s, row in zip(sizes[0], batch, strict=True)]
     )
-    loss = loss + 5000 * size.mean()
-    loss.backward()
+    (loss + 5000 * size.mean()).backward()
     learnt = [p.grad for name, p in model.named_parameters() if "0.self_attn" not in name]
     assert run.column("size_loss") == approx([size.mean().item()], rel=1e-4)
     assert run.column("loss") == approx([loss.item()], abs=1e-5)

@@ -62,6 +62,7 @@ VARIANTS = {
         | {"model.kv_heads": 3, "model.tied": True},
     ),
     "qwen3-grouped": ("qwen3", {"model.heads": 4, "model.kv_heads": 2}),
+    "qwen3_moe-one": ("qwen3_moe", {"model.active_experts": 1, "model.hidden": 24}),
     "modernbert-deep": ("modernbert", {"model.layers": 4}),
     "modernbert-one": ("modernbert", {"model.layers": 1}),
     "t5-original": ("t5", {"model.gated": False, "model.decoder_layers": 1}),
@@ -81,6 +82,7 @@ def test_loss_and_gradients(subject):
     assert_close(ours, theirs, atol=1e-4, rtol=0)
     (ours + theirs).backward()
     grads = {name: p.grad.numpy() for name, p in subject.theirs.named_parameters()}
+    grads = subject.run.recipe.family.as_stored(grads)
     expected = dict.fromkeys(arch.shapes(), 0)
     for mapping in subject.run.recipe.family.exporter(arch).mappings(
         arch
@@ -143,6 +145,7 @@ def test_bf16_gives_the_loss_of_fp32_under_the_same_dropout(new_run, family):
         ("xlnet", 1),
         ("bart", 1),
         ("qwen3", 1),
+        ("qwen3_moe", 1),
         ("modernbert", 2),
         ("t5", 1),
     ],
@@ -167,7 +170,9 @@ def test_rows_of_10_and_100_targets_weigh_as_much(new_run):
     assert (sums / counts).item() == approx((10 * a + 100 * b) / 110, abs=1e-5)
 
 
-@pytest.mark.parametrize("family", ["gpt1", "gpt2", "gpt3", "llama", "qwen3", "bart", "t5"])
+@pytest.mark.parametrize(
+    "family", ["gpt1", "gpt2", "gpt3", "llama", "qwen3", "qwen3_moe", "bart", "t5"]
+)
 def test_logits_agree_and_do_not_see_later_tokens(new_run, family):
     subject = Subject(new_run(family))
     model = subject.ours
@@ -181,7 +186,8 @@ def test_logits_agree_and_do_not_see_later_tokens(new_run, family):
     theirs = subject.theirs(source, decoder_input_ids=ids) if has_encoder else subject.theirs(ids)
     assert_close(logits(ids), theirs.logits, atol=1e-4, rtol=0)
     changed = logits(ids.index_fill(1, torch.tensor(20), 4))
-    assert torch.equal(changed[:, :20], logits(ids)[:, :20])
+    rounding = 1e-5 if model.arch.experts else 0  # an expert's product gets another shape
+    assert_close(changed[:, :20], logits(ids)[:, :20], atol=rounding, rtol=0)
     assert not torch.equal(changed[:, 21], logits(ids)[:, 21])
 
 
@@ -198,6 +204,7 @@ PUBLISHED = {
     "llama-8b": 8_030_261_248,
     "llama-70b": 70_553_706_496,
     "qwen3-0.6b": 596_049_920,
+    "qwen3-30b-a3b": 30_532_122_624,
     "modernbert-base": 149_655_232,
     "t5-base": 222_903_552,
     "bert-base": 110_106_428,

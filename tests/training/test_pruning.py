@@ -39,6 +39,7 @@ def test_the_heads_and_neurons_that_do_nothing_are_the_ones_cut(commands, text):
 def test_each_of_a_students_weights_is_a_part_of_its_teachers(commands, text, family):
     teacher = commands.model(family)
     narrow = {"model.hidden": 20, "model.heads": 2}
+    narrow |= {"model.family": family} if family == "qwen3_moe" else {}
     run = RunFolder.at(one_pass(commands.distill, teacher, text | narrow).result["out"])
     ours, theirs = imported.weights(run.init), imported.weights(run.teacher)
     assert {name: weight.shape for name, weight in ours.items()} == run.recipe().imported.shapes()

@@ -141,7 +141,8 @@ def compare(commands, base, task, records, **settings):
     """Fine-tune for no step, and check that `transformers` computes the same with the export."""
     if THEIRS[task] is their_text:
         settings |= {"task.beams": 3, "task.target_len": 16}
-    ours = one_pass(commands.finetune, task, base, commands.file(records), ONE_STEP | settings)
+    settings |= ONE_STEP | {"train.balancing": 0}
+    ours = one_pass(commands.finetune, task, base, commands.file(records), settings)
     model, tokenizer = load(ours.result["model"])
     found = (THEIRS[task](record, model, tokenizer) for record in records)
     ids, losses, predictions = zip(*found, strict=True)
@@ -152,7 +153,7 @@ def compare(commands, base, task, records, **settings):
         model.get_parameter(name).grad *= scale
 
     assert sorted(row["original"].tolist() for row in ours.rows) == sorted(i.tolist() for i in ids)
-    assert ours.losses == approx([loss.item()], abs=1e-4)
+    assert ours.losses[0] == approx(loss.item(), abs=1e-4)
     assert ours.grad_norm == approx(norm_of(p.grad for p in model.parameters()), rel=1e-3)
     predicted = [each["prediction"] for each in lines(f"{ours.result['out']}/predictions.jsonl")]
     assert predicted == list(predictions)

@@ -35,7 +35,8 @@ def test_it_equals_a_plain_loop_through_changes_of_layout(plain_run, pool, famil
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "family"), [("muon", "bart"), ("muon", "qwen3"), ("lamb", "albert")]
+    ("optimizer", "family"),
+    [("muon", "bart"), ("muon", "qwen3"), ("muon", "qwen3_moe"), ("lamb", "albert")],
 )
 def test_matrix_optimizers_see_whole_matrices(plain_run, pool, optimizer, family):
     run = plain_run(family, EVEN, **STRICT | {"optimizer": optimizer, "muon_scale": 0.5})

@@ -12,7 +12,7 @@ from training.checkpoint.checkpoints import Checkpoint
 from training.model.architecture import Architecture
 from training.model.foreign.architecture import ForeignArchitecture
 
-VERSION = 5
+VERSION = 6
 _NAME = "architecture.json"
 FOLDER = ownership.Folder(
     rf"architecture\.json|step-0{{8}}/({checkpoints.FILES})",

@@ -150,6 +150,7 @@ def write_weights(family: Family, arch: Architecture, weight: ReadWeight, folder
 
 
 def their_shape(mapping: WeightMapping, ours: tuple[int, ...]) -> tuple[int, ...]:
+    ours = mapping.stacked_shape(ours)
     each = (ours[0] // len(mapping.theirs), *ours[1:]) if ours else ()
     return mapping.shape or (each[::-1] if mapping.transposed else each)
 

@@ -234,6 +234,7 @@ def read_weights(
         model, report = load_stock(name, str(stock), dtype="float32", output_loading_info=True)
         stored = model.state_dict().items()
         theirs = {key: t.numpy() for key, t in stored if key not in report["missing_keys"]}
+        theirs = family.as_stored(theirs)
         output = model.get_output_embeddings() if arch.predicts_tokens else None
         if any(f"{key}.weight" not in theirs for key, m in model.named_modules() if m is output):
             output = None  # the file holds none, and `transformers` has drawn it at random

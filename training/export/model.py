@@ -128,7 +128,7 @@ def model_card(model: TrainedModel) -> str:
     return f"""---
 {metadata}---
 
-# A {model.family} model with {arch.parameters:,} parameters
+# A {model.family} model with {arch.parameters_in_words}
 
 {how} with Lacuna, from {start} weights. It will repeat what is in its data.
 
@@ -176,6 +176,8 @@ def _rows(model: TrainedModel, origin: Origin) -> Iterator[tuple[str, str]]:
     yield "Steps", f"{history.step:,} of {history.steps:,}"
     if history.mean_of:
         yield "Weights", f"The mean of steps {', '.join(map(str, history.mean_of))}"
+    if model.arch.experts:
+        yield "Experts", f"{model.arch.active_experts} of {model.arch.experts} in each layer"
     yield "Batch", f"{history.batch_size} sequences of {history.seq_len} tokens"
     yield "Tokens seen", f"{history.tokens_seen:,}"
     title = "Held-out distillation loss" if history.had_teacher else "Held-out loss"

@@ -13,6 +13,7 @@ from training.families import (
     modernbert,
     qwen2,
     qwen3,
+    qwen3_moe,
     t5,
     xlnet,
 )
@@ -26,6 +27,7 @@ FAMILIES: dict[str, Family] = {
     "mistral": mistral.Mistral(),
     "qwen2": qwen2.Qwen2(),
     "qwen3": qwen3.Qwen3(),
+    "qwen3_moe": qwen3_moe.Qwen3Moe(),
     "bert": bert.Bert(),
     "roberta": bert.Roberta(),
     "albert": albert.Albert(),

@@ -62,6 +62,8 @@ class Family:
     """Whether it has no position table, so that `model.max_positions` does not limit it."""
     student: str | None = None
     """The family of its students, where that is another one."""
+    dense: str | None = None
+    """For a mixture, the family whose models can become one."""
     fills_masks = False
     """Whether `lacuna generate` fills masks with it, though it has no masked head."""
     masks_documents = False
@@ -120,6 +122,14 @@ class Family:
             dropout=model.dropout,
             **fields,
         )
+
+    def from_dense(self, dense: Architecture, model: ModelSettings) -> Architecture:
+        """The mixture that computes what a dense model does, if its experts are copies."""
+        raise NotImplementedError
+
+    def as_stored(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        """A loaded model's arrays, as its files name and divide them."""
+        return tensors
 
     def pretraining_mappings(self, arch: Architecture) -> Mappings:
         """Where each weight lies in `model_class`. Weights that `arch` lacks may be named too."""

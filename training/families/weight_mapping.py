@@ -18,6 +18,12 @@ class WeightMapping(NamedTuple):
     """The shape of each of theirs, where it has other axes than ours."""
     scale: float = 1
     """The first of theirs is its part of ours times this."""
+    by_expert: bool = False
+    """Whether ours has a first axis of experts, each of which stacks its own share of theirs."""
+
+    def stacked_shape(self, ours: tuple[int, ...]) -> tuple[int, ...]:
+        """That of ours, with all of theirs along the first axis."""
+        return (ours[0] * ours[1], *ours[2:]) if self.by_expert else ours
 
 
 Mappings = Iterator[WeightMapping]
@@ -40,7 +46,8 @@ def renamed(names: Names, ours: str = "", theirs: str = "") -> Mappings:
 
 
 def to_theirs(mapping: WeightMapping, weight: ReadWeight) -> dict[str, np.ndarray]:
-    parts = np.split(weight(mapping.ours), len(mapping.theirs))
+    whole = weight(mapping.ours)
+    parts = np.split(whole.reshape(mapping.stacked_shape(whole.shape)), len(mapping.theirs))
     if mapping.scale != 1:
         parts[0] = parts[0] * mapping.scale
     parts = [np.ascontiguousarray(part.T if mapping.transposed else part) for part in parts]
@@ -49,10 +56,11 @@ def to_theirs(mapping: WeightMapping, weight: ReadWeight) -> dict[str, np.ndarra
 
 
 def to_ours(mapping: WeightMapping, weight: ReadWeight, shape: tuple[int, ...]) -> np.ndarray:
-    each = (shape[0] // len(mapping.theirs), *shape[1:])
+    rows, *rest = mapping.stacked_shape(shape)
+    each = (rows // len(mapping.theirs), *rest)
     parts = [
         weight(name).reshape(each[::-1]).T if mapping.transposed else weight(name).reshape(each)
         for name in mapping.theirs
     ]
     parts[0] = parts[0] / mapping.scale
-    return np.ascontiguousarray(np.concatenate(parts))
+    return np.ascontiguousarray(np.concatenate(parts)).reshape(shape)

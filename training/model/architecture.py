@@ -10,6 +10,7 @@ from training.kernels.limits import FP8_GRAIN
 from training.model import ends
 from training.model.attention import CrossAttention, SelfAttention
 from training.model.feedforward import FeedForward
+from training.model.mixture import Mixture
 from training.model.spec import Axis, LayerSpec, Sublayer, Weights, marked, norm_weights
 from training.model.xlnet import RelativeAttention
 
@@ -22,7 +23,7 @@ LOW_FREQUENCY, HIGH_FREQUENCY = 1.0, 4.0
 more than the second. It blends those between."""
 _SHARED = {"all": ("self", "ffn"), "attention": ("self",), "ffn": ("ffn",), "none": ()}
 _SELF, _RELATIVE = SelfAttention(), RelativeAttention()
-_CROSS, _FFN = CrossAttention(), FeedForward()
+_CROSS, _FFN, _MIXTURE = CrossAttention(), FeedForward(), Mixture()
 _remembered = lru_cache(32)
 
 
@@ -57,6 +58,12 @@ class Architecture:
     """The activation is multiplied by a second projection, as in SwiGLU and GeGLU."""
     ffn_dropout: bool = False
     """Dropout after the activation too."""
+    experts: int = 0
+    """Each layer has so many feed-forward layers of width `ffn`, and a router."""
+    active_experts: int = 0
+    """Those that a token goes through."""
+    normalizes_gates: bool = False
+    """Their outputs' weights are scaled to a sum of 1."""
     position_offset: int = 0
     """Unused rows at the start of a position table."""
     eps: float = 1e-5
@@ -174,6 +181,11 @@ class Architecture:
         return (self.kv_heads or self.heads) * self.head_width
 
     @property
+    def active_ffn(self) -> int:
+        """The neurons that a token meets in a layer."""
+        return self.ffn * (self.active_experts or 1)
+
+    @property
     def groups_queries(self) -> bool:
         return self.key_width != self.query_width
 
@@ -202,8 +214,9 @@ class Architecture:
 
     def layer(self, stack: Stack, number: int) -> LayerSpec:
         crossing = (_CROSS,) if stack == "decoder" and self.encoder_layers else ()
+        last = _MIXTURE if self.experts else _FFN
         return LayerSpec(
-            sublayers=(_RELATIVE if self.relative else _SELF, *crossing, _FFN),
+            sublayers=(_RELATIVE if self.relative else _SELF, *crossing, last),
             reach=self.reach(number),
             rope_base=self.local_rope_base if self.is_local(number) else None,
             normalizes_input=self.embedding_norm and not number,
@@ -261,9 +274,25 @@ class Architecture:
         return sum(each.size for each in self.weights.values() if each.optimizer != "constant")
 
     @property
+    def active_parameters(self) -> int:
+        """Without the experts that a token does not go through."""
+        idle = (each.size - each.active_size(self.active_experts) for each in self.weights.values())
+        return self.parameters - sum(idle)
+
+    @property
+    def parameters_in_words(self) -> str:
+        active = f" ({self.active_parameters:,} active)" if self.experts else ""
+        return f"{self.parameters:,} parameters{active}"
+
+    @property
     def further_losses(self) -> dict[str, float]:
         """The weight of each loss that it adds to its task's."""
         return {k: v for *_, each in self.sublayers() for k, v in each.further_losses.items()}
+
+    @property
+    def has_penalties(self) -> bool:
+        """Whether those are means over all tokens, and no part of the loss that is reported."""
+        return True
 
     def flops(self, seq_len: int, predicted: float) -> float:
         """Those of both passes for each token, of which a share is `predicted`.
@@ -283,6 +312,11 @@ class Architecture:
 
     def fp8_problem(self, workers: int) -> str | None:
         """A message, if one of so many tensor-parallel workers' parts does not suit FP8."""
+        if self.experts:
+            return (
+                "train.precision=fp8 does not work for a mixture of experts, whose grouped "
+                "products have no FP8 kernel here. Use bf16."
+            )
         widths = {
             "model.hidden": (self.hidden, 1),
             "model.ffn": (self.ffn, workers),

@@ -45,6 +45,8 @@ class Model(nn.Module):
         """The batch, with its targets and its `real` tokens, if further losses are wanted."""
         self.further_losses: Tensors = {}
         """What the model has added to its task's losses in this call of `forward`."""
+        self.loads: Tensor | None = None
+        """In training, a mixture adds its experts' tokens to these [layers, experts] counts."""
 
     def forward(self, task: Callable[[Any, Any], Tensor], batch: Any, aids: Aids) -> Tensor:
         """Run a task, which calls the model's methods, while its outer weights are whole."""

@@ -47,6 +47,8 @@ class Context(NamedTuple):
     """How the layer's input is packed."""
     key_packing: Packing | None = None
     """How `keys` or `encoded` is packed."""
+    real: Tensor | None = None
+    """The [batch, length] tokens that are not padding, if further losses are wanted."""
     cache: KVCache | None = None
     fp8: bool = False
     """Whether its projections multiply in FP8."""

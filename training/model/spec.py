@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Tensors = dict[str, "Tensor"]
 STD = 0.02
+LOAD = "load"
+"""Beside its further losses, a mixture gives under this name the tokens of each expert."""
 _SPLIT = ("vocabulary", "heads", "queries", "keys", "neurons")
 """The axes that tensor parallelism splits (Shoeybi et al., 2019)."""
 
@@ -25,11 +27,19 @@ class Axis(NamedTuple):
     """What one axis of a weight counts, from which follows how it is split and pruned."""
 
     name: Literal[
-        "hidden", "embedding", "vocabulary", "heads", "queries", "keys", "neurons", "other"
+        "hidden",
+        "embedding",
+        "vocabulary",
+        "heads",
+        "queries",
+        "keys",
+        "neurons",
+        "experts",
+        "other",
     ]
     size: int
     stacked: int = 1
-    """So many projections lie one after another. Only a first axis may hold several."""
+    """So many projections lie one after another. Only the first of `own_axes` may hold several."""
 
 
 @dataclass(frozen=True)
@@ -60,13 +70,28 @@ class Weight:
         return math.prod(self.shape)
 
     @property
+    def experts(self) -> int:
+        """How many experts it holds, along its first axis; 0 if it serves every token."""
+        return self.axes[0].size if self.axes and self.axes[0].name == "experts" else 0
+
+    @property
+    def own_axes(self) -> tuple[Axis, ...]:
+        """Those of one expert, or else all."""
+        return self.axes[bool(self.experts) :]
+
+    def active_size(self, active_experts: int) -> int:
+        """The values that one token meets."""
+        return self.size // self.experts * active_experts if self.experts else self.size
+
+    @property
     def stacked(self) -> int:
-        return self.axes[0].stacked if self.axes else 1
+        """How many projections it holds, one after another."""
+        return math.prod([self.experts or 1, *(axis.stacked for axis in self.axes)])
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
         """That of each of the projections that it holds."""
-        return self.axes[0].size, self.axes[1].size
+        return self.own_axes[0].size, self.own_axes[1].size
 
     @property
     def is_split(self) -> bool:
@@ -87,7 +112,8 @@ class Weight:
     @property
     def periods(self) -> int:
         """How many runs of consecutive values a worker holds of it, if it is split."""
-        return self.stacked if self.axes[0].name in _SPLIT else self.shape[0]
+        first = self.own_axes[0]
+        return self.stacked * (1 if first.name in _SPLIT else first.size)
 
     def slice(self, rank: int, workers: int) -> Slice:
         """One tensor-parallel worker's part of it, without any padding."""
@@ -162,7 +188,8 @@ class Sublayer:
 
     def flops(self, arch: Architecture, seq_len: int, share: float) -> float:
         """Those of both passes for each of a row's tokens, of which its stack reads a `share`."""
-        return 6 * share * sum(w.size for w in self.weights(arch).values() if len(w.axes) > 1)
+        matrices = (weight for weight in self.weights(arch).values() if len(weight.axes) > 1)
+        return 6 * share * sum(each.active_size(arch.active_experts) for each in matrices)
 
     def _first_projection(
         self, name: str, outputs: Axis, arch: Architecture, bias: bool | None = None

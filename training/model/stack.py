@@ -25,7 +25,7 @@ from training.model.base import Model, Trace, compiled_anew, saved_by_reference,
 from training.model.block import block, recomputed
 from training.model.context import Context, KVCache
 from training.model.positions import bucket_bias, rotation_at, tree_mask
-from training.model.spec import Tensors, normalize
+from training.model.spec import LOAD, Tensors, normalize
 from training.model.xlnet import relate
 from training.parallel.tensor import ALONE, TensorGroup
 
@@ -35,7 +35,7 @@ class Layer(nn.Module):
 
     def __init__(self, arch: Architecture, stack: Stack, number: int, workers: int) -> None:
         super().__init__()
-        self.stack, self.spec = stack, arch.layer(stack, number)
+        self.stack, self.number, self.spec = stack, number, arch.layer(stack, number)
         self.shared: dict[str, str] = {}
         """The model's name for each weight that serves the other layers too."""
         for sublayer in self.spec.sublayers:
@@ -271,6 +271,7 @@ class Transformer(Model):
         """Each layer with its context, for tokens at [length] or [batch, length] `positions`."""
         rotation = cache(partial(self._rotation, positions))
         common["fp8"] = self._fp8 and self.training
+        common["real"] = self.labelled["real"] if self.labelled else None
         for layer in self.get_submodule(stack).children():
             assert isinstance(layer, Layer)
             own: dict[str, Any] = common | {"rotation": rotation(layer.spec.rope_base)}
@@ -287,6 +288,9 @@ class Transformer(Model):
         else:
             with saved_by_reference(own.values()):
                 output, losses = prepared(block)(x, weights, context)
+        load = losses.pop(LOAD, None)
+        if load is not None and self.loads is not None and self.training:
+            self.loads[layer.number].add_(load)
         if self.labelled:
             for name, each in losses.items():
                 real = unpack(each[..., None], context.packing)[..., 0] * self.labelled["real"]

@@ -10,18 +10,23 @@ from training.model.foreign.architecture import ForeignArchitecture
 from training.model.pruning import can_prune
 from training.settings import DistillSettings
 
-_WIDTHS = ("hidden", "heads", "query_width", "key_width", "ffn", "gated", "embedding", "share")
+_WIDTHS = (
+    *("hidden", "heads", "query_width", "key_width", "ffn", "experts", "gated"),
+    *("embedding", "share"),
+)
 
 
 def like_teacher(student: Architecture, teacher: Architecture) -> Architecture:
     """A family's usual architecture, with what the teacher's weights and tokenizer fix."""
     if isinstance(teacher, ForeignArchitecture):
         return replace(student, vocab_size=teacher.vocab_size)
+    has_its_routers = student.experts == teacher.experts
     return replace(
         student,
         vocab_size=teacher.vocab_size,
         decoder_layers=student.decoder_layers if teacher.decoder_layers else 0,
         activation=teacher.activation,
+        normalizes_gates=(teacher if has_its_routers else student).normalizes_gates,
         local_rope_base=teacher.local_rope_base,
         buckets=teacher.buckets,
         max_distance=teacher.max_distance,

@@ -135,7 +135,7 @@ class Worker:
 
     @property
     def recomputes_last_projection(self) -> bool:
-        return not self.arch.pre_norm or self.precision == "fp8"
+        return not self.arch.pre_norm or self.precision == "fp8" or bool(self.arch.experts)
 
     @property
     def gathers_in_node(self) -> bool:
@@ -221,7 +221,10 @@ class Worker:
             inner += width * 6 * arch.heads * self.seq_len
         attention = sublayer + inner // parts
         ffn = (3 if arch.gated else 1) * width + operand + (mask if arch.ffn_dropout else 0)
-        layer = attention + sublayer + ffn * arch.ffn // parts
+        layer = attention + sublayer + ffn * arch.active_ffn // parts
+        if arch.experts:  # for each choice: its input, its neurons before their gate, its indices
+            layer += arch.active_experts * (width * (arch.hidden + arch.ffn // parts) + 32)
+            layer += 4 * arch.experts
         whole = self.layers - self.recomputed_layers
         crossing = arch.decoder_layers if arch.encoder_layers else 0
         kept = whole * layer + min(whole, crossing) * attention

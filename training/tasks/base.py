@@ -45,6 +45,8 @@ class WithFurtherLosses:
 
     task: Task
     weights: dict[str, float]
+    over_tokens: bool = False
+    """Whether they are means over all tokens instead."""
 
     @property
     def terms(self) -> dict[str, float]:
@@ -54,7 +56,8 @@ class WithFurtherLosses:
         arrays, counts, tokens = self.task.collate(rows, size)
         arrays["real"] = real_tokens(arrays, rows)
         targets = len(arrays["targets"]) if "targets" in arrays else counts[0]
-        return MicroBatch(arrays, counts + [targets] * len(self.weights), tokens)
+        count = int(arrays["real"].sum()) if self.over_tokens else targets
+        return MicroBatch(arrays, counts + [count] * len(self.weights), tokens)
 
     def losses(self, model: Transformer, inputs: Inputs) -> Tensor:
         model.labelled = inputs

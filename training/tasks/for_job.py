@@ -9,6 +9,7 @@ from data_prep.objectives.base import Vocabulary
 from training.checkpoint import imported
 from training.job.train_job import TrainJob
 from training.model.making import with_weights
+from training.model.mixture import BALANCE
 from training.tasks.base import COMPILED_WIDTHS, Task, WithFurtherLosses
 from training.tasks.distill import Distillation
 from training.tasks.finetune import loss_of
@@ -44,8 +45,8 @@ def task_of(
     if teacher and teacher.runs:
         model = with_weights(teacher.arch, imported.weights(teacher.folder), dtype).place(device)
     task: Task = Distillation(own, model, teacher.settings) if teacher else own
-    further = job.arch.further_losses
-    return WithFurtherLosses(task, further) if further else task
+    further = job.arch.further_losses | ({BALANCE: job.train.balancing} if job.arch.experts else {})
+    return WithFurtherLosses(task, further, job.arch.has_penalties) if further else task
 
 
 def at_length(task: Any, seq_len: int) -> Any:

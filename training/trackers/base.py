@@ -16,8 +16,9 @@ _UPLOAD_EVERY_S = 5
 
 
 def numbers_in(record: Record) -> dict[str, float]:
-    """The fields that can be drawn as a curve over the steps."""
-    return {k: v for k, v in record.items() if isinstance(v, int | float) and k != "step"}
+    """The fields that can be drawn as a curve over the steps. Each layer's load is one."""
+    loads = {f"expert_load/{n}": each for n, each in enumerate(record.get("expert_load", ()))}
+    return loads | {k: v for k, v in record.items() if isinstance(v, int | float) and k != "step"}
 
 
 class Tracker:

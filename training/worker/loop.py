@@ -47,7 +47,7 @@ def run(trainer: Trainer) -> None:
                 "data_wait_s": round(fetched - began, 6),
                 "skipped": progress.skipped,
             }
-            if step % train.eval_every == 0 or step == train.steps:
+            if train.evaluates_at(step):
                 record |= evaluator.evaluate(step)
             if best and best.counts(record):
                 best = best.after(record)
@@ -79,7 +79,7 @@ def _describe(trainer: Trainer, step: int) -> str:
     compiled = ", compiled" if trainer.compiled else ""
     each = f"for each group of {job.tensor_parallel}" if job.tensor_parallel > 1 else "each"
     return (
-        f"Training {job.arch.parameters:,} parameters on {count} {device} {workers}: "
+        f"Training {job.arch.parameters_in_words} on {count} {device} {workers}: "
         f"{trainer.precision}, ZeRO {trainer.engine.stage}, {split.accumulation} × {split.size} "
         f"sequences {each}{compiled}."
     )

@@ -34,6 +34,7 @@ from training.perf.memory import Worker
 from training.tasks.base import Inputs
 from training.tasks.for_job import at_length, task_of
 from training.trackers.base import Record
+from training.trackers.loads import load_metrics
 
 _OPEN_PHASES = 4
 """Prefetching may reach so many phases at once."""
@@ -67,6 +68,8 @@ class Trainer:
         self.task = task_of(job, manifest.vocabulary, device, dtype, self.compiled)
         self.weights = self.to_device(torch.tensor(list(self.task.terms.values())).float())
         """The weight of each term of the loss."""
+        self._aside = job.arch.further_losses if job.arch.has_penalties else {}
+        """The terms that the reported loss leaves out, so that it compares with any model's."""
         self._worker, self._memory = worker, self._least_memory(kind)
         self._loader_of = lru_cache(_OPEN_PHASES)(self._open)
         speed = torch.tensor(_peak(device, self.precision))
@@ -135,11 +138,12 @@ class Trainer:
         """
         seed = seeds.derive(self.job.seed, "dropout", step, self.mesh.data.rank)
         seed_dropout(seed, self.mesh.tensor)
-        self.model_at(step, self._sample(step, batch))
+        model, arch = self.model_at(step, self._sample(step, batch)), self.job.arch
         own_totals = self.to_device(batch.totals)
         totals = self.all_reduce(own_totals, self.mesh.data.group)
         scales = self.weights / totals[:-3].clamp(min=1)  # [terms]
         sums = torch.zeros_like(scales)
+        loads = model.loads = sums.new_zeros(arch.decoder_layers, arch.experts, dtype=torch.float64)
 
         def loss(inputs: Inputs) -> Tensor:
             part = self.forward(self.task.losses, inputs | {"scales": scales})
@@ -147,7 +151,7 @@ class Trainer:
             return part.mul(scales).sum()
 
         def tally() -> Tensor:
-            counted = torch.cat([sums.double(), own_totals.double()])
+            counted = torch.cat([loads.flatten(), sums.double(), own_totals.double()])
             if self.mesh.tensor.rank:  # the first worker of its group has the same
                 counted.zero_()
             more = torch.tensor([*_document_sizes(batch), *signals()], dtype=torch.float64)
@@ -157,12 +161,14 @@ class Trainer:
         losses = [partial(loss, inputs) for inputs in batch.micro_batches]
         norm, tallied = self.engine.update(losses, tally, *self.job.rates(step, lr))
         terms = len(sums)
+        by_expert, tallied = tallied.tensor_split([loads.numel()])
         sums, counts, rest = tallied.tensor_split([terms, 2 * terms])
         tokens, high, low, squares, lengths, *raised = map(int, rest.tolist())
         self._span = squares / max(lengths, 1)
         return {
             "step": step,
             **self.means(sums, counts),
+            **load_metrics(by_expert.view(loads.shape).numpy(), self.job.train.evaluates_at(step)),
             "lr": lr,
             "grad_norm": norm if math.isfinite(norm) else math.nan,
             "tokens": tokens,
@@ -183,7 +189,9 @@ class Trainer:
         """The loss, and each of its terms unless it is the only one."""
         means = (sums.float() / counts.float().clamp(min=1)).tolist()
         terms = dict(zip(self.task.terms, means, strict=True))
-        loss = sum(weight * terms[name] for name, weight in self.task.terms.items())
+        loss = sum(
+            w * terms[name] for name, w in self.task.terms.items() if name not in self._aside
+        )
         named = terms.items() if list(self.task.terms.values()) != [1] else ()
         return {"loss": loss} | {f"{name}_loss": mean for name, mean in named}
 

@@ -76,6 +76,10 @@ class ForeignArchitecture(Architecture):
     def further_losses(self) -> dict[str, float]:
         return {"further": 1} if self.own_loss else {}
 
+    @property
+    def has_penalties(self) -> bool:
+        return False
+
     def flops(self, seq_len: int, predicted: float) -> float:
         """As if each token met every weight of the layers, and each layer had attention."""
         weights = sum(weight.size for weight in self.weights.values() if weight.is_freed)

@@ -1,0 +1,121 @@
+"""Products of many experts at once, and the sorting of tokens into their groups and back."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from training.kernels.linear import autocast
+
+_ALIGNMENT = 16
+"""PyTorch's grouped product needs each row to start at a multiple of so many bytes."""
+
+
+def _is_aligned(x: Tensor) -> bool:
+    return all(stride == 1 or not stride * x.element_size() % _ALIGNMENT for stride in x.stride())
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The same values, with room after each row where that is needed."""
+    if x.stride(-1) != 1:
+        return x if _is_aligned(x) else _aligned(x.mT.contiguous()).mT
+    room = -x.shape[-1] % (_ALIGNMENT // x.element_size())
+    return F.pad(x, (0, room))[..., :-room] if room else x
+
+
+@torch.library.custom_op("lacuna::grouped_product", mutates_args=())
+def _any_product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """It takes any width, and hides its type from the compiler, which takes only bf16."""
+    return torch._grouped_mm(_aligned(a), _aligned(b), ends).contiguous()
+
+
+@_any_product.register_fake
+def _(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    groups = [len(ends)] if b.dim() == 2 else []
+    return a.new_empty(*groups, len(a), b.shape[-1])
+
+
+def _product(a: Tensor, b: Tensor, ends: Tensor, is_usual: bool) -> Tensor:
+    return torch._grouped_mm(a, b, ends) if is_usual else _any_product(a, b, ends)
+
+
+class _Linear(torch.autograd.Function):
+    """Saves the weight itself, and not a view that ZeRO 3 could not free."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight, ends)
+        is_aligned = not any(2 * width % _ALIGNMENT for width in weight.shape[1:])
+        ctx.is_usual = is_aligned and x.dtype == torch.bfloat16 and not x.is_cpu
+        return _product(x, weight.mT, ends, ctx.is_usual)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, ends = ctx.saved_tensors
+        grad, is_usual = grad.contiguous(), ctx.is_usual
+        return _product(grad, weight, ends, is_usual), _product(grad.T, x, ends, is_usual), None
+
+
+def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """[rows, inputs] by [groups, outputs, inputs]. Each group's rows stop at its int32 end."""
+    return _Linear.apply(autocast(x).contiguous(), autocast(weight), ends)
+
+
+class Sorting(NamedTuple):
+    """Each token's choices, in the order of their experts. Neither way needs an atomic addition."""
+
+    choices: Tensor
+    """Which of the flattened choices stands at each place."""
+    places: Tensor
+    """Where each of the [tokens, active experts] choices stands."""
+
+    @classmethod
+    def of(cls, chosen: Tensor) -> "Sorting":
+        choices = chosen.flatten().int().argsort(stable=True)
+        order = torch.arange(len(choices), device=choices.device)
+        return cls(choices, torch.empty_like(order).scatter(0, choices, order).view_as(chosen))
+
+    def spread(self, x: Tensor) -> Tensor:
+        """[tokens, width] to [choices, width]: a copy of each token for each of its experts."""
+        return _Spread.apply(x, *self)
+
+    def collect(self, x: Tensor) -> Tensor:
+        """[choices, width] to [tokens, width]: the sum of each token's."""
+        return _Collect.apply(x, *self)
+
+    def sort(self, values: Tensor) -> Tensor:
+        """A value for each of the [tokens, active experts] choices, to [choices, 1]."""
+        return _Spread.apply(values.reshape(-1, 1), self.choices, self.places.view(-1, 1))
+
+
+def _spread(x: Tensor, choices: Tensor, places: Tensor) -> Tensor:
+    return x.index_select(0, choices // places.shape[1])
+
+
+def _collect(x: Tensor, places: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or not x.is_cpu:
+        return x[places].sum(1, dtype=x.dtype)
+    return F.embedding_bag(places, x.detach(), mode="sum")  # it copies no row
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, choices: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        return _spread(x, choices, places)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _collect(grad, *ctx.saved_tensors), None, None
+
+
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, choices: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(choices, places)
+        return _collect(x, places)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _spread(grad, *ctx.saved_tensors), None, None
