@@ -241,6 +241,8 @@ class TokenizerSettings(Settings):
     """Characters of text to train on; 500 for each piece, and at least 2 million, when null."""
     path: str | None = None
     """Use this SentencePiece model, tokenizer folder or hub name, and train none."""
+    extend: int = Field(0, ge=0, le=1 << 18)
+    """Add up to so many of the corpus's pieces to the tokenizer of `model.init` or of `path`."""
     may_be_smaller: bool = Field(False, exclude=True)  # no key: the user has left the size open
 
 

@@ -19,6 +19,7 @@ from data_prep.readers.base import Reading
 from data_prep.readers.sources import Source, is_document, spread
 from data_prep.settings import DataSettings, TokenizerSettings
 from data_prep.tokenizer.convert import SCORE_GRID
+from data_prep.tokenizer.extend import extended
 from data_prep.tokenizer.folder import Draft, from_pieces
 from data_prep.tokenizer.published import USUAL
 
@@ -118,14 +119,19 @@ def _from_every_file(
 
 
 def _sample_chars(settings: TokenizerSettings) -> int:
-    return settings.sample_chars or max(2_000_000, 500 * settings.vocab_size)
+    return settings.sample_chars or max(2_000_000, 500 * (settings.extend or settings.vocab_size))
 
 
 def train_draft(
-    sources: Sequence[Source], data: DataSettings, settings: TokenizerSettings
+    sources: Sequence[Source],
+    data: DataSettings,
+    settings: TokenizerSettings,
+    existing: Draft | None = None,
 ) -> Draft:
-    """Train the kind of tokenizer that `tokenizer.algorithm` names."""
+    """Train the kind of tokenizer that `tokenizer.algorithm` names, or extend an existing one."""
     lines = sample(sources, data, _sample_chars(settings))
+    if existing:
+        return extended(existing, lines, settings.extend)
     if settings.algorithm != "byte_bpe":
         return _train_pieces(lines, settings)
     tokenizer = Tokenizer(models.BPE())

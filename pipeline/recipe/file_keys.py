@@ -67,8 +67,8 @@ def _idle(recipe: Recipe) -> Iterator[tuple[tuple[str, ...], str]]:
     if recipe.objective.online:
         yield ("data.noised_copies",), "the noise is made online"
     if (data.prepared or recipe.tokenizer.path) and not (recipe.model.init or recipe.teacher):
-        keys = ("tokenizer.vocab_size", "tokenizer.algorithm", "tokenizer.sample_chars")
-        yield keys, "no tokenizer is trained"
+        sampled = () if recipe.tokenizer.extend else ("tokenizer.sample_chars",)
+        yield ("tokenizer.vocab_size", "tokenizer.algorithm", *sampled), "no tokenizer is trained"
     if data.valid:
         yield ("data.holdout",), "data.valid is what is held out"
     if train.optimizer != "muon":

@@ -91,7 +91,8 @@ class Recipe(Settings):
     @property
     def expected_vocabulary(self) -> Vocabulary:
         """Stands in for the tokenizer's, until there is one."""
-        size = self.tokenizer.vocab_size + len(set(self.objective.tags) - {*USUAL.values()})
+        size = self.tokenizer.vocab_size + self.tokenizer.extend
+        size += len(set(self.objective.tags) - {*USUAL.values()})
         return self.vocabulary or Vocabulary(size, (), 2, 0, 1)
 
     def architecture(self, vocabulary: Vocabulary | None = None) -> Architecture:
@@ -234,11 +235,23 @@ def _check_together(recipe: Recipe) -> None:
             raise InputError(f"train.benchmarks has {name!r}, and takes {', '.join(ZERO_SHOT)}")
     if model.reset and not (model.init or recipe.teacher):
         raise InputError("model.reset needs model.init or a teacher, whose shape it keeps")
+    if recipe.tokenizer.extend and (problem := _problem_of_extending(recipe)):
+        raise InputError(f"tokenizer.extend {problem}")
     if data.unlabelled and not (recipe.teacher and task):
         raise InputError("data.unlabelled needs a fine-tuned teacher=MODEL, which labels it")
     tags = recipe.objective.language_tags
     if tags and data.paths and len(tags) != len(data.paths):
         raise InputError("objective.languages must name one language for each entry of data.input")
+
+
+def _problem_of_extending(recipe: Recipe) -> str | None:
+    if recipe.teacher:
+        return "adds pieces that the teacher does not know. Extend the teacher in a run of its own."
+    if recipe.task.name:
+        return "works in pretraining. Extend the model on a corpus, and then fine-tune that run."
+    if not (recipe.model.init or recipe.tokenizer.path):
+        return "needs model.init or tokenizer.path. A new tokenizer has tokenizer.vocab_size."
+    return None
 
 
 def _check_keys(tree: Tree, sections: dict[str, type[BaseModel]]) -> None:

@@ -143,9 +143,8 @@ def _check_sources(recipe: Recipe, run: RunFolder) -> None:
 def _with_tokenizer(recipe: Recipe, source: str, size: int, note: Callable[[str], None]) -> Recipe:
     """The recipe with the tokenizer of `source`. Keys for training another one are named."""
     size = max(size, 300)
-    unused = list(
-        recipe.tokenizer.model_dump(exclude_defaults=True, exclude={"path", "vocab_size"})
-    )
+    used = {"path", "vocab_size", *(("extend", "sample_chars") if recipe.tokenizer.extend else ())}
+    unused = list(recipe.tokenizer.model_dump(exclude_defaults=True, exclude=used))
     unused += ["vocab_size"] * (recipe.tokenizer.vocab_size != size)
     for key in (key for key in unused if recipe.was_given(f"tokenizer.{key}")):
         note(f"tokenizer.{key} is not used: {source} brings its tokenizer, of {size:,} pieces.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -86,12 +87,20 @@ def _with_shards(recipe: Recipe, run: RunFolder, facts: Facts, pace: Pace) -> Ch
 
 def _with_its_vocabulary(recipe: Recipe) -> Recipe:
     """That of a tokenizer which exists already, since the size and the FLOPs depend on it."""
-    path = recipe.tokenizer.path or recipe.data.prepared
-    if path and budget.is_wanted(recipe) and not recipe.imported:
+    if budget.is_wanted(recipe) and not recipe.imported:
         with suppress(InputError):  # a later check names the cause
-            fitted = tokenizers.fitted(tokenizers.from_path(path), recipe.objective)
-            return recipe.model_copy(update={"vocabulary": fitted.vocabulary})
+            return with_vocabulary(recipe)
     return recipe
+
+
+def with_vocabulary(recipe: Recipe) -> Recipe:
+    """The recipe with the vocabulary of the tokenizer that it names, if it names one."""
+    path = recipe.tokenizer.path or recipe.data.prepared
+    if recipe.vocabulary or not path:
+        return recipe
+    found = tokenizers.fitted(tokenizers.from_path(path), recipe.objective).vocabulary
+    grown = replace(found, size=found.size + recipe.tokenizer.extend)
+    return recipe.model_copy(update={"vocabulary": grown})
 
 
 def _lacks_head(run: RunFolder) -> bool:

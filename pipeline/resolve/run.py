@@ -10,7 +10,6 @@ from data_prep.objectives.custom import load_noiser
 from data_prep.readers.sources import Source, files_of, find_files
 from data_prep.settings import DataSettings, check_new_run
 from data_prep.tasks.settings import TaskSettings
-from data_prep.tokenizer import folder as tokenizers
 from pipeline import display
 from pipeline.recipe import file_keys, phases
 from pipeline.recipe.phases import reached
@@ -134,10 +133,7 @@ def preview(
     chosen = facts.decided(recipe, run, files, pace=Pace(hardware or _hardware(recipe)))
     for line in [*chosen.lines, *chosen.provisional]:
         note(line)
-    recipe = chosen.recipe
-    if path := recipe.tokenizer.path or recipe.data.prepared:
-        vocabulary = tokenizers.fitted(tokenizers.from_path(path), recipe.objective).vocabulary
-        recipe = recipe.model_copy(update={"vocabulary": vocabulary})
+    recipe = facts.with_vocabulary(chosen.recipe)
     _check_layout(recipe)
     return recipe, run, files
 

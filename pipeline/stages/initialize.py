@@ -3,6 +3,7 @@
 import numpy as np
 
 from data_prep.errors import InputError
+from data_prep.tokenizer import extend
 from data_prep.tokenizer import folder as tokenizers
 from pipeline import display
 from pipeline.recipe.schema import Recipe
@@ -24,6 +25,7 @@ from training.families import family_of, foreign
 from training.model import pruning, student
 from training.model.architecture import Architecture, Stack
 from training.model.foreign.architecture import ForeignArchitecture
+from training.model.new_pieces import with_new_pieces
 
 
 def store_models(recipe: Recipe, run: RunFolder) -> None:
@@ -51,6 +53,9 @@ def store_models(recipe: Recipe, run: RunFolder) -> None:
     elif start == "imported":
         display.note(f"Starting from {source}, with its shape and tokenizer.")
         weights = _first_weights(recipe, source, arch)
+        if recipe.tokenizer.extend:
+            old, new = tokenizers.from_path(source), tokenizers.load_pipeline(run.tokenizer)
+            weights = with_new_pieces(arch, weights, extend.replaced(new, old.pipeline))
     elif start == "copied":
         weights = _from_teacher(recipe, arch, imported.weights(run.teacher))
     kept_usage = imported.usage(run.init) if stored else _usage(recipe, source, arch, start)

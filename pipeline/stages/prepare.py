@@ -14,7 +14,9 @@ from data_prep.io.run_paths import RunPaths
 from data_prep.job import PrepJob, Progress
 from data_prep.readers.sources import Source, files_of, valid_files
 from data_prep.shards.manifest import Manifest, unknown_share
+from data_prep.tokenizer import extend
 from data_prep.tokenizer import folder as tokenizers
+from data_prep.tokenizer.folder import Draft
 from data_prep.tokenizer.train import train_draft
 from pipeline import display
 from pipeline.launch import capacity
@@ -25,7 +27,7 @@ from pipeline.resolve import inputs
 from pipeline.resolve.run import ResolvedRun
 from pipeline.run.branch import copy_prepared
 from pipeline.run.folder import RunFolder
-from pipeline.stages import reuse
+from pipeline.stages import initialize, reuse
 
 # For the embedded workers, whose pieces then reuse each other's memory without page faults.
 _WORKER_ENVIRONMENT = capacity.ALLOCATOR | {"ARROW_DEFAULT_MEMORY_POOL": "system"}
@@ -33,7 +35,10 @@ _NOTABLE_UNKNOWN_SHARE = 0.01
 
 
 def make_shards(resolved: ResolvedRun, options: Sequence[str]) -> None:
-    """Make the run's tokenizer and shards, or take them from `data.prepared` or a neighbour."""
+    """Make the run's tokenizer and shards, or take them from `data.prepared` or a neighbour.
+
+    Its first weights are stored between the two, since they have a row for each piece.
+    """
     recipe, run, sources = resolved.recipe, resolved.folder, resolved.corpus
     data, objective = recipe.data, recipe.objective
     valid_files(data, run.url)  # a wrong path must be named before a tokenizer is trained
@@ -45,6 +50,7 @@ def make_shards(resolved: ResolvedRun, options: Sequence[str]) -> None:
             tokenizers.save(reused.tokenizer, objective, run.tokenizer, "prepared")
     else:
         make_tokenizer(recipe, run, sources, resolved.neighbours)
+    initialize.store_models(recipe, run)
 
     if twin := next(reuse.twins(recipe, run, resolved.neighbours), None):
         copy_prepared(twin, run)
@@ -180,15 +186,27 @@ def make_tokenizer(
             if storage.exists(settings.path) or stored != origin:
                 raise
             return  # it is gone, and the run has a copy
+        if settings.extend:
+            extend.check(draft, settings.path)
+            draft = _trained(recipe, sources, draft)
         tokenizers.save(draft, objective, run.tokenizer, origin)
     elif stored != origin:
         for other in neighbours:
             if (tokenizers.describe(other.tokenizer) or {}).get("origin") == origin:
                 return tokenizers.FOLDER.copy(other.tokenizer, run.tokenizer)
-        with display.bar("Tokenizer") as update:
-            files = sum(1 for _ in files_of(sources))
-            update(0, None, f"training on a sample of {files:,} file(s)")
-            # On another thread, since Python misses Ctrl-C while it waits in C++.
-            draft = ThreadPoolExecutor(1).submit(train_draft, sources, data, settings).result()
-            tokenizers.save(draft, objective, run.tokenizer, origin)
-            update(1, 1, f"{draft.pipeline.get_vocab_size():,} pieces")
+        tokenizers.save(_trained(recipe, sources), objective, run.tokenizer, origin)
+
+
+def _trained(recipe: Recipe, sources: Sequence[Source], existing: Draft | None = None) -> Draft:
+    with display.bar("Tokenizer") as update:
+        files = sum(1 for _ in files_of(sources))
+        update(0, None, f"training on a sample of {files:,} file(s)")
+        # On another thread, since Python misses Ctrl-C while it waits in C++.
+        given = sources, recipe.data, recipe.tokenizer, existing
+        draft = ThreadPoolExecutor(1).submit(train_draft, *given).result()
+        update(1, 1, f"{draft.pipeline.get_vocab_size():,} pieces")
+    if existing:
+        added = draft.pipeline.get_vocab_size() - existing.pipeline.get_vocab_size()
+        why = ": the text repeats no others often enough" * (added < recipe.tokenizer.extend)
+        display.note(f"Added {added:,} pieces to the tokenizer of {recipe.tokenizer.path}{why}.")
+    return draft

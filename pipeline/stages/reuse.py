@@ -11,10 +11,11 @@ from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.io.secrets import hidden_in, hidden_url
 from data_prep.objectives.custom import noiser_checksum
-from data_prep.settings import CLEANING, READING, DataSettings
+from data_prep.settings import CLEANING, READING, DataSettings, TokenizerSettings
 from data_prep.shards.manifest import FOLDER, Manifest
 from data_prep.shards.withheld import Withheld
 from data_prep.tokenizer import folder as tokenizers
+from data_prep.tokenizer.extend import is_extension
 from pipeline.recipe.schema import Recipe
 from pipeline.resolve import compatibility, inputs
 from pipeline.run.folder import RunFolder
@@ -47,7 +48,7 @@ def check(recipe: Recipe, run: RunFolder, wants_tokens: bool = False) -> Reuse:
     theirs = origin.recipe()
     _check_keys(recipe, theirs.data, other)
     warnings = _check_text(recipe.data, origin)
-    draft = _tokenizer(recipe.tokenizer.path, other)
+    draft = _tokenizer(recipe.tokenizer, other)
     index = Index.find(origin.tokens)
     fits = not wants_tokens and _has_same_shards(recipe, other, draft)
     if fits and _withholds(recipe.data, other, can_shard=bool(index)):
@@ -158,9 +159,16 @@ def _check_text(data: DataSettings, origin: RunFolder) -> list[str]:
     return warnings
 
 
-def _tokenizer(path: str | None, other: RunFolder) -> tokenizers.Draft:
-    theirs = tokenizers.from_run(other.tokenizer)
+def _tokenizer(settings: TokenizerSettings, other: RunFolder) -> tokenizers.Draft:
+    path, theirs = settings.path, tokenizers.from_run(other.tokenizer)
     ours = tokenizers.from_path(path) if path else theirs
+    if settings.extend:
+        if settings.extend != other.recipe().tokenizer.extend or not is_extension(theirs, ours):
+            raise InputError(
+                f"data.prepared={other.shown} was not made with {path}'s tokenizer and "
+                f"tokenizer.extend={settings.extend}. Use data.input instead."
+            )
+        return theirs
     if path and not tokenizers.splits_alike(ours, theirs):
         raise InputError(
             f"data.prepared={other.shown} was tokenized with another tokenizer than {path}'s. "

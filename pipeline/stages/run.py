@@ -141,10 +141,12 @@ def _prepare(resolved: ResolvedRun, beam_options: Sequence[str], trains: bool = 
     """Make what training needs, and the choices that depend on the shards."""
     folder, recipe, given = resolved.folder, resolved.recipe, resolved.task_input
     rows = prepare_task.encode(given) if given else None
-    initialize.store_models(recipe, folder)
     if given and rows:
+        initialize.store_models(recipe, folder)
         prepare_task.store(recipe, folder, given, *rows)
-    elif not folder.has_shards:
+    elif folder.has_shards:
+        initialize.store_models(recipe, folder)
+    else:
         from pipeline.stages.prepare import make_shards  # it loads Beam's side of the packages
 
         make_shards(resolved, beam_options)
