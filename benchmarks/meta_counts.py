@@ -101,9 +101,11 @@ class Counts(TorchDispatchMode):
             self.totals["flops", "fp8"] += flops if op.overloadpacket is aten._scaled_mm else 0
         elif op is aten._scaled_dot_product_efficient_attention.default:
             self.totals["dense mask", ""] += 1
-        elif op.name() == "_c10d_functional::all_reduce":
-            workers = dist.distributed_c10d._resolve_process_group(args[2]).size()
-            self.totals["sent", "tensor-parallel"] += 2 * args[0].nbytes * (workers - 1) // workers
+        elif op.namespace == "_c10d_functional" and isinstance(args[-1], str):
+            name, group = op.overloadpacket.__name__, dist.distributed_c10d.GroupName(args[-1])
+            workers = dist.distributed_c10d._resolve_process_group(group).size()
+            size = (1 + (name == "all_reduce")) * max(args[0].nbytes, result.nbytes)
+            self.totals["sent", f"{name} in layers"] += size * (workers - 1) // workers
         elif op.namespace == "c10d":
             self._count_collective(op.overloadpacket.__name__.strip("_"), args)
 

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -62,10 +63,10 @@ def _third_step(job: TrainJob, context: LocalContext, counts: Counts) -> dict[st
     module.common_node_size = lambda own, _: own  # no peer answers
     trainer = module.Trainer(job, context, meta_gpu.DEVICE)
     trainer.engine.publish()
-    own = trainer.mesh.data
-    trainer.mesh.data = own._replace(rank=own.size - 1)  # the last replica always has full rows
-    batch = trainer.local_batch(1)
-    trainer.mesh.data = own
+    loader = trainer.loader(1)
+    split = loader.split
+    loader.split = replace(split, accumulation=min(split.accumulation, _MICRO_BATCHES))
+    batch = loader.batch(1, split.workers - 1, pin=False)  # the last replica always has full rows
     for step in (1, 2):
         trainer.step(step, batch._replace(micro_batches=batch.micro_batches[:1]))
 
@@ -75,19 +76,19 @@ def _third_step(job: TrainJob, context: LocalContext, counts: Counts) -> dict[st
     )
     counts.totals.clear()
     counts.peak = counts.held
-    trainer.step(3, batch._replace(micro_batches=batch.micro_batches[:_MICRO_BATCHES]))
+    trainer.step(3, batch)
     totals = counts.totals
-    for _ in batch.micro_batches[_MICRO_BATCHES:]:
+    for _ in range(_MICRO_BATCHES, split.accumulation):
         totals = totals + (before_each[2] - before_each[1])
 
     def of(kind: str) -> dict[str, int]:
         return {name: count for (each, name), count in totals.items() if each == kind and count}
 
-    gathered, split = of("gathered"), trainer.loader(3).split
+    gathered = of("gathered")
     is_gathering = trainer.engine.stage == 3 and trainer.mesh.data.size > 1
     return {
         "workers": context.world_size,
-        "tensor_parallel": job.tensor_parallel,
+        **job.parallel.settings,
         "zero": trainer.engine.stage,
         "precision": trainer.precision,
         "compiled": trainer.compiled,

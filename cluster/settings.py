@@ -1,5 +1,6 @@
 """The recipe keys that say where training runs."""
 
+import math
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -20,6 +21,9 @@ class ClusterSettings(BaseModel):
     tensor_parallel: int = Field(1, ge=1, le=1024)
     """Split each layer over this many workers of one node. It must divide `workers` and
     `min_workers`, which still count all processes."""
+    context_parallel: int = Field(1, ge=1, le=1024)
+    """Split each row over this many workers. Times `tensor_parallel`, it must divide `workers`,
+    `min_workers` and `model.heads`."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """`auto` takes GPUs if there are any."""
     cores: int | None = Field(None, ge=1, le=4096)
@@ -43,12 +47,36 @@ class ClusterSettings(BaseModel):
                 f"cluster.min_workers={self.min_workers} is above cluster.workers={self.workers}"
             )
         for key, count in (("workers", self.workers), ("min_workers", self.fewest_workers)):
-            if count % self.tensor_parallel:
+            if count % self.group_size:
+                above = count + -count % self.group_size
                 raise ValueError(
-                    f"cluster.{key}={count} is not a multiple of cluster.tensor_parallel="
-                    f"{self.tensor_parallel}. It counts all processes."
+                    f"cluster.{key}={count} is not a multiple of {self.group_keys}. It counts all "
+                    f"processes. {self._dividing(math.gcd(self.workers, self.fewest_workers))} "
+                    f"would divide it, and so would cluster.{key}={above}."
                 )
         return self
+
+    def _dividing(self, workers: int) -> str:
+        """The keys to lower, so that groups of this many workers are whole."""
+        tensor = math.gcd(workers, self.tensor_parallel)
+        sizes = {key: math.gcd(workers // tensor, size) for key, size in self._sizes.items()}
+        sizes["tensor_parallel"] = tensor
+        return " ".join(f"cluster.{k}={n}" for k, n in sizes.items() if n != self._sizes[k])
+
+    @property
+    def _sizes(self) -> dict[str, int]:
+        return {key: size for key, size in self if key.endswith("_parallel")}
+
+    @property
+    def group_size(self) -> int:
+        """A run starts, shrinks and grows by so many workers."""
+        return self.tensor_parallel * self.context_parallel
+
+    @property
+    def group_keys(self) -> str:
+        """The keys from which `group_size` follows, for a message."""
+        keys = [f"cluster.{key}={size}" for key, size in self._sizes.items() if size > 1]
+        return keys[0] if len(keys) == 1 else f"the {self.group_size} of {' with '.join(keys)}"
 
     @property
     def fewest_workers(self) -> int:

@@ -93,7 +93,7 @@ class Supervisor:
 
     def _room(self, nodes: Nodes) -> int:
         room = nodes.room(self._resources, self._settings.tensor_parallel)
-        return min(room, self._settings.workers)
+        return min(room - room % self._settings.group_size, self._settings.workers)
 
     def _watch_nodes(self) -> Nodes:
         """The nodes that there are now. The autoscaler is asked to keep them, and for the rest."""

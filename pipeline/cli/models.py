@@ -12,6 +12,7 @@ from data_prep.errors import InputError
 from pipeline import display
 from pipeline.cli.options import TASKS, Json, Words, answer, answer_json
 from training.eval.benchmarks import BENCHMARKS, ZERO_SHOT
+from training.parallel.split import Parallelism
 
 if TYPE_CHECKING:
     from data_prep.settings import DataSettings
@@ -25,7 +26,7 @@ Steps = Annotated[
     Option("--step", metavar="N", help="That of a run's checkpoint. Several give their mean."),
 ]
 Format = StrEnum("Format", ["transformers", "onnx", "gguf"])
-_ONLY_IN_TRAINING = {"tensor_parallel", "max_preemptions", "hang_timeout"}
+_ONLY_IN_TRAINING = {*Parallelism().settings, "max_preemptions", "hang_timeout"}
 _BENCHMARKS = ", ".join(f"{name} ({summary})" for name, summary in BENCHMARKS.items())
 
 

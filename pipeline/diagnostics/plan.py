@@ -21,6 +21,7 @@ from pipeline.resolve.hardware import UNKNOWN_FLOPS, Hardware
 from pipeline.resolve.run import preview
 from pipeline.run.folder import RunFolder
 from training.job import spikes
+from training.parallel.split import Parallelism
 from training.perf.devices import Device
 from training.perf.memory import USABLE, Worker
 from training.settings import TrainSettings
@@ -46,7 +47,7 @@ def plan(recipe: Recipe, hardware: Hardware) -> Figures:
     arch = worker.arch
     tokens = sum(phase.tokens for phase in reached(recipe))
     corpus, preparing = _corpus(recipe, run, files)
-    whole = replace(worker, layout=worker.layout._replace(tensor_parallel=1))
+    whole = replace(worker, layout=worker.layout._replace(parallel=Parallelism()))
     checkpoint_bytes = 4 * arch.parameters + whole.moment_bytes
     warnings = _warnings(chosen, best, device)
     if corpus:
@@ -97,9 +98,9 @@ def plan(recipe: Recipe, hardware: Hardware) -> Figures:
 
 def _state_in_fp32(worker: Worker) -> int:
     """Weights, gradients and the optimizer's state, as ZeRO's paper divides them."""
-    stage, replicas = worker.stage, worker.layout.replicas
+    stage, holders = worker.stage, worker.layout.holders
     parts = {3: 4, 2: 4, 1: 16 if stage else 8}  # the bytes that are sharded from each stage on
-    sharded = (size / (replicas if stage >= first else 1) for first, size in parts.items())
+    sharded = (size / (holders if stage >= first else 1) for first, size in parts.items())
     return int(worker.parameters * sum(sharded))
 
 
@@ -247,9 +248,10 @@ def _row(option: Option, remark: str) -> list[str]:
         words[-1] += f" {option['recomputed_layers']}"
     if option["gather_within_node"]:
         words.append("in node")
+    sizes = Parallelism.of(option)._asdict().items()
     return [
         ", ".join(words),
-        str(option["tensor_parallel"]),
+        ", ".join(f"{name} {size}" for name, size in sizes if size > 1) or "-",
         f"{option['accumulation']} × {option['micro_batch_size']}",
         *(_size(option[key]) if option[key] else "-" for key in _SIZE_COLUMNS.values()),
         f"{option['step_seconds']:,.3f} s",

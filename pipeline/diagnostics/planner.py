@@ -2,17 +2,19 @@
 
 import bisect
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from typing import Any
 
 from data_prep.errors import InputError
+from pipeline.recipe.layout import suitable
 from pipeline.recipe.phases import in_phase, reached
 from pipeline.recipe.schema import Recipe
 from pipeline.resolve import jobs
 from pipeline.resolve.hardware import Hardware
-from training.parallel.split import Split
+from training.parallel.split import Parallelism, Split
 from training.perf import timing
 from training.perf.memory import USABLE, Worker
 
@@ -29,12 +31,14 @@ _TRAIN_KEYS = (
 _AS_GOOD = 1.02
 """Of the options within this factor of the fastest, the simplest is recommended."""
 _MOST_NODES = 4096
+_LEAST_STRETCH = 2048
+"""No row is split into shorter parts, for which the estimate leaves out too much latency."""
 
 
 def keys_of(option: Option) -> list[str]:
     """The overrides that give exactly this option, whatever the recipe says."""
     keys = [f"train.{key}={json.dumps(option[key])}" for key in _TRAIN_KEYS]
-    return [*keys, f"cluster.tensor_parallel={option['tensor_parallel']}"]
+    return keys + [f"cluster.{key}={option[key]}" for key in Parallelism().settings]
 
 
 class Planner:
@@ -48,6 +52,7 @@ class Planner:
         if recipe.train.precision == "fp8" and not device.has_fp8:
             raise InputError(f"train.precision=fp8: the {device.name} has no FP8. Use auto.")
         self.device, self.network, self.price = device, hardware.network, hardware.price
+        self._recipe = recipe
         self._can_offload = device.kind != "cpu" and recipe.train.optimizer != "lamb"
         place = device.kind, device.precision, node_size
         self.worker = jobs.worker(recipe, *place)
@@ -55,7 +60,7 @@ class Planner:
         self.phases = [(jobs.worker(in_phase(recipe, p), *place), p.steps) for p in reached(recipe)]
 
     def option(self, **changes: Any) -> Option:
-        """The job with these keys of `train`, or `tensor_parallel`, changed."""
+        """The job with these keys of `train`, or its `parallel`, changed."""
         return self._with_totals(self._step(**changes))
 
     def _step(self, **changes: Any) -> Option:
@@ -72,7 +77,7 @@ class Planner:
         padded_rows = layout.replicas * split.accumulation * split.size
         return {
             **{key: getattr(train, key) for key in _TRAIN_KEYS},
-            "tensor_parallel": layout.tensor_parallel,
+            **layout.parallel.settings,
             "micro_batch_size": split.size,
             "accumulation": split.accumulation,
             "memory_bytes": peak.total,
@@ -83,15 +88,16 @@ class Planner:
             "tokens_per_s": tokens_per_s,
             "utilisation": tokens_per_s * flops / (layout.workers * self.device.flops),
             "idle_share": 1 - train.batch_size / padded_rows,
-            "idle_workers": max(0, layout.replicas - train.batch_size) * layout.tensor_parallel,
+            "idle_workers": max(0, layout.replicas - train.batch_size)
+            * layout.parallel.row_workers,
         }
 
     def _with_totals(self, option: Option) -> Option:
         """Add the time and the price of all phases."""
-        keys = {key: option[key] for key in (*_TRAIN_KEYS, "tensor_parallel")}
+        keys = {key: option[key] for key in _TRAIN_KEYS}
         seconds, rows = 0.0, option["micro_batch_size"]
         for phase, steps in self.phases:
-            worker = _changed(phase, **keys)
+            worker = _changed(phase, Parallelism.of(option), **keys)
             split = Split.of(phase.train.batch_size, worker.layout.replicas, rows)
             seconds += steps * timing.step_seconds(worker, split, self.device, self.network)
         hours = seconds * self.worker.layout.workers / 3600
@@ -119,12 +125,17 @@ class Planner:
         if self.device.kind == "cpu" or (offload and not self._can_offload):
             return None
         node = self.worker.layout.node_size
-        frugal = {"offload": offload, "activation_checkpointing": True, "gather_within_node": False}
+        frugal: Option = {
+            "offload": offload,
+            "activation_checkpointing": True,
+            "gather_within_node": False,
+        }
         worker = _changed(self.worker, zero=3, recomputed_layers=None, **frugal)
-        splits = self._splits(node)
+        layouts = self._layouts(node)
 
         def fits(count: int) -> bool:
-            peaks = (_changed(worker, n, count).peak(1, 2) for n in splits if not count % n)
+            whole = (each for each in layouts if not count % each.group_size)
+            peaks = (_changed(worker, each, count).peak(1, 2) for each in whole)
             return any(peak.total <= USABLE * self.device.memory for peak in peaks)
 
         within_a_node = next(filter(fits, range(1, node + 1)), None)
@@ -133,19 +144,21 @@ class Planner:
             return within_a_node
         return nodes[bisect.bisect_left(nodes, True, key=fits)]
 
-    def _splits(self, workers: int) -> list[int]:
-        """The values of `cluster.tensor_parallel` that this model and its nodes allow."""
-        node = min(self.worker.layout.node_size, workers)
-        counts = (n for n in range(1, node + 1) if not node % n and not workers % n)
-        return [n for n in counts if not self.worker.arch.layout_problem(n, self.worker.precision)]
+    def _layouts(self, workers: int) -> list[Parallelism]:
+        """The ways in which so many workers can split this job, with the least split first."""
+        in_node = math.gcd(self.worker.layout.node_size, workers)
+        widest = Parallelism(in_node, math.gcd(self.worker.arch.heads, workers))
+        most = max(1, self.worker.seq_len // _LEAST_STRETCH)
+        whole = (p for p in widest.divisors() if p.context <= most and not workers % p.group_size)
+        return sorted(suitable(self._recipe, whole), key=lambda each: (each.product, each[::-1]))
 
     def _simplest_first(self, offload: bool) -> Iterator[Option]:
         stages = [(1, False), (2, False), (3, False), (3, True), (0, False)]
-        splits = self._splits(self.worker.layout.workers)
-        for parts, recompute, (zero, in_node) in product(splits, (False, True), stages):
+        layouts = self._layouts(self.worker.layout.workers)
+        for parallel, recompute, (zero, in_node) in product(layouts, (False, True), stages):
             if zero > 1 or not offload:
-                keys = {"zero": zero, "gather_within_node": in_node, "offload": offload}
-                keys |= {"activation_checkpointing": recompute, "tensor_parallel": parts}
+                keys: Option = {"zero": zero, "gather_within_node": in_node, "offload": offload}
+                keys |= {"activation_checkpointing": recompute, "parallel": parallel}
                 option = self._step(micro_batch_size=None, recomputed_layers=None, **keys)
                 yield option
                 if recompute and option["fits"]:
@@ -161,9 +174,9 @@ class Planner:
         return option(counts[bisect.bisect_left(counts, True, key=lambda n: option(n)["fits"])])
 
 
-def _changed(worker: Worker, tensor_parallel: int = 0, workers: int = 0, **train: Any) -> Worker:
+def _changed(
+    worker: Worker, parallel: Parallelism | None = None, workers: int = 0, **train: Any
+) -> Worker:
     old = worker.layout
-    layout = old._replace(
-        tensor_parallel=tensor_parallel or old.tensor_parallel, workers=workers or old.workers
-    )
+    layout = old._replace(parallel=parallel or old.parallel, workers=workers or old.workers)
     return replace(worker, layout=layout, train=worker.train.model_copy(update=train))

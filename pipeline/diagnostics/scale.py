@@ -63,9 +63,9 @@ def measure_scaling(recipe: Recipe, workers: list[int], steps: int) -> list[Resu
     if recipe.teacher or recipe.task.name:
         raise InputError("scale times pretraining. Give it a recipe without a teacher or a task.")
     recipe = in_phase(recipe)
-    group = recipe.cluster.tensor_parallel
+    group = recipe.cluster.group_size
     if any(count % group for count in workers):
-        raise InputError(f"--workers must be multiples of cluster.tensor_parallel={group}")
+        raise InputError(f"--workers must be multiples of {recipe.cluster.group_keys}")
     replica_batch_size = math.ceil(recipe.train.batch_size * group / recipe.cluster.workers)
     largest = recipe.cluster.model_copy(update={"workers": workers[-1], "min_workers": None})
     recipe = recipe.model_copy(update={"cluster": capacity.placement(largest)})

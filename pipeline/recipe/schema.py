@@ -26,6 +26,7 @@ from training.families import FAMILIES, FOREIGN, family_of, foreign
 from training.families.base import Family
 from training.kernels.limits import FP8_GRAIN
 from training.model.architecture import Architecture
+from training.parallel.split import Parallelism
 from training.settings import DistillSettings, ModelSettings, ResumeSettings, TrainSettings
 
 SECTIONS: dict[str, type[BaseModel]] = {
@@ -102,10 +103,9 @@ class Recipe(Settings):
             return replace(arch, pair_head=arch.pair_head and self.objective.pairs)
         return replace(self.imported.for_vocabulary(vocabulary), dropout=self.model.dropout)
 
-    def layout_problem(self) -> str | None:
-        """A message, if its shape does not suit its tensor parallelism or its precision."""
-        parts = self.cluster.tensor_parallel
-        return self.architecture().layout_problem(parts, self.train.precision)
+    @property
+    def parallelism(self) -> Parallelism:
+        return Parallelism.of(dict(self.cluster))
 
     def grain(self, least: int) -> int:
         """A multiple of `least` whose own multiples are widths that suit its layout."""

@@ -41,7 +41,7 @@ def train_job(recipe: Recipe, run: RunPaths, manifest: Manifest, resume: int = 0
         teacher=teacher_of(recipe, is_stored=TEACHER in manifest.splits["train"]),
         frozen_steps=frozen_steps,
         mask_documents=recipe.data.mask_documents,
-        tensor_parallel=recipe.cluster.tensor_parallel,
+        parallel=recipe.parallelism,
         hang_timeout=recipe.cluster.hang_timeout,
     )
 
@@ -98,7 +98,7 @@ def worker(
 ) -> Worker:
     """One of a run's workers in its largest phase, for estimates. `precision` stands for `auto`."""
     own, teacher = in_phase(recipe), teacher_of(recipe)
-    layout = Layout(own.cluster.workers, own.cluster.tensor_parallel, node_size)
+    layout = Layout(own.cluster.workers, own.parallelism, node_size)
     precision = precision if own.train.precision == "auto" else own.train.precision
     arch, seq_len = own.architecture(vocabulary), own.data.seq_len
     return Worker(arch, own.train, layout, device, precision, seq_len, own.objective, teacher)

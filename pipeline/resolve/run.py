@@ -11,7 +11,7 @@ from data_prep.readers.sources import Source, files_of, find_files
 from data_prep.settings import DataSettings, check_new_run
 from data_prep.tasks.settings import TaskSettings
 from pipeline import display
-from pipeline.recipe import file_keys, phases
+from pipeline.recipe import file_keys, layout, phases
 from pipeline.recipe.phases import reached
 from pipeline.recipe.schema import Recipe
 from pipeline.resolve import architecture, compatibility, facts, inputs, task
@@ -159,7 +159,7 @@ def _check_keys(recipe: Recipe) -> None:
 
 
 def _check_layout(recipe: Recipe) -> None:
-    if problem := recipe.layout_problem():
+    if problem := layout.problem(recipe):
         raise InputError(problem)
 
 

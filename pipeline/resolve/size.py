@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from data_prep.errors import InputError
+from pipeline.recipe import layout
 from pipeline.recipe.phases import in_phase, reached
 from pipeline.recipe.schema import Recipe, check_lengths, validate
 from pipeline.resolve import choices, jobs, rules
@@ -70,7 +71,7 @@ def _widths(recipe: Recipe) -> list[int]:
         except InputError as error:
             problem = str(error)
             continue
-        problem = recipe.family.problem(model) or shaped.layout_problem()
+        problem = recipe.family.problem(model) or layout.problem(shaped)
         fitting += [] if problem else [width]
     if not fitting:
         raise InputError(str(problem))
@@ -145,7 +146,7 @@ def _with_length(recipe: Recipe, rows_of: RowsOf, pace: Pace) -> Recipe:
 
 def _batch(recipe: Recipe, tokens: float) -> rules.Keys:
     """A round number of rows. Only a time depends on the workers, so only then does this."""
-    replicas = recipe.cluster.workers // recipe.cluster.tensor_parallel
+    replicas = recipe.cluster.workers // recipe.parallelism.row_workers
     group = replicas if recipe.train.budget_seconds else 1
     rows = max(4, rules.batch_tokens(tokens, recipe.model.hidden) / recipe.data.seq_len) / group
     grain = 1 << max(0, int(math.log2(rows)) - 2)

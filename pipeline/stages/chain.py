@@ -14,6 +14,7 @@ from data_prep.io import scratch, storage
 from data_prep.io.secrets import hidden_in
 from pipeline import display, process
 from pipeline.launch import preflight, preload
+from pipeline.recipe import layout
 from pipeline.recipe.files import VERSION, Tree, flatten, merged, nearest
 from pipeline.resolve import architecture, compatibility, defaults, facts, task
 from pipeline.run import outputs
@@ -84,7 +85,10 @@ def _plan(tree: Tree, run: RunFolder, planned: dict[str, Described]) -> Describe
     if run.has_shards and recipe.task.name:
         recipe = task.gather(recipe, run)[0]
     recipe = facts.decided(recipe, run).recipe
-    arch = compatibility.reconcile(recipe, run).architecture()
+    recipe = compatibility.reconcile(recipe, run)
+    if problem := layout.problem(recipe):
+        raise InputError(problem)
+    arch = recipe.architecture()
     if recipe.task.name and not run.has_shards:
         arch = recipe.family.exporter(arch).with_head(arch, task.read(recipe).head)
     return Described(recipe.model.family, arch)

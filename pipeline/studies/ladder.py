@@ -44,7 +44,7 @@ def rung(run: Recipe, share: float) -> Recipe:
 
 
 def _narrowed(run: Recipe, scale: float) -> Recipe:
-    """Its heads stay about as wide, and it still suits tensor parallelism and FP8."""
+    """Its heads stay about as wide, and it still suits its parallelism and FP8."""
     model, arch, parts = run.model, run.architecture(), run.cluster.tensor_parallel
     scale = max(scale, min(1, _NARROWEST / model.hidden))
 
@@ -55,7 +55,7 @@ def _narrowed(run: Recipe, scale: float) -> Recipe:
         return max(min(layers, 2), round(layers * scale**DEPTH_POWER))
 
     sharing = model.heads // (model.kv_heads or model.heads)
-    heads = scaled(model.heads, parts * sharing)
+    heads = scaled(model.heads, math.lcm(parts * sharing, run.parallelism.row_workers))
     head_grain = math.lcm(_GRAIN, run.grain(1) // parts)
     hidden = scaled(model.hidden, head_grain * heads)
     keys: dict[str, Any] = {

@@ -293,6 +293,12 @@ def test_tensor_parallel_workers_share_nodes_and_resize_in_whole_groups(supervis
     assert ended.requests == [[{"CPU": 3}] * 3]
 
 
+def test_a_row_s_workers_may_span_nodes_and_resize_in_whole_groups(supervise):
+    keys = {"workers": 12, "min_workers": 3, "context_parallel": 3, "cores": 1}
+    ended = supervise({5: LOST_NODE, 20: sets(node_count=4)}, **keys)
+    assert [count for count, _ in ended.started] == [6, 3, 12]
+
+
 def test_tensor_parallel_workers_spread_over_the_cores_and_wait_for_busy_nodes(supervise):
     timeline = {1: sets(node_count=2, busy={"node0"})}
     ended = supervise(timeline, node_count=0, workers=4, tensor_parallel=2, cores=None)

@@ -16,6 +16,7 @@ from training import trackers
 from training.checkpoint import checkpoints
 from training.checkpoint.coordinator import CheckpointCoordinator
 from training.job.train_job import TrainJob
+from training.parallel.split import Parallelism
 from training.trackers.metrics import read_metrics
 
 
@@ -37,8 +38,8 @@ class Run:
         job = replace(self.job, train=self.job.train.model_copy(update=train))
         return replace(self, job=job)
 
-    def split(self, tensor_parallel):
-        return replace(self, job=replace(self.job, tensor_parallel=tensor_parallel))
+    def split(self, tensor=1, **others):
+        return replace(self, job=replace(self.job, parallel=Parallelism(tensor, **others)))
 
     def train(self, pool, function=run_loop, *arguments):
         saved = checkpoints.latest_valid(self.job.checkpoints, print)

@@ -11,6 +11,7 @@ from data_prep.tasks.settings import TaskSettings
 from training.job.best import Best, Ranking
 from training.model.architecture import Architecture
 from training.optim.schedule import Schedule, phase_at, position, rows_before
+from training.parallel.split import Parallelism
 from training.settings import DistillSettings, TrainSettings
 
 _HEAD_RATE = 10
@@ -74,7 +75,7 @@ class TrainJob:
     """For so many steps, only a new source encoder and what it feeds are trained."""
     data_seed: int | None = None
     """The seed of the shards and of all that is held out, if that is not `seed`."""
-    tensor_parallel: int = 1
+    parallel: Parallelism = field(default_factory=Parallelism)
     hang_timeout: float = 900
     """The seconds after which the driver replaces a worker that makes no progress."""
     run_flops: float | None = None

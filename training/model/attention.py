@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
     from training.model.architecture import Architecture
     from training.model.context import Context
+    from training.parallel.tokens import TokenGroup
 
 
 class SelfAttention(Sublayer):
@@ -59,9 +61,35 @@ class SelfAttention(Sublayer):
             if q.shape[2] == 1:  # the newest token, which sees all that its window holds
                 k, v = (part[:, :, -(window or 0) :] for part in (k, v))
                 causal, window = False, None
-        limits = window, context.group, context.documents
-        heads = attention(q, k, v, context.mask, causal, context.dropout, *limits)
-        return join_heads(heads, context.packing)
+        limits = causal, context.dropout, window, context.group, context.documents
+        if context.row.size == 1:
+            return join_heads(attention(q, k, v, context.mask, *limits), context.packing)
+        q, k, v, mask = _by_heads(q, k, v, context.mask, context.row)
+        return _by_positions(attention(q, k, v, mask, *limits), context.row)
+
+
+def _by_heads(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, row: TokenGroup
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """From all heads at this worker's positions to its heads at all (Jacobs et al., 2023)."""
+    import torch
+
+    copies = row.size // math.gcd(row.size, k.shape[1])  # so that each worker gets whole heads
+    if copies > 1:
+        k, v = (x.repeat_interleave(copies, 1) for x in (k, v))
+    # Each as [workers, positions, batch, heads, head width].
+    parts = [x.unflatten(1, (row.size, -1)).permute(1, 3, 0, 2, 4) for x in (q, k, v)]
+    whole = row.exchange(torch.cat(parts, 3)).flatten(0, 1).permute(1, 2, 0, 3)
+    q, k, v = whole.split([part.shape[3] for part in parts], 1)
+    if mask is not None and mask.shape[1] > 1:
+        mask = mask.chunk(row.size, 1)[row.rank]
+    return q, k, v, mask
+
+
+def _by_positions(heads: Tensor, row: TokenGroup) -> Tensor:
+    """The way back, to [batch, this worker's positions, all heads' width]."""
+    parts = row.exchange(heads.permute(2, 0, 1, 3)).unflatten(0, (row.size, -1))
+    return parts.permute(2, 1, 0, 3, 4).flatten(2)
 
 
 def queries_keys_values(x: Tensor, weights: Tensors, context: Context) -> list[Tensor]:

@@ -12,6 +12,7 @@ from training.model.architecture import Architecture
 from training.model.spec import LayerSpec
 from training.model.xlnet import Relative
 from training.parallel.tensor import ALONE, TensorGroup
+from training.parallel.tokens import UNSHARED, TokenGroup
 
 
 class KVCache(NamedTuple):
@@ -52,3 +53,5 @@ class Context(NamedTuple):
     cache: KVCache | None = None
     fp8: bool = False
     """Whether its projections multiply in FP8."""
+    row: TokenGroup = UNSHARED
+    """The workers that each hold a stretch of the rows. `mask` and `documents` are the whole's."""

@@ -28,6 +28,7 @@ from training.model.positions import bucket_bias, rotation_at, tree_mask
 from training.model.spec import LOAD, Tensors, normalize
 from training.model.xlnet import relate
 from training.parallel.tensor import ALONE, TensorGroup
+from training.parallel.tokens import UNSHARED, TokenGroup
 
 
 class Layer(nn.Module):
@@ -83,10 +84,12 @@ class Transformer(Model):
         segments: Tensor | None = None,
         wanted: Tensor | None = None,
         documents: Documents | None = None,
+        row: TokenGroup = UNSHARED,
     ) -> Tensor:
         """[batch, length] ids, and a mask that is false at padding, to [batch, length, hidden].
 
         Given the [batch, count] positions that are `wanted`, the last layer computes those alone.
+        Each worker of the `row` gets the states of its own stretch, in which `wanted` counts.
         """
         if self.arch.relative:  # all tokens have the first turn, and there is no query
             zeros = torch.zeros_like(ids)
@@ -98,9 +101,9 @@ class Transformer(Model):
             x = F.embedding(ids, self.weights["source_tokens"])
             x = self._encode("source", self._embed("source", x, _count(ids)), mask, None, None)
         else:
-            x = self._tokens(ids)
-        x = self._embed("encoder", x, _count(ids), segments)
-        return self._encode("encoder", x, mask, wanted, documents)
+            x = self._tokens(row.own(ids))
+        x = self._embed("encoder", x, row.own(_count(ids)), segments)
+        return self._encode("encoder", x, mask, wanted, documents, row)
 
     def _encode(
         self,
@@ -109,22 +112,25 @@ class Transformer(Model):
         mask: Tensor | None,
         wanted: Tensor | None,
         documents: Documents | None,
+        row: TokenGroup = UNSHARED,
     ) -> Tensor:
-        packing = self._packing(mask)
+        packing, dtype = self._packing(mask, row), embedded.dtype
+        order = torch.arange(embedded.shape[1] * row.size, device=embedded.device)
         common: dict[str, Any] = {
-            "mask": self._encoder_mask(embedded, None if documents else mask, None),
+            "mask": self._encoder_mask(order, None if documents else mask, None, dtype),
             "documents": documents,
+            "row": row,
         }
-        *first, (last, context) = self._layers(stack, _count(embedded), packing=packing, **common)
+        *first, (last, context) = self._layers(stack, row.own(order), packing=packing, **common)
         x = pack(embedded, packing)
         for layer, own in first:
             x = layer(self._run_block, x, own)
         needs_all_queries = context.layer.reach or documents or self.arch.buckets or self.trace
-        if wanted is None or needs_all_queries or self.labelled:
+        if wanted is None or needs_all_queries or self.labelled or row.size > 1:
             x = self._finish(stack, last(self._run_block, x, context))
             return states_at(unpack(x, packing), wanted)
         context = context._replace(
-            mask=self._encoder_mask(embedded, mask, wanted),
+            mask=self._encoder_mask(order, mask, wanted, dtype),
             keys=x,
             rotation=self._rotation(wanted, context.layer.rope_base),
             key_rotation=context.rotation,
@@ -134,18 +140,20 @@ class Transformer(Model):
         x = last(self._run_block, states_at(unpack(x, packing), wanted), context)
         return self._finish(stack, x)
 
-    def _encoder_mask(self, x: Tensor, mask: Tensor | None, wanted: Tensor | None) -> Tensor | None:
-        """The padding, with any bias of the scores."""
-        length = x.shape[1]
+    def _encoder_mask(
+        self, order: Tensor, mask: Tensor | None, wanted: Tensor | None, dtype: torch.dtype
+    ) -> Tensor | None:
+        """The padding, with any bias of the scores. `order` counts a row's positions."""
+        length = len(order)
         biases = [self._bucket_bias("encoder", length, length)] if self.arch.buckets else []
         if self._is_penalised:
-            queries = _count(x)[None] if wanted is None else wanted
-            biases.append(self._penalty(queries[:, None, :, None] - _count(x)))
+            queries = order[None] if wanted is None else wanted
+            biases.append(self._penalty(queries[:, None, :, None] - order))
         if not biases:
             return _over_keys(mask)
         if mask is not None:
             biases.append(torch.where(mask, 0, -torch.inf)[:, None, None])
-        return reduce(torch.add, biases).to(x.dtype)
+        return reduce(torch.add, biases).to(dtype)
 
     def decode(
         self,
@@ -157,14 +165,16 @@ class Transformer(Model):
         pasts: Sequence[KVCache] = (),
         branch_ends: Tensor | None = None,
         documents: Documents | None = None,
+        row: TokenGroup = UNSHARED,
     ) -> Tensor:
         """The decoder's states. No token sees the padding after it, so `mask` only saves work.
 
         With `branch_ends`, a row is a tree, in which a token is seen only before that position.
+        Each worker of the `row` gets the states of its own stretch.
         """
-        packing, key_packing = self._packing(mask), self._packing(encoded_mask)
-        positions = _count(ids) if positions is None else positions
-        x = pack(self._embed("decoder", self._tokens(ids), positions), packing)
+        packing, key_packing = self._packing(mask, row), self._packing(encoded_mask, row)
+        positions = row.own(_count(ids) if positions is None else positions)
+        x = pack(self._embed("decoder", self._tokens(row.own(ids)), positions), packing)
         common: dict[str, Any] = {"causal": True, "packing": packing, "key_packing": key_packing}
         if self.arch.buckets:
             keys = int(positions[-1]) + 1 if pasts else ids.shape[1]
@@ -176,7 +186,7 @@ class Transformer(Model):
         if encoded is not None:
             encoded = self._group.fan_out(pack(encoded, key_packing))
             common |= {"encoded": encoded, "encoded_mask": _over_keys(encoded_mask)}
-        layers = self._layers("decoder", positions, documents=documents, **common)
+        layers = self._layers("decoder", positions, documents=documents, row=row, **common)
         for (layer, own), past in zip_longest(layers, pasts):
             if branch_ends is not None:
                 tree = tree_mask(branch_ends, positions, own.layer.reach, x.dtype)
@@ -248,8 +258,9 @@ class Transformer(Model):
         base = own_base or self._aids.rope_base
         return rotation_at(positions, base, self.arch) if base else None
 
-    def _packing(self, mask: Tensor | None) -> Packing | None:
-        return None if self.compiles else packing_of(mask)  # each length would be a new kernel
+    def _packing(self, mask: Tensor | None, row: TokenGroup) -> Packing | None:
+        """None where each length would be a new kernel, or where workers exchange equal parts."""
+        return None if self.compiles or row.size > 1 else packing_of(mask)
 
     def _tokens(self, ids: Tensor) -> Tensor:
         return ends.look_up(ids, self.weights, self.arch, self._group)

@@ -1,1 +1,1 @@
-"""How workers are grouped, and how tensor parallelism splits a model among a group."""
+"""How workers are grouped, and how a group splits a model, its rows or its experts."""

@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 
 from data_prep.errors import InputError
-from training.parallel.tensor import ALONE, TensorGroup
+from training.parallel.split import Layout
+from training.parallel.tensor import TensorGroup
+from training.parallel.tokens import TokenGroup
 
 
 class MeshAxis(NamedTuple):
@@ -20,44 +22,44 @@ class MeshAxis(NamedTuple):
 
 
 class Mesh:
-    """The workers as a grid with named axes. Along the first, `data`, they share out the batch."""
+    """The workers as a grid of [data, tensor]. Along `data`, each has other tokens.
 
-    def __init__(
-        self, sizes: dict[str, int], node_size: int, gathers_in_node: bool, timeout: timedelta
-    ) -> None:
-        """`sizes` are those of the axes that split one model, which lies within a node.
+    Neighbours on that axis make up the `context` groups, each of which is one replica.
+    """
 
-        Every `node_size` consecutive workers are on one node.
-        """
-        model_size = math.prod(sizes.values())
-        if node_size % model_size:
-            keys = " with ".join(f"cluster.{name}_parallel={size}" for name, size in sizes.items())
+    def __init__(self, layout: Layout, gathers_in_node: bool, timeout: timedelta) -> None:
+        """Every `layout.node_size` consecutive workers are on one node."""
+        parallel, self._timeout = layout.parallel, timeout
+        if layout.node_size % parallel.tensor:
             raise InputError(
-                f"{keys} needs that many workers on one node, and they were placed in groups of "
-                f"{node_size}."
+                f"cluster.tensor_parallel={parallel.tensor} needs that many workers on one node, "
+                f"and they were placed in groups of {layout.node_size}."
             )
-        self.node_size, self._timeout = node_size, timeout
-        ranks = torch.arange(dist.get_world_size(), device="cpu").view(-1, *sizes.values())
-        lines = [ranks.movedim(axis, -1).reshape(-1, size) for axis, size in enumerate(ranks.shape)]
-        self.data = self._axis(lines[0])
-        self.axes = {"data": self.data} | {
-            name: self._axis(rows) if sizes[name] > 1 else MeshAxis(0, 1, None)
-            for name, rows in zip(sizes, lines[1:], strict=True)
-        }
-        rank, size, group = self.axes["tensor"]
-        self.tensor = TensorGroup(rank, size, group.group_name) if group else ALONE
-        in_node = node_size // model_size
+        ranks = torch.arange(layout.workers, device="cpu").view(-1, parallel.tensor)
+        self.data = self._axis(ranks.T)
+        self.tensor = TensorGroup(*self._named(ranks))
+        self.context = TokenGroup(*self._named(ranks.T.reshape(-1, parallel.context)))
+        self.replica = self.data.rank // parallel.context
+        """The number of its share of each batch."""
         self.node: dist.ProcessGroup | None = None
         """The workers of `data` on this node, if ZeRO 3 is to gather among them."""
-        if gathers_in_node and in_node < self.data.size:
-            self.node = self._axis(lines[0].reshape(-1, in_node)).group
+        if gathers_in_node and layout.holders_in_node < layout.holders:
+            self.node = self._axis(ranks.T.reshape(-1, layout.holders_in_node)).group
 
     def _axis(self, rows: torch.Tensor) -> MeshAxis:
         """Make a group of each row's ranks, and return this worker's."""
-        group = dist.group.WORLD
-        if len(rows) > 1:
-            group = dist.new_subgroups_by_enumeration(rows.tolist(), self._timeout)[0]
+        group = self._group(rows) if len(rows) > 1 else dist.group.WORLD
         return MeshAxis(dist.get_rank(group), rows.shape[1], group)
+
+    def _named(self, rows: torch.Tensor) -> tuple[int, int, str]:
+        """The same for use within a layer. Its own group does not queue behind ZeRO's gathers."""
+        if rows.shape[1] == 1:
+            return 0, 1, ""
+        group = self._group(rows)
+        return group.rank(), group.size(), group.group_name
+
+    def _group(self, rows: torch.Tensor) -> Any:
+        return dist.new_subgroups_by_enumeration(rows.tolist(), self._timeout)[0]
 
 
 def common_node_size(local_world_size: int, device: torch.device) -> int:

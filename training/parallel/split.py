@@ -1,7 +1,10 @@
 """How workers are arranged, and how a global batch is divided among them and their passes."""
 
+import itertools
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -25,17 +28,61 @@ class Split:
         return [mine[i * self.size : (i + 1) * self.size] for i in range(self.accumulation)]
 
 
+class Parallelism(NamedTuple):
+    """The recipe's `cluster.NAME_parallel` keys: how many workers split each thing."""
+
+    tensor: int = 1
+    context: int = 1
+
+    @property
+    def product(self) -> int:
+        return math.prod(self)
+
+    @property
+    def row_workers(self) -> int:
+        """The workers that compute on the same rows."""
+        return self.tensor * self.context
+
+    @property
+    def group_size(self) -> int:
+        """The count of workers must be a multiple of it."""
+        return self.row_workers
+
+    @property
+    def settings(self) -> dict[str, int]:
+        return {f"{name}_parallel": size for name, size in self._asdict().items()}
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Parallelism":
+        return cls(*(settings[key] for key in cls().settings))
+
+    def keys_beside(self, other: "Parallelism") -> list[str]:
+        """The overrides that make the other into this one."""
+        changed = (pair for pair in self.settings.items() if pair not in other.settings.items())
+        return [f"cluster.{key}={size}" for key, size in changed]
+
+    def divisors(self) -> Iterator["Parallelism"]:
+        """All in which each size divides this one's."""
+        each = ([n for n in range(1, size + 1) if not size % n] for size in self)
+        return itertools.starmap(Parallelism, itertools.product(*each))
+
+
 class Layout(NamedTuple):
     workers: int
-    tensor_parallel: int = 1
+    parallel: Parallelism = Parallelism()
     node_size: int = 1
     """The workers on each node."""
 
     @property
     def replicas(self) -> int:
-        """The copies of the model, which share out the batch."""
-        return self.workers // self.tensor_parallel
+        """The groups of workers that share out the batch."""
+        return self.workers // self.parallel.row_workers
 
     @property
-    def replicas_in_node(self) -> int:
-        return min(self.replicas, max(1, self.node_size // self.tensor_parallel))
+    def holders(self) -> int:
+        """The workers that hold the same weights. They sum their gradients, and ZeRO shards."""
+        return self.workers // self.parallel.tensor
+
+    @property
+    def holders_in_node(self) -> int:
+        return min(self.holders, max(1, self.node_size // self.parallel.tensor))

@@ -34,13 +34,13 @@ class TensorGroup(NamedTuple):
         """Every worker's `x` along a new first axis, without a gradient."""
         stacked = x.new_zeros(self.size, *x.shape)
         stacked[self.rank] = x
-        return _all_reduce(stacked, self.name)
+        return all_reduce(stacked, self.name)
 
 
 ALONE = TensorGroup()
 
 
-def _all_reduce(x: Tensor, group: str) -> Tensor:
+def all_reduce(x: Tensor, group: str) -> Tensor:
     operations = torch.ops._c10d_functional
     return operations.wait_tensor(operations.all_reduce(x.contiguous(), "sum", group))
 
@@ -48,7 +48,7 @@ def _all_reduce(x: Tensor, group: str) -> Tensor:
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: str) -> Tensor:
-        return _all_reduce(x, group)
+        return all_reduce(x, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -63,4 +63,4 @@ class _FanOut(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _all_reduce(grad, ctx.group), None
+        return all_reduce(grad, ctx.group), None

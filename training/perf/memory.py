@@ -102,7 +102,7 @@ class Worker:
     def stage(self) -> int:
         """The ZeRO stage that runs. A lone replica needs one only to offload, or in 16 bits."""
         is_plain = self.precision == "fp32" or (self.dtype, self.device) == ("bf16", "cpu")
-        is_alone = self.layout.replicas == 1
+        is_alone = self.layout.holders == 1
         return 0 if is_alone and is_plain and not self.train.offload else self.train.zero
 
     @property
@@ -112,11 +112,23 @@ class Worker:
 
     @cached_property
     def sizes(self) -> Sizes:
-        return _sizes(self.arch, self.layout.tensor_parallel)
+        return _sizes(self.arch, self.layout.parallel.tensor)
 
     @property
     def parameters(self) -> int:
         return self.sizes.parameters
+
+    @property
+    def stretch(self) -> int:
+        """The tokens that it holds of each row."""
+        return self.seq_len // self.layout.parallel.context
+
+    @property
+    def attended_width(self) -> int:
+        """That of a token's queries, keys, values and result, as context parallelism sends them."""
+        arch, (tensor, context, *_) = self.arch, self.layout.parallel
+        heads = math.lcm((arch.kv_heads or arch.heads) // tensor, context)
+        return 2 * (arch.query_width // tensor + heads * arch.head_width)
 
     @property
     def prefetched(self) -> int:
@@ -139,7 +151,7 @@ class Worker:
 
     @property
     def gathers_in_node(self) -> bool:
-        spans_nodes = self.layout.replicas_in_node < self.layout.replicas
+        spans_nodes = self.layout.holders_in_node < self.layout.holders
         return self.train.gather_within_node and self.stage == 3 and spans_nodes
 
     def most_rows(self, total: int) -> int:
@@ -147,7 +159,7 @@ class Worker:
         if self.train.micro_batch_size:
             return self.train.micro_batch_size
         own = -(-self.train.batch_size // self.layout.replicas)
-        rows = range(1, min(own, _ENOUGH_TOKENS[self.device] // self.seq_len) + 1)
+        rows = range(1, min(own, _ENOUGH_TOKENS[self.device] // self.stretch) + 1)
         if self.device == "cpu":  # its allocator holds much more than the tensors
             room = (total - PROCESS - self.state()) // 2
             return max(1, min(len(rows), room // self._activations()))
@@ -171,19 +183,19 @@ class Worker:
 
     def state(self, accumulation: int = 1) -> int:
         """The weights, a teacher's too, their gradients and the optimizer's state."""
-        count, replicas, width = self.parameters, self.layout.replicas, self.weight_width
+        count, holders, width = self.parameters, self.layout.holders, self.weight_width
         held = 0
         if self.teacher and self.teacher.runs:
             held += self.teacher.arch.parameters * (4 if self.precision == "fp32" else 2)
         if not self.stage:
             return held + 8 * count + self.moment_bytes
-        held += ((width + 8) * count + self.moment_bytes) // replicas - self._offloaded(copies=1)
-        if replicas > 1:
+        held += ((width + 8) * count + self.moment_bytes) // holders - self._offloaded(copies=1)
+        if holders > 1:
             held += width * (self.sizes.outer if self.stage == 3 else count)
-        if replicas > 1 and self.stage == 1 and accumulation > 1:
+        if holders > 1 and self.stage == 1 and accumulation > 1:
             held += 4 * count
         if self.gathers_in_node:
-            held += width * self.sizes.freed // self.layout.replicas_in_node
+            held += width * self.sizes.freed // self.layout.holders_in_node
         return held
 
     @property
@@ -195,7 +207,7 @@ class Worker:
         """The fp32 weights, moments and gradients. The host holds two `copies` of the gradients."""
         if not self.train.offload or self.device == "cpu":
             return 0
-        return (4 * (1 + copies) * self.parameters + self.moment_bytes) // self.layout.replicas
+        return (4 * (1 + copies) * self.parameters + self.moment_bytes) // self.layout.holders
 
     @property
     def _has_short_last_layer(self) -> bool:
@@ -205,7 +217,7 @@ class Worker:
 
     def _activations(self) -> int:
         """What one sequence keeps for the backward pass."""
-        arch, parts = self.arch, self.layout.tensor_parallel
+        arch, parts = self.arch, self.layout.parallel.tensor
         width = 4 if self.device == "cpu" or self.precision == "fp32" else 2
         mask = (width if self.device == "cpu" else 1) if arch.dropout else 0
         operand = 1 if self.precision == "fp8" else width  # a projection's input
@@ -220,6 +232,10 @@ class Worker:
         if arch.relative:
             inner += width * 6 * arch.heads * self.seq_len
         attention = sublayer + inner // parts
+        if self.layout.parallel.context > 1:  # the result is kept by heads, and by positions
+            attention += width * (
+                self.attended_width - (arch.query_width + 2 * arch.key_width) // parts
+            )
         ffn = (3 if arch.gated else 1) * width + operand + (mask if arch.ffn_dropout else 0)
         layer = attention + sublayer + ffn * arch.active_ffn // parts
         if arch.experts:  # for each choice: its input, its neurons before their gate, its indices
@@ -237,12 +253,12 @@ class Worker:
         per_token = inputs + max(kept, again) + layer // 2  # and one layer's gradients
         if arch.gives_logits:  # with what is made of them, their gradient, and the loss's copy
             per_token += 4 * 4 * arch.vocab_size
-        return per_token * self.seq_len
+        return per_token * self.stretch
 
     def _logits(self, rows: int) -> int:
         """One chunk of logits in several types, and the sum of the token table's gradient."""
-        targets = int(rows * self.seq_len * self.objective.predicted)
-        logits = targets * self.arch.vocab_size // self.layout.tensor_parallel
+        targets = int(rows * self.stretch * self.objective.predicted)
+        logits = targets * self.arch.vocab_size // self.layout.parallel.tensor
         chunk = logits // max(1, -(-logits // CHUNK_LOGITS[self.device]))
         if self.device == "cpu":
             return 4 * chunk + 4 * self.sizes.table
@@ -250,14 +266,14 @@ class Worker:
 
     def _gathered(self) -> int:
         """ZeRO 3's current layer, and the next."""
-        if self.stage < 3 or self.layout.replicas == 1:
+        if self.stage < 3 or self.layout.holders == 1:
             return 0
         return self.weight_width * 2 * min(self.prefetched, self.sizes.freed)
 
     def _reduced(self) -> int:
         """A layer's gradients, and a bucket of them in fp32, beside the token table's gradient."""
         if not self.stage:
-            return 4 * min(self.parameters, _UNSHARDED_BUCKET) if self.layout.replicas > 1 else 0
+            return 4 * min(self.parameters, _UNSHARDED_BUCKET) if self.layout.holders > 1 else 0
         values = min(self.prefetched, self.parameters)
         return self.weight_width * (values + self.sizes.table) + 2 * values
 
@@ -268,4 +284,4 @@ class Worker:
     def _updated(self) -> int:
         if not self.stage or self.train.offload:
             return 0
-        return 4 * min(self.parameters // self.layout.replicas, _UPDATED_AT_ONCE)
+        return 4 * min(self.parameters // self.layout.holders, _UPDATED_AT_ONCE)

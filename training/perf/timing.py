@@ -33,16 +33,19 @@ _HOST_BYTES_PER_S = 20e9
 def step_seconds(worker: Worker, split: Split, device: Device, network: float) -> float:
     """`network` is the Gbit/s between nodes, for each worker."""
     layout = worker.layout
-    link = device.link * 1e9 / 8
+    link, card = device.link * 1e9 / 8, network * _LINK_SHARE * 1e9 / 8
     across = link
-    if layout.replicas_in_node < layout.replicas:  # a ring enters a node once, over all their cards
-        across = min(link, layout.replicas_in_node * network * _LINK_SHARE * 1e9 / 8)
+    if layout.holders_in_node < layout.holders:  # a ring enters a node once, over all their cards
+        across = min(link, layout.holders_in_node * card)
     # Each collective carries about as much as is prefetched at once.
-    hops = (layout.replicas - 1) / (worker.weight_width * min(worker.prefetched, worker.parameters))
+    hops = (layout.holders - 1) / (worker.weight_width * min(worker.prefetched, worker.parameters))
     per_byte = 1 / across + hops * _HOP_S
 
     forward, backward = _arithmetic(worker, split.size, device)
-    total = split.accumulation * tensor_traffic(worker, split.size) / link
+    total = 0.0
+    for span, size in layer_traffic(worker, split.size):
+        speed = link if span <= layout.node_size else min(link, card)
+        total += split.accumulation * size / speed
     for count, sent in replica_traffic(worker, split):
         in_node = sent.within_node / link / 2
         for computing, size in (forward, sent.forward), (backward, sent.backward):
@@ -61,8 +64,8 @@ def _together(computing: float, sending: float, worker: Worker) -> float:
 
 def _arithmetic(worker: Worker, rows: int, device: Device) -> tuple[float, float]:
     """The seconds of one micro-batch's forward pass, and of its backward pass."""
-    arch, parts = worker.arch, worker.layout.tensor_parallel
-    seconds = rows * worker.seq_len * computed_flops(worker) / parts / _speed(worker, device)
+    arch, parts = worker.arch, worker.layout.parallel.tensor
+    seconds = rows * worker.stretch * computed_flops(worker) / parts / _speed(worker, device)
     if worker.device != "cpu":
         # Tensor parallelism splits about half of the work beside the products.
         narrowness = (1 + parts) / 2 / arch.hidden
@@ -94,7 +97,7 @@ def _speed(worker: Worker, device: Device) -> float:
 
 
 def _update(worker: Worker, split: Split, device: Device) -> float:
-    values = worker.parameters / (worker.layout.replicas if worker.stage else 1)
+    values = worker.parameters / (worker.layout.holders if worker.stage else 1)
     is_offloaded = worker.train.offload and worker.device != "cpu"
     seconds = values / _UPDATED_PER_S[is_offloaded or worker.device == "cpu"]
     if is_offloaded:  # each micro-batch's gradients are added to those on the host
@@ -115,7 +118,7 @@ def _muon_flops(worker: Worker) -> float:
 
 
 class Passes(NamedTuple):
-    """What one micro-batch sends to the other replicas."""
+    """What one micro-batch sends to the workers that hold the same weights."""
 
     forward: float
     backward: float
@@ -124,8 +127,8 @@ class Passes(NamedTuple):
 
 
 def _passes(worker: Worker, is_first: bool, is_last: bool) -> Passes:
-    replicas = worker.layout.replicas
-    share = (replicas - 1) / replicas
+    holders = worker.layout.holders
+    share = (holders - 1) / holders
     gradients = 4 * worker.parameters * share
     if not worker.stage:
         return Passes(0, 2 * gradients if is_last else 0)
@@ -138,7 +141,7 @@ def _passes(worker: Worker, is_first: bool, is_last: bool) -> Passes:
     again = worker.weight_width * max(0, worker.sizes.freed - worker.prefetched)
     if not worker.gathers_in_node:
         return Passes(weights or freed * share, again * share + reduced)
-    in_node = worker.layout.replicas_in_node
+    in_node = worker.layout.holders_in_node
     gathered = again if is_first else freed + again
     return Passes(weights, reduced, gathered * (in_node - 1) / in_node)
 
@@ -150,26 +153,29 @@ def replica_traffic(worker: Worker, split: Split) -> list[tuple[int, Passes]]:
     return [(count, _passes(worker, is_first, is_last)) for count, is_first, is_last in kinds]
 
 
-def tensor_traffic(worker: Worker, rows: int) -> float:
-    """What one micro-batch sends to the workers that share its model."""
-    arch, parts = worker.arch, worker.layout.tensor_parallel
-    layers = worker.layers
+def layer_traffic(worker: Worker, rows: int) -> list[tuple[int, float]]:
+    """For each axis: the consecutive workers that it spans, and what one micro-batch sends."""
+    arch, layers, (tensor, context) = worker.arch, worker.layers, worker.layout.parallel
     sublayers = 2 * layers + (arch.decoder_layers if arch.encoder_layers else 0)
     again = (
         sublayers / layers - (not worker.recomputes_last_projection)
     ) * worker.recomputed_layers
     sums = 2 * sublayers + again + len(arch.stacks) + 1
-    states = rows * worker.seq_len * arch.hidden * (4 if worker.precision == "fp32" else 2)
-    return sums * states * 2 * (parts - 1) / parts
+    passes = 2 * layers + worker.recomputed_layers
+    unit = rows * worker.stretch * (4 if worker.precision == "fp32" else 2)
+    return [
+        (tensor, unit * sums * arch.hidden * 2 * (tensor - 1) / tensor),
+        (tensor * context, unit * passes * worker.attended_width * (context - 1) / context),
+    ]
 
 
 def bytes_sent(worker: Worker, split: Split) -> int:
     """What a worker sends in a step, with ring collectives."""
-    total = split.accumulation * tensor_traffic(worker, split.size)
+    total = split.accumulation * sum(size for _, size in layer_traffic(worker, split.size))
     for count, sent in replica_traffic(worker, split):
         total += count * sum(sent)
     if worker.train.optimizer == "muon" and worker.layout.workers > 1:
-        total += 8 * worker.sizes.matrices / worker.layout.replicas  # to each owner, and back
+        total += 8 * worker.sizes.matrices / worker.layout.holders  # to each owner, and back
     return int(total)
 
 

@@ -87,12 +87,12 @@ def token_mask(sequences: Sequence[np.ndarray], size: int, width: int) -> np.nda
 
 
 def real_tokens(arrays: Arrays, rows: Sequence[Row]) -> np.ndarray:
-    """Which inputs of the last stack are neither padding nor in a filler row."""
+    """Which of this worker's inputs of the last stack are neither padding nor in a filler row."""
     prefix = "decoder_" if "decoder_positions" in arrays else ""
     real = arrays.get(f"{prefix}mask", np.ones_like(arrays[f"{prefix}ids"], bool)).copy()
     sequences = sum(len(row.get("lengths", [0])) for row in rows)  # a choice has one an option
     real[sequences:] = False
-    return real
+    return real[:, arrays["stretch"]] if "stretch" in arrays else real
 
 
 def ids_and_mask(

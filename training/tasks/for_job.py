@@ -10,6 +10,7 @@ from training.checkpoint import imported
 from training.job.train_job import TrainJob
 from training.model.making import with_weights
 from training.model.mixture import BALANCE
+from training.parallel.mesh import Mesh
 from training.tasks.base import COMPILED_WIDTHS, Task, WithFurtherLosses
 from training.tasks.distill import Distillation
 from training.tasks.finetune import loss_of
@@ -36,12 +37,15 @@ def task_of(
     device: torch.device,
     dtype: torch.dtype,
     compiled: bool = False,
+    mesh: Mesh | None = None,
 ) -> Task:
     teacher, model = job.teacher, None
     at_all = bool(teacher and teacher.settings.taught and teacher.settings.positions == "all")
     own = task_without_teacher(job, vocabulary, at_all)
     if compiled:
         own = replace(own, widths=COMPILED_WIDTHS)
+    if mesh and isinstance(own, TokenLoss):
+        own = replace(own, row=mesh.context)
     if teacher and teacher.runs:
         model = with_weights(teacher.arch, imported.weights(teacher.folder), dtype).place(device)
     task: Task = Distillation(own, model, teacher.settings) if teacher else own

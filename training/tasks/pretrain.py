@@ -13,6 +13,7 @@ from torch import Tensor
 from data_prep.objectives.base import IGNORED, Row, Vocabulary
 from training.kernels.flash import Documents
 from training.model.stack import Transformer
+from training.parallel.tokens import UNSHARED, TokenGroup
 from training.tasks import base
 from training.tasks.base import Arrays, Inputs, MicroBatch, padded, token_mask, width_of
 
@@ -54,6 +55,8 @@ class TokenLoss(base.Task):
     seq_len: int
     widths: int = base.WIDTHS
     mask_documents: bool = False
+    row: TokenGroup = UNSHARED
+    """Each of these workers has the rows' whole input, and the targets in its own stretch."""
 
     @property
     def terms(self) -> dict[str, float]:
@@ -77,7 +80,9 @@ class TokenLoss(base.Task):
 
     def _ids(self, sequences: Sequence[np.ndarray], size: int, prefix: str = "") -> Arrays:
         width = width_of(sequences, self.seq_len, self.widths)
-        return base.ids_and_mask(sequences, size, width, self.vocabulary.pad, prefix)
+        width += -width % self.row.size
+        arrays = base.ids_and_mask(sequences, size, width, self.vocabulary.pad, prefix)
+        return arrays | ({"stretch": self.row.own(np.arange(width))} if self.row.size > 1 else {})
 
     def _batch(self, arrays: Arrays, rows: Sequence[Row]) -> MicroBatch:
         counts = [len(arrays["targets"]), len(rows)][: len(self.terms)]
@@ -93,15 +98,15 @@ class CausalLM(TokenLoss):
         labels = padded(targets, size, arrays["ids"].shape[1], IGNORED)
         for start in self.objective.opening(self.vocabulary):  # it is given, and not predicted
             labels[labels == start] = IGNORED
-        arrays |= _targets(labels)
+        arrays |= _targets(self.row.own(labels))
         if self.mask_documents:  # without a start token, `bos` is the last document's end token
             arrays |= _documents(arrays["ids"] == self.vocabulary.bos, arrays.get("mask"))
         return MicroBatch(arrays, [len(arrays["targets"])], sum(map(len, inputs)))
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
         positions, mask = inputs.get("document_positions"), inputs.get("mask")
-        documents = _documents_in(inputs)
-        return model.decode(inputs["ids"], positions=positions, mask=mask, documents=documents)
+        limits: dict[str, Any] = {"documents": _documents_in(inputs), "row": self.row}
+        return model.decode(inputs["ids"], positions=positions, mask=mask, **limits)
 
 
 class Seq2SeqLM(TokenLoss):
@@ -131,15 +136,17 @@ class MaskedLM(TokenLoss):
 
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
         inputs, targets = self._inputs_and_targets(rows)
+        arrays = self._inputs(inputs, size)
+        width = arrays["ids"].shape[1]
+        targets = list(self.row.own(padded(targets, len(rows), width, IGNORED)))
         # The first position is always wanted, since a pair's label is read there.
         wanted = [np.append(0, np.flatnonzero(target[1:] != IGNORED) + 1) for target in targets]
         labels = [target[positions] for target, positions in zip(targets, wanted, strict=True)]
         slots = width_of(wanted, self.seq_len, self.widths)
-        arrays = self._inputs(inputs, size) | _targets(padded(labels, size, slots, IGNORED))
+        arrays |= _targets(padded(labels, size, slots, IGNORED))
         arrays["wanted"] = padded(wanted, size, slots, 0)
         if self.objective.pairs:
             originals = [row["original"] for row in rows]
-            width = arrays["ids"].shape[1]
             ends = padded(originals, size, width, self.vocabulary.pad or 0) == self.vocabulary.eos
             arrays["segments"] = (ends.cumsum(1) - ends > 0).astype(np.int64)
             arrays["labels"] = padded([row["label"] for row in rows], size, 1, IGNORED)[:, 0]
@@ -154,7 +161,7 @@ class MaskedLM(TokenLoss):
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
         mask, segments, wanted = map(inputs.get, ("mask", "segments", "wanted"))
-        return model.encode(inputs["ids"], mask, segments, wanted, _documents_in(inputs))
+        return model.encode(inputs["ids"], mask, segments, wanted, _documents_in(inputs), self.row)
 
 
 class MaskedLMAtAllPositions(MaskedLM):
@@ -164,8 +171,8 @@ class MaskedLMAtAllPositions(MaskedLM):
         inputs, targets = self._inputs_and_targets(rows)
         arrays = self._inputs(inputs, size)
         width = arrays["ids"].shape[1]
-        labels = padded(targets, size, width, IGNORED)
-        others = token_mask(inputs, size, width) & (labels == IGNORED)
+        labels = self.row.own(padded(targets, size, width, IGNORED))
+        others = self.row.own(token_mask(inputs, size, width)) & (labels == IGNORED)
         arrays["others"] = np.flatnonzero(others[: len(rows)])
         return self._batch(arrays | _targets(labels), rows)
 

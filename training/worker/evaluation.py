@@ -46,7 +46,7 @@ class Evaluator:
     def _held_out(self, loader: Loader) -> Record:
         trainer = self._trainer
         sums, totals = [], []
-        for (inputs,), batch_totals in loader.held_out(self._mesh.data.rank):
+        for (inputs,), batch_totals in loader.held_out(self._mesh.replica):
             sums.append(trainer.forward(trainer.task.losses, inputs | {"scales": trainer.weights}))
             totals.append(batch_totals)
         if not sums:
@@ -64,7 +64,7 @@ class Evaluator:
     def _count_target_bytes(self, loader: Loader) -> float:
         """The bytes of text in all replicas' held-out targets."""
         decode = load_pipeline(str(self._job.tokenizer)).decode
-        batches = loader.held_out(self._mesh.data.rank)
+        batches = loader.held_out(self._mesh.replica)
         texts = (decode(inputs["targets"].tolist()) for (inputs,), _ in batches)
         return self._summed([sum(len(text.encode()) for text in texts)])[0]
 

@@ -77,7 +77,8 @@ def _describe(trainer: Trainer, step: int) -> str:
     count = trainer.context.world_size
     workers = "workers" if count > 1 else "worker"
     compiled = ", compiled" if trainer.compiled else ""
-    each = f"for each group of {job.tensor_parallel}" if job.tensor_parallel > 1 else "each"
+    group = job.parallel.row_workers
+    each = f"for each group of {group}" if group > 1 else "each"
     return (
         f"Training {job.arch.parameters_in_words} on {count} {device} {workers}: "
         f"{trainer.precision}, ZeRO {trainer.engine.stage}, {split.accumulation} × {split.size} "

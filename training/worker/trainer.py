@@ -51,13 +51,9 @@ class Trainer:
         torch.backends.cuda.matmul.allow_tf32 = train.tf32
         manifest = Manifest.load(job.shards)
         self.precision = choose_precision(train.precision, device)
-        self.mesh = Mesh(
-            {"tensor": job.tensor_parallel},
-            common_node_size(context.local_world_size, device),
-            train.gather_within_node,
-            timeout_after(job.hang_timeout),
-        )
-        layout = Layout(context.world_size, job.tensor_parallel, self.mesh.node_size)
+        node_size = common_node_size(context.local_world_size, device)
+        layout = Layout(context.world_size, job.parallel, node_size)
+        self.mesh = Mesh(layout, train.gather_within_node, timeout_after(job.hang_timeout))
         row_tokens = manifest.seq_len  # a row may hold several options
         kind = machine.kind(device)
         worker = Worker(
@@ -65,7 +61,7 @@ class Trainer:
         )
         self.compiled = choose_compile(job, self.precision, device, self.note)
         dtype = DTYPES[worker.dtype]
-        self.task = task_of(job, manifest.vocabulary, device, dtype, self.compiled)
+        self.task = task_of(job, manifest.vocabulary, device, dtype, self.compiled, self.mesh)
         self.weights = self.to_device(torch.tensor(list(self.task.terms.values())).float())
         """The weight of each term of the loss."""
         self._aside = job.arch.further_losses if job.arch.has_penalties else {}
@@ -111,13 +107,13 @@ class Trainer:
             train=job.train.model_copy(update={"batch_size": phase.batch_size}),
             seq_len=manifest.seq_len,
         )
-        split = Split.of(phase.batch_size, self.mesh.data.size, worker.most_rows(self._memory))
+        split = Split.of(phase.batch_size, worker.layout.replicas, worker.most_rows(self._memory))
         task = self.task if phase.seq_len == job.seq_len else at_length(self.task, phase.seq_len)
         return Loader(job, phase, manifest, task, split)
 
     def local_batch(self, step: int) -> LocalBatch:
         """This worker's rows of a step's global batch."""
-        return self.loader(step).batch(step, self.mesh.data.rank, self.device.type == "cuda")
+        return self.loader(step).batch(step, self.mesh.replica, self.device.type == "cuda")
 
     def model_at(self, step: int, sample: Sample | None = None) -> Any:
         """The model, which `forward` from now on gives the settings that hold at this step."""
@@ -154,6 +150,8 @@ class Trainer:
             counted = torch.cat([loads.flatten(), sums.double(), own_totals.double()])
             if self.mesh.tensor.rank:  # the first worker of its group has the same
                 counted.zero_()
+            if self.mesh.context.rank:  # it has other targets, but has read the same rows
+                counted[-3:].zero_()
             more = torch.tensor([*_document_sizes(batch), *signals()], dtype=torch.float64)
             return torch.cat([counted, self.to_device(more)])
 
