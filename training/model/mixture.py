@@ -78,6 +78,7 @@ def _balance(scores: Tensor, is_chosen: Tensor, context: Context) -> Tensors:
         return {}
     arch, packing = context.arch, context.packing
     counts = (unpack(is_chosen, packing) * context.real[..., None]).sum(1, keepdim=True)
-    shares = counts / counts.sum(2, keepdim=True).clamp(min=1)  # [batch, 1, experts]
+    in_row = context.row.total(counts)  # [batch, 1, experts]
+    shares = in_row / in_row.sum(2, keepdim=True).clamp(min=1)
     each = pack((unpack(scores, packing) * shares).sum(2, keepdim=True), packing)[..., 0]
     return {BALANCE: each * (arch.experts / arch.decoder_layers), LOAD: counts.sum((0, 1))}
