@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from pipeline.launch import ray_workers
+from pipeline.recipe import layout
 from pipeline.recipe.schema import from_tree
 from pipeline.report import forecast, page
 from pipeline.resolve import budget, defaults
@@ -111,7 +112,7 @@ def test_a_rung_is_a_valid_recipe_with_its_share_of_the_flops(line, tmp_path):
         arch, whole = rung.architecture(), run.architecture()
         assert budget.flops(rung) == pytest.approx(share * budget.flops(run), rel=0.03)
         assert arch.parameters < whole.parameters and rung.train.steps < run.train.steps
-        assert not rung.layout_problem() and arch.head_width % 8 == 0
+        assert not layout.problem(rung) and arch.head_width % 8 == 0
         starts = [[p.from_step / r.train.steps for p in r.train.phases] for r in (rung, run)]
         assert starts[0] == pytest.approx(starts[1], abs=0.01)
 
