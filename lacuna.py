@@ -32,6 +32,7 @@ __all__ = [
     "finetune",
     "forecast",
     "generate",
+    "mix",
     "plan",
     "predict",
     "run",
@@ -121,6 +122,18 @@ def sweep(
     grid = [f"{key}={','.join(map(_as_json, values))}" for key, values in (over or {}).items()]
     with _recipe_file(recipe) as file:
         return _command("sweep", [file], overrides, over=grid, seeds=seeds)
+
+
+def mix(
+    recipe: _Recipe,
+    overrides: _Keys = None,
+    *,
+    trials: int | None = None,
+    size: float | None = None,
+) -> dict[str, Any]:
+    """The `weights` of `data.input` that are best for `data.valid`, from small runs."""
+    with _recipe_file(recipe) as file:
+        return _command("mix", [file], overrides, trials=trials, size=size)
 
 
 def finetune(

@@ -83,6 +83,7 @@ def of_shards(
     withheld: dict[str, list[str]] | None = None,
 ) -> Inputs:
     noiser = None if objective.online else getattr(objective, "noiser", None)
+    optional = {"withheld": withheld, "by_source": bool(data.source_share)}
     return {
         "tokens": tokens_key,
         "seq_len": data.seq_len,
@@ -94,7 +95,7 @@ def of_shards(
         "noiser": noiser and noiser_checksum(noiser),
         "seed": seed,
         "vocabulary": {k: v for k, v in asdict(vocabulary).items() if v not in (None, ())},
-    } | ({"withheld": withheld} if withheld else {})
+    } | {name: value for name, value in optional.items() if value}
 
 
 def _text(sources: Sequence[Source], data: DataSettings, ignored: Collection[str] = ()) -> Inputs:

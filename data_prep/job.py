@@ -86,6 +86,7 @@ class PrepJob:
             key, self.bytes = corpus.key, sum(source.size for source in self.sources)
             if not corpus.is_finished():
                 self.steps, finish_tokens = corpus.begin(self.sources), corpus.finish
+        weights = None if data.source_share else weights  # the loader then applies them
         tokens = self.prepared or run.tokens
         withheld = Withheld.find(data, run.url, self.scored_like)
         self._sharding = Sharding(

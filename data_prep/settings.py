@@ -138,6 +138,9 @@ class DataSettings(_FilterSettings):
     """Use only the first so many documents, for a quick trial."""
     holdout: float = Field(0.01, ge=0, lt=1)
     """The share of documents kept for validation, unless `valid` is given."""
+    source_share: float | None = Field(None, gt=0, le=1)
+    """For the trials of `lacuna mix`: the shards keep the entries of `input` apart, and the batches
+    draw by the weights from only this share of each."""
     seed: int | None = None
     """Takes the place of `seed` for the shards and all that is held out, so that runs of several
     seeds can share them."""

@@ -16,7 +16,7 @@ from data_prep.io import ownership, ranges, storage
 from data_prep.streams import batched
 
 _WORK = ".work"
-_FORMAT = 3
+_FORMAT = 4
 """That of the work files. Raise it when they change, so that unfinished work starts again."""
 _RESULTS_AT_ONCE = 64
 

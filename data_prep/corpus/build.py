@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from data_prep import cache_keys, cleaning
-from data_prep.corpus import clean_tokens, dropped, duplicates
+from data_prep.corpus import clean_tokens, dropped, duplicates, unfiltered
 from data_prep.corpus.clean_tokens import BAD, CorpusStats, Index
 from data_prep.corpus.pieces import Cleaner, Document, in_pieces
 from data_prep.io import storage
@@ -127,9 +127,11 @@ class Corpus:
         if objective.uses_sentences or not tokenizers.is_lossless(run.tokenizer):
             self._languages = [objective.language(n, data.language) for n in range(len(data.paths))]
         checksum = tokenizers.checksum(run.tokenizer)
-        self.key = cache_keys.key_of(
-            cache_keys.of_tokens(sources, self._excluded, data, self._languages, seed, checksum)
+        inputs = cache_keys.of_tokens(
+            sources, self._excluded, data, self._languages, seed, checksum
         )
+        self._unfiltered = share = unfiltered.share(data)
+        self.key = cache_keys.key_of(inputs | ({"unfiltered": share} if share else {}))
 
     def is_finished(self) -> bool:
         index = Index.find(self._run.tokens)
@@ -201,14 +203,26 @@ class Corpus:
         inputs = self._run.tokenizer, self._work, self._data.model_dump_json(), self._seed
         cleaned = _cleaner(*inputs)(documents, languages)
         clean_tokens.write_piece(self._run.tokens, piece, cleaned.documents, cleaned.tokens)
+        if self._unfiltered:
+            self._store_unfiltered(piece, documents, part, languages)
         if self._duplicates:
-            self._duplicates.store_keys(piece, cleaned.documents["hash"], cleaned.bands)
+            self._duplicates.store_keys(piece, cleaned.keys, cleaned.bands)
         return {
             "documents": len(cleaned.documents),
             "keys": len(cleaned.documents) + sum(map(len, cleaned.bands)),
             "accounts": cleaned.stats.rows(),
             "samples": cleaned.samples,
         }
+
+    def _store_unfiltered(
+        self, piece: str, documents: list[Document], part: Part, languages: dict[int, str] | None
+    ) -> None:
+        entries = {file: source.entry for file, source in part}
+        some = unfiltered.candidates(documents, entries, self._unfiltered, self._seed)
+        settings = unfiltered.settings(self._data).model_dump_json()
+        found = _cleaner(self._run.tokenizer, self._work, settings, self._seed)(some, languages)
+        name = piece + unfiltered.SUFFIX
+        clean_tokens.write_piece(self._run.tokens, name, found.documents, found.tokens)
 
     def _parts_tokenized(self) -> Iterator[dict[str, Any]]:
         """The result of reading each part, with those of tokenizing all of its `pieces`."""
@@ -249,6 +263,7 @@ class Corpus:
             sentences=bool(self._languages),
             sifted=bool(self._duplicates),
             accounts=totals.rows(),
+            unfiltered=self._unfiltered,
         ).save(self._run.tokens)
         self._work.forget_files()
 
@@ -280,7 +295,7 @@ class Corpus:
                 record(entry | {"file": url, "line": before + entry["line"]})
 
 
-@lru_cache(1)  # lasts as long as a worker. The work folder is in its key since it names the inputs
+@lru_cache(2)  # lasts as long as a worker. The work folder is in its key since it names the inputs
 def _cleaner(tokenizer: str, work: WorkDir, settings: str, seed: int) -> Cleaner:
     data = DataSettings.model_validate_json(settings)
     evaluation = np.frombuffer(storage.read(work / "evaluation"), "<u8") if data.exclude else None

@@ -21,11 +21,12 @@ KEPT, BAD, MIX = "kept", "bad_record", "mix"
 
 Account = tuple[int, str, int, int]
 """The number of a file or an entry, an outcome, and the documents and tokens that had it."""
-VERSION = 2
+VERSION = 3
 NAME = "index.json"
 FILES = "files.jsonl"
 FOLDER = ownership.Folder(
-    rf"index\.json|files\.jsonl|\d{{6}}-\d{{5,}}\.(tokens|documents|copies)|{ownership.WORK_FILES}",
+    rf"index\.json|files\.jsonl|{ownership.WORK_FILES}|"
+    r"\d{6}-\d{5,}(-unfiltered)?\.(tokens|documents|copies)",
     lambda url: (
         ownership.is_json_with(f"{url}/{NAME}", "version", "key", "pieces") or has_work_files(url)
     ),
@@ -92,6 +93,8 @@ class Index:
     """Whether each piece has a `.copies` file, with a byte that is not 0 for each duplicate."""
     accounts: list[Account]
     """By entry. Those by file are stored apart, as every worker loads this."""
+    unfiltered: float = 0
+    """The share of the documents that are also stored without filters, to be held out."""
 
     def entries_of(self, files: np.ndarray) -> np.ndarray:
         firsts, entries = np.array(self.entries).T

@@ -49,7 +49,10 @@ def in_pieces(
 
 class Cleaned(NamedTuple):
     documents: np.ndarray
+    """Their hashes are of the texts as they were read, so that no edit moves one between splits."""
     tokens: np.ndarray
+    keys: np.ndarray
+    """The hash of each document as it is now, by which exact duplicates are found."""
     bands: list[np.ndarray]
     """Each document's MinHash keys, if near duplicates are looked for."""
     stats: CorpusStats
@@ -68,13 +71,14 @@ class Cleaner:
 
     def __call__(self, documents: list[Document], languages: dict[int, str] | None) -> Cleaned:
         """Sentences are marked if each file's language is given."""
-        kept, dropped = [], []
+        kept, dropped, as_read = [], [], []
         for document in documents:
             text, reason = self._clean(document.text, document.url, document.language)
             if reason:
                 dropped.append((reason, document._replace(text=text)))
             else:
                 kept.append(document._replace(text=text))
+                as_read.append(document.text)
 
         stats, samples, counts = CorpusStats(), [], Counter[str]()
         lengths = self._encoder.encode_many([document.text for _, document in dropped]).lengths
@@ -93,11 +97,17 @@ class Cleaner:
             ends = self._encoder.ends(ids) if isinstance(self._encoder, Lossless) else ends
             assert ends is not None
             mark_sentences(tokens, lengths, ends, texts, [languages[d.file] for d in kept])
-        rows, bands = [], []
-        for (file, line, text, _, _), length in zip(kept, lengths.tolist(), strict=True):
+        rows, keys, bands = [], [], []
+        for (file, line, text, *_), read, length in zip(
+            kept, as_read, lengths.tolist(), strict=True
+        ):
             stats.add(file, KEPT if length else "empty", 1, length)
             if length:  # a tokenizer may drop all of a text's characters
-                rows.append((hashing.text_hash(text, self._seed), line, length, file))
+                key = hashing.text_hash(read, self._seed)
+                rows.append((key, line, length, file))
+                keys.append(key if text == read else hashing.text_hash(text, self._seed))
                 if self._data.dedup == "near":
                     bands.append(hashing.band_keys(hashing.word_hashes(text)))
-        return Cleaned(np.array(rows, DOCUMENT), tokens, bands, stats, samples)
+        return Cleaned(
+            np.array(rows, DOCUMENT), tokens, np.array(keys, "<u8"), bands, stats, samples
+        )

@@ -70,7 +70,9 @@ def text_hash(text: str, seed: int) -> int:
     """The key of exact duplicates. It decides the holdout too, so they fall on the same side."""
     # A file ends in a newline, and its copy in a table does not.
     content = f"{seed}\0{text.strip()}"
-    return int.from_bytes(hashlib.sha256(content.encode()).digest()[:8], "little")
+    return int.from_bytes(
+        hashlib.sha256(content.encode(errors="surrogatepass")).digest()[:8], "little"
+    )
 
 
 def band_keys(hashes: np.ndarray) -> np.ndarray:

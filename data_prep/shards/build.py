@@ -1,14 +1,17 @@
 """The steps from clean tokens to an objective's shards."""
 
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from data_prep import cache_keys, seeds
-from data_prep.corpus import clean_tokens
+from data_prep.corpus import clean_tokens, unfiltered
 from data_prep.corpus.clean_tokens import BAD, SENTENCE, TOKEN, WORD, CorpusStats, Index
 from data_prep.corpus.sentences import mark_sentences
 from data_prep.errors import InputError
@@ -19,8 +22,8 @@ from data_prep.objectives import blocks
 from data_prep.objectives.base import CutAtSentences, Objective, Spans
 from data_prep.settings import DataSettings
 from data_prep.shards import selection, windows, withheld
-from data_prep.shards.manifest import FOLDER, Manifest, listed_or_stored
-from data_prep.shards.selection import Choice
+from data_prep.shards.manifest import FOLDER, Manifest, listed_or_stored, part_names
+from data_prep.shards.selection import Choice, Piece, Rules
 from data_prep.shards.tars import Shard, write_shard
 from data_prep.shards.windows import Extent, ListedWindows, Stream, StridedWindows, Windows
 from data_prep.shards.withheld import Withheld
@@ -29,7 +32,9 @@ from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.encoder import Lossless
 
 TokenFile = dict[str, Any]
-"""A work file of one piece's documents: its `name`, `split`, `times` in a pass, and counts."""
+"""A work file of one piece's documents: its `name`, `split`, `part`, `times`, and counts."""
+Splits = dict[str, list[Windows]]
+"""The windows of each part of each split. No row or shard holds text of two parts."""
 SPLITS = ("train", "valid")
 _TOO_SMALL = "the corpus is too small: it has {} tokens{}. Add more text."
 
@@ -58,7 +63,7 @@ class Sharding:
         self._has_valid = "valid" in self.withheld.checksums
         self._share = 0 if self._has_valid else self.data.holdout  # of the corpus, that is held out
         self._folders = self.phases | {self.data.seq_len: self.run.shards}
-        self._plans: dict[int, tuple[dict[str, Windows], str]] = {}
+        self._plans: dict[int, tuple[Splits, str]] = {}
 
     @property
     def _index(self) -> Index:
@@ -95,18 +100,45 @@ class Sharding:
             after = f", after dropping {', '.join(why)}" if why else ""
             raise InputError(_TOO_SMALL.format(total, after))
         rules = selection.make_rules(self.tokens, index, self._share, self.weights)
+        if self.data.source_share:
+            rules = rules._replace(rates=[1] * len(index.paths))
         pieces, valid = list(index.pieces), list(self._valid_files())
         return {"items": list(range(len(pieces))), "rules": rules, "pieces": pieces, "valid": valid}
 
+    @property
+    def _rules(self) -> Rules:
+        return Rules(*self.work_dir.plan("select")["rules"])
+
     def _select(self, number: int) -> dict[str, Any]:
-        """Write a piece's documents into a token file for each split and each rate of the mix."""
-        plan = self.work_dir.plan("select")
-        piece = plan["pieces"][number]
-        documents = clean_tokens.read_documents(self.tokens, piece)
-        kept = clean_tokens.read_kept(self.tokens, piece, self._index)
+        """Write a piece's documents into a token file for each part and each rate of the mix."""
+        name, rules, stats = (
+            self.work_dir.plan("select")["pieces"][number],
+            self._rules,
+            CorpusStats(),
+        )
+        clean = self._read(name, False, stats)
+        scored = self._read(name, True, CorpusStats()) if rules.is_unfiltered else clean
+        held, tokens = list(selection.held_out(scored, rules)), scored.tokens
+        if rules.instead and self.objective.uses_sentences:  # it may begin within a sentence
+            tokens = tokens.copy()
+            for choice in held:
+                tokens[choice.starts] |= SENTENCE | WORD
+        learnt = selection.learnt(clean, rules, stats, self.seed, "mix", name)
+        chosen = [(tokens, each) for each in held]
+        chosen += [(clean.tokens, each) for each in learnt if len(each.starts)]
+        files = [self._token_file(f"{name}-{n}", number, *each) for n, each in enumerate(chosen)]
+        lengths = rules.held(clean.documents, clean.entries)[clean.kept]
+        whole = lengths == clean.documents["tokens"][clean.kept]
+        kept = {"documents": int(whole.sum()), "tokens": int(lengths.sum())}
+        beyond = {unit: _total(files, unit, "valid") - count for unit, count in kept.items()}
+        return {"files": files, "accounts": stats.rows(), "beyond_kept": beyond}
+
+    def _read(self, name: str, is_unfiltered: bool, stats: CorpusStats) -> Piece:
+        """A piece without the withheld passages, which go into `stats`."""
+        documents, kept = selection.read_piece(self.tokens, self._index, name, is_unfiltered)
         entries = self._index.entries_of(documents["file"])
-        tokens = self._marked(piece, documents["tokens"].astype(np.int64), entries)
-        stats = CorpusStats()
+        name += unfiltered.SUFFIX * is_unfiltered
+        tokens = self._marked(name, documents["tokens"].astype(np.int64), entries)
         if self.withheld.checksums:
             hashes, before = withheld.load_hashes(self.work_dir), documents["tokens"]
             tokens, left = withheld.without(tokens, before, hashes)
@@ -115,23 +147,17 @@ class Sharding:
                 stats.drop(file, OVERLAP, int(not left[at]), cut)
             documents, kept = documents.copy(), kept & (left > 0)
             documents["tokens"] = left
-        rules = selection.Rules(*plan["rules"])
-        choices = selection.choose(documents, kept, entries, rules, stats, self.seed, "mix", piece)
-        files = [
-            self._token_file(f"{piece}-{count}", number, tokens, choice)
-            for count, choice in enumerate(each for each in choices if len(each.starts))
-        ]
-        return {"files": files, "accounts": stats.rows()}
+        return Piece(documents, kept, entries, tokens)
 
     def _token_file(self, name: str, number: int, tokens: np.ndarray, choice: Choice) -> TokenFile:
         """Write some documents of the piece with this `number`, each within its special tokens."""
-        split, starts, lengths, entries, times, is_new = choice
+        split, starts, lengths, entries, part, times, is_new = choice
         first, end = np.array(self._opening, TOKEN), np.array([self.vocabulary.eos], TOKEN)
         spans = zip(starts.tolist(), lengths.tolist(), strict=True)
         stream = np.concatenate([x for at, n in spans for x in (first, tokens[at : at + n], end)])
         storage.write(self.work_dir / name, stream.tobytes())
         file = {"name": name, "split": split, "times": times, "is_new": is_new, "sentences": 0}
-        file |= {"entry": int(entries[0]), "documents": len(lengths), "tokens": int(lengths.sum())}
+        file |= {"part": part, "documents": len(lengths), "tokens": int(lengths.sum())}
         file["length"] = len(stream)
         if isinstance(self.objective, CutAtSentences):
             sentences = _sentences(stream, lengths)
@@ -150,8 +176,10 @@ class Sharding:
         for number, (name, documents, tokens) in enumerate(withheld.valid_pieces(self.run.shards)):
             tokens = tokens if self.objective.uses_sentences else tokens & ~SENTENCE
             starts, entries = clean_tokens.starts_of(documents), np.zeros(len(documents), int)
-            choice = Choice("valid", starts, documents["tokens"], entries)
-            yield self._token_file(name, number, tokens, choice)
+            for part in np.unique(documents["file"]).tolist():
+                own = documents["file"] == part
+                choice = Choice("valid", starts[own], documents["tokens"][own], entries[own], part)
+                yield self._token_file(f"{name}-{part}", number, tokens, choice)
 
     def _marked(self, piece: str, lengths: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """A piece's tokens, with sentences marked if and only if the objective uses them."""
@@ -169,18 +197,33 @@ class Sharding:
         return tokens
 
     def _plan_shards(self, seq_len: int) -> dict[str, Any]:
-        files = [file for result in self.work_dir.results("select") for file in result["files"]]
+        files, beyond = [], Counter[str]()
+        for result in self.work_dir.results("select"):
+            files += result["files"]
+            beyond.update(result["beyond_kept"])
         files += self.work_dir.plan("select")["valid"]
         splits, holdout = self._splits(files, seq_len)
-        copies = withheld.copies_of_tail(*splits.values()) if holdout == "tail" else []
-        splits["train"] = splits["train"].without(copies)
+        copies = []
+        if holdout == "tail":
+            [train], [valid] = splits.values()
+            copies = withheld.copies_of_tail(train, valid)
+            splits["train"] = [train.without(copies)]
         names = [
             f"{split}-{copy:03d}-{number:06d}.tar"
             for split, count in (("train", self._copies), ("valid", 1))
             for copy in range(count)
-            for number in range(windows.shard_count(splits[split].rows, splits[split].stride))
+            for number in range(sum(part.shards for part in splits[split]))
         ]
-        return {"items": names, "files": files, "skipped": copies}
+        return {"items": names, "files": files, "skipped": copies, "beyond_kept": beyond}
+
+    def _names(self, split: str) -> list[str]:
+        """Those of a split's parts. It has none if its text is pooled."""
+        paths = self._index.paths
+        if split == "train":
+            return part_names(paths) if self.data.source_share else []
+        if self._has_valid:
+            return self.withheld.names
+        return part_names(paths) if self._rules.is_apart or len(paths) == 1 else []
 
     def _windows_of(self, files: list[TokenFile], split: str, seq_len: int) -> Windows:
         is_cut, extents = isinstance(self.objective, CutAtSentences), []
@@ -190,30 +233,38 @@ class Sharding:
         kind = ListedWindows if is_cut else StridedWindows
         return kind(Stream(extents), *self.objective.window(seq_len))
 
-    def _splits(self, files: list[TokenFile], seq_len: int) -> tuple[dict[str, Windows], str]:
+    def _parts_of(self, files: list[TokenFile], split: str, seq_len: int) -> list[Windows]:
+        count = len(self._names(split))
+        groups = [[file for file in files if file["part"] == part] for part in range(count)]
+        return [self._windows_of(group, split, seq_len) for group in groups or [files]]
+
+    def _splits(self, files: list[TokenFile], seq_len: int) -> tuple[Splits, str]:
         """Each split's windows, and what validation holds."""
         train, valid = (self._windows_of(files, split, seq_len) for split in SPLITS)
-        total, share = _total(files, "tokens"), self._share
+        total, share, rules = _total(files, "tokens"), self._share, self._rules
         holdout = "file" if self._has_valid else "documents" if share else "none"
-        if not train.rows + (valid.rows if share else 0):
-            left = total if share else _total(files, "tokens", "train")
+        may_join = share and not (rules.is_unfiltered or self.data.source_share)
+        if not train.rows + (valid.rows if may_join else 0):
+            left = total if may_join else _total(files, "tokens", "train")
             why = " besides the text that the run is scored on" if self.withheld.checksums else ""
             raise InputError(_TOO_SMALL.format(left, why))
         if self._has_valid and not valid.rows:
             raise InputError("data.valid has too little text for one row. Add more.")
         too_much = selection.is_too_much(_total(files, "tokens", "valid"), total, share)
-        if share and (too_much or not valid.rows or not train.rows):
+        if may_join and ((too_much and not rules.is_apart) or not valid.rows or not train.rows):
             holdout = "tail"  # there are too few documents to hold some out by chance
-            train, valid = train.split_tail(valid, share)
+            splits = {n: [w] for n, w in zip(SPLITS, train.split_tail(valid, share), strict=True)}
+        else:
+            splits = {split: self._parts_of(files, split, seq_len) for split in SPLITS}
         learnt = SPLITS if holdout == "tail" else ["train"]
         self.objective.check(*(_total(files, name, *learnt) for name in ("documents", "sentences")))
-        return {"train": train, "valid": valid}, holdout
+        return splits, holdout
 
-    def _planned(self, seq_len: int) -> tuple[dict[str, Windows], str]:
+    def _planned(self, seq_len: int) -> tuple[Splits, str]:
         if seq_len not in self._plans:
             plan = self._work_dirs[seq_len].plan("write")
             splits, holdout = self._splits(plan["files"], seq_len)
-            splits["train"] = splits["train"].without(plan["skipped"])
+            splits["train"] = [part.without(plan["skipped"]) for part in splits["train"]]
             self._plans[seq_len] = splits, holdout
         return self._plans[seq_len]
 
@@ -221,8 +272,10 @@ class Sharding:
         split, copy, number = name.removesuffix(".tar").split("-")
         objective = self.objective if split == "train" else self.objective.for_scoring()
         key = (self.seed, split, int(copy))
-        splits, _ = self._planned(seq_len)
-        numbered = splits[split].of_shard(int(number), objective.wants_other, *key)
+        parts = self._planned(seq_len)[0][split]
+        firsts = [0, *accumulate(part.shards for part in parts)]
+        at = bisect_right(firsts, int(number)) - 1
+        numbered = parts[at].of_shard(int(number) - firsts[at], objective.wants_other, *key)
         rows = objective.stored_rows(numbered, self.vocabulary, *key, "noise")
         widths = objective.stored_widths(seq_len)
         limit = max(self.vocabulary.size, seq_len)  # rows hold ids and positions
@@ -234,12 +287,12 @@ class Sharding:
         copies: dict[str, list[Shard]] = {}
         for result in work_dir.results("write"):
             copies.setdefault(result["name"].rpartition("-")[0], []).append(Shard(**result))
-        files = work_dir.plan("write")["files"]
+        files, beyond = (work_dir.plan("write")[name] for name in ("files", "beyond_kept"))
         documents, tokens = _total(files, "documents"), _total(files, "tokens")
         held = {name: _total(files, name, "valid") for name in ("documents", "tokens")}
         if holdout == "tail":
             borders = [*self._opening, self.vocabulary.eos]
-            tail = splits["valid"].stretches()
+            tail = splits["valid"][0].stretches()
             count = sum(int((~np.isin(ids, borders)).sum()) for ids, _ in tail)
             held = {"documents": 0, "tokens": count}
         rest = {"documents": documents - held["documents"], "tokens": tokens - held["tokens"]}
@@ -248,10 +301,12 @@ class Sharding:
         counts = {"train": rest, "valid": held}
         stats = CorpusStats(index.accounts)
         sources = listed_or_stored(self._sources(stats), self._folders[seq_len])
+        rows = {split: [part.rows for part in splits[split]] for split in SPLITS}
+        named = {s: names for s in SPLITS if len(names := self._names(s)) == len(rows[s])}
         return Manifest(
-            documents=documents,
-            tokens=tokens,
-            splits={split: {**counts[split], "rows": splits[split].rows} for split in SPLITS},
+            documents=documents - beyond["documents"],
+            tokens=tokens - beyond["tokens"],
+            splits={split: {**counts[split], "rows": sum(rows[split])} for split in SPLITS},
             holdout=holdout,
             sources=sources,
             seq_len=seq_len,
@@ -260,6 +315,7 @@ class Sharding:
             valid=copies.get("valid-000", []),
             inputs=[self._input(entry, stats, files) for entry in range(len(index.paths))],
             withheld=self.withheld.checksums,
+            parts={s: dict(zip(names, rows[s], strict=True)) for s, names in named.items()},
         )
 
     def _sources(self, totals: CorpusStats) -> Iterator[dict[str, Any]]:
@@ -283,10 +339,10 @@ class Sharding:
         described = {"path": self._index.paths[entry], **stats.summary(entry)}
         if not self.weights:
             return described
-        own = (file for file in files if file["split"] == "train" and file["entry"] == entry)
+        own = (file for file in files if file["split"] == "train" and file["part"] == entry)
         mixed = sum(file["tokens"] * file["times"] for file in own)
-        _, _, rates = self.work_dir.plan("select")["rules"]
-        weight = self.weights[entry]
+        weight, rates = self.weights[entry], self._rules.rates
+        assert rates
         return described | {"weight": weight, "times": rates[entry], "mixed_tokens": mixed}
 
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import chain, islice
 from typing import Any
@@ -15,7 +16,7 @@ from data_prep.objectives.base import Vocabulary
 from data_prep.shards.tars import Shard, damaged, read_block
 from data_prep.steps import has_work_files
 
-VERSION = 4
+VERSION = 5
 NAME = "manifest.json"
 SOURCES = "manifest-sources.jsonl"
 VALID_TEXT = "valid-text-"
@@ -27,8 +28,23 @@ FOLDER = ownership.Folder(
     lambda url: ownership.is_json_with(f"{url}/{NAME}", "version", "splits") or has_work_files(url),
     NAME,
 )
+MOST_PARTS = 64
+"""Up to so many sources, or files of `data.valid`, each have a held-out loss of their own."""
 _LISTED_SOURCES = 32
 _SAMPLED_BLOCKS = 32
+
+
+def part_names(urls: Sequence[str]) -> list[str]:
+    """Each one's last name, with as many of its folders as tell it from the others."""
+    paths = [[name for name in storage.public(url).split("/") if name] for url in urls]
+    names, seen = [], Counter[str]()
+    for path in paths:
+        depths = range(1, len(path))
+        unique = (n for n in depths if all(p[-n:] != path[-n:] for p in paths if p != path))
+        name = "/".join(path[-next(unique, len(path)) :])
+        seen[name] += 1
+        names.append(f"{name} {seen[name]}" if seen[name] > 1 else name)
+    return names
 
 
 def listed_or_stored(sources: Iterator[dict[str, Any]], folder: str) -> list[dict[str, Any]] | None:
@@ -60,6 +76,8 @@ class Manifest:
     """The counts for each entry of `data.input`. Version 1 has none."""
     withheld: dict[str, list[str]] = field(default_factory=dict)
     """The checksums of the `valid` files and the `benchmarks` whose text is not trained on."""
+    parts: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For a split that keeps its sources or files apart, the rows of each, in their order."""
 
     @property
     def shards(self) -> list[Shard]:

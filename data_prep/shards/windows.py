@@ -97,6 +97,10 @@ class Windows(ABC):
     def rows(self) -> int:
         return self._count() if self.kept is None else len(self.kept)
 
+    @property
+    def shards(self) -> int:
+        return shard_count(self.rows, self.stride)
+
     def _locate(self, wanted: Ranges) -> Located:
         if self.kept is not None:
             wanted = [(n, n + 1) for first, end in wanted for n in self.kept[first:end].tolist()]
@@ -106,8 +110,7 @@ class Windows(ABC):
         self, shard: int, with_others: bool, *key: int | str
     ) -> Iterator[tuple[int, Window]]:
         """A shard's windows in their stored order, each with its number in the split."""
-        shards = shard_count(self.rows, self.stride)
-        reads = reads_per_shard(self.rows * self.stride)
+        shards, reads = self.shards, reads_per_shard(self.rows * self.stride)
         run_rows = -(-self.rows // (shards * reads))
         runs = -(-self.rows // run_rows)
         slots = np.arange(shard * runs // shards, (shard + 1) * runs // shards)

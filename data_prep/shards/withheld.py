@@ -8,12 +8,12 @@ found by the hashes of their runs of tokens.
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
 from typing import Self
 
 import numpy as np
 
 from data_prep.cleaning import Cleaning
+from data_prep.corpus import unfiltered
 from data_prep.corpus.build import PIECE_CHARS
 from data_prep.corpus.clean_tokens import SENTENCE, WORD, read_documents, read_tokens, write_piece
 from data_prep.corpus.pieces import Cleaned, Cleaner, Document, in_pieces
@@ -25,7 +25,7 @@ from data_prep.readers.base import Reading, Record
 from data_prep.readers.reading import records
 from data_prep.readers.sources import Source, benchmark_files, checksum, valid_files
 from data_prep.settings import DataSettings
-from data_prep.shards.manifest import VALID_TEXT, Manifest
+from data_prep.shards.manifest import MOST_PARTS, VALID_TEXT, Manifest, part_names
 from data_prep.shards.windows import Windows
 from data_prep.steps import WorkDir
 
@@ -45,6 +45,8 @@ class Withheld:
     """The shards whose held-out text serves in place of `valid`."""
     checksums: dict[str, list[str]]
     """Those of the files of `valid` and of the `benchmarks`, as far as there are any."""
+    names: list[str]
+    """Those of the files of `valid`, unless they are too many to be scored apart."""
 
     @classmethod
     def find(cls, data: DataSettings, out: str, stored: str | None = None) -> Self:
@@ -52,32 +54,34 @@ class Withheld:
         benchmarks = benchmark_files(data, out)
         files = {"valid": valid, "benchmarks": benchmarks}
         checksums = {name: [checksum(file.url) for file in each] for name, each in files.items()}
+        names = part_names([file.url for file in valid]) if len(valid) <= MOST_PARTS else []
         if stored:
-            checksums["valid"] = Manifest.load(stored).withheld.get("valid", [])
-        return cls(data, valid, benchmarks, stored, {k: v for k, v in checksums.items() if v})
+            manifest = Manifest.load(stored)
+            checksums["valid"] = manifest.withheld.get("valid", [])
+            names = list(manifest.parts.get("valid", ()))
+        checksums = {name: each for name, each in checksums.items() if each}
+        return cls(data, valid, benchmarks, stored, checksums, names)
 
     def store(self, language: str, run: RunPaths, work_dir: WorkDir) -> int:
         """Write the held-out pieces beside the shards, and the hashes of all withheld passages.
 
         Returns the number of bad records in `data.valid`, which were skipped.
         """
-        # A text is edited as the corpus's copy of it is, but none is dropped.
-        masks = [rule for rule in self.data.filters if rule["name"] == "mask_addresses"]
-        edits = DataSettings.model_validate({"repair": self.data.repair, "filters": masks})
-        cleaner = Cleaner(Cleaning(edits), 0, run.tokenizer)
+        cleaner = Cleaner(Cleaning(unfiltered.settings(self.data)), 0, run.tokenizer)
         for name in storage.names(self.stored) if self.stored else ():
             if name.startswith(VALID_TEXT):
                 storage.copy(storage.join(str(self.stored), name), storage.join(run.shards, name))
         bad = 0
 
-        def valid() -> Iterator[Record]:
+        def valid() -> Iterator[tuple[int, Record]]:
             nonlocal bad
-            for file in self.valid:
+            for number, file in enumerate(self.valid):
                 for record in file.records(Reading(file.url, self.data)):
                     bad += bool(record.problem)
-                    yield record
+                    yield number if self.names else 0, record
 
-        for number, piece in enumerate(_pieces(valid(), cleaner, {0: language})):
+        languages = dict.fromkeys(range(MOST_PARTS), language)
+        for number, piece in enumerate(_pieces(valid(), cleaner, languages)):
             write_piece(run.shards, f"{VALID_TEXT}{number:05d}", piece.documents, piece.tokens)
         found = [hashes(ids, documents["tokens"]) for _, documents, ids in valid_pieces(run.shards)]
         if "valid" in self.checksums and not found:
@@ -85,7 +89,7 @@ class Withheld:
             raise InputError(f"data.valid: there is no held-out text in {place}")
         defaults = DataSettings.model_validate({})
         strings = (records(Reading(f.url, defaults, everything=True)) for f in self.benchmarks)
-        for piece in _pieces(chain.from_iterable(strings), cleaner, None):
+        for piece in _pieces(((0, r) for each in strings for r in each), cleaner, None):
             found.append(hashes(piece.tokens, piece.documents["tokens"]))
         known = np.unique(np.concatenate([np.zeros(0, np.uint64), *found]))
         storage.write(work_dir / "withheld", known.astype("<u8").tobytes())
@@ -93,9 +97,9 @@ class Withheld:
 
 
 def _pieces(
-    found: Iterable[Record], cleaner: Cleaner, languages: dict[int, str] | None
+    found: Iterable[tuple[int, Record]], cleaner: Cleaner, languages: dict[int, str] | None
 ) -> Iterator[Cleaned]:
-    documents = (Document(0, 0, record.text) for record in found if not record.problem)
+    documents = (Document(file, 0, record.text) for file, record in found if not record.problem)
     pieces = (cleaner(held, languages) for held, _ in in_pieces(documents, PIECE_CHARS))
     return (piece for piece in pieces if len(piece.documents))
 

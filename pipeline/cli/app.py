@@ -24,6 +24,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "train": runs.train,
     "forecast": runs.forecast,
     "sweep": runs.sweep,
+    "mix": runs.mix,
     "export": models.export,
     "generate": models.generate,
     "eval": models.evaluate,

@@ -116,6 +116,20 @@ def forecast(recipe: RecipeName, overrides: Overrides = None, as_json: Json = Fa
     _conclude(result, as_json, forecasts.describe(result))
 
 
+def mix(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    trials: int | None = Option(None, metavar="N", help="Small runs; four for each source."),
+    size: float | None = Option(None, metavar="SHARE", help="A trial's share of the run's FLOPs."),
+    as_json: Json = False,
+) -> None:
+    """Find the weights of data.input that are best for data.valid=FILE, from small runs."""
+    from pipeline.studies import mix as mixes
+
+    result = mixes.mix(recipe, overrides or (), trials, size)
+    _conclude(result, as_json, mixes.describe(result))
+
+
 def _conclude(result: object, as_json: bool, text: str) -> None:
     """Print a study's result. Beside JSON, the text still goes to stderr."""
     if as_json:

@@ -25,7 +25,7 @@ from training.settings import TrainSettings
 
 RECIPE = "@recipe"
 """The word in a command that stands for the recipe that is sent with it."""
-_STUDIES = ("sweep", "forecast")
+_STUDIES = ("sweep", "forecast", "mix")
 _WITH_RECIPE = ("run", "prepare", "train", "distill", "finetune", "plan", "scale", *_STUDIES)
 _ON_WORKERS = ("run", "train", "distill", "finetune", "scale", "doctor", "eval", "predict", "embed")
 _FLAGS = ("--json", "--int8", "--help", "-h")

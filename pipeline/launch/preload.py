@@ -18,7 +18,7 @@ ALLOCATOR = {
     # A thread's own arena would map large blocks regardless.
     "MALLOC_ARENA_MAX": "1",
 }
-_TRAINING = ("run", "distill", "finetune", "train", "forecast", "sweep")
+_TRAINING = ("run", "distill", "finetune", "train", "forecast", "sweep", "mix")
 _servers: list[ForkServer] = []
 
 

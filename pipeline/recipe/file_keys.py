@@ -23,7 +23,10 @@ _OF_TASK = {
     "translate": ("references", "languages", *_OF_SEARCH),
 }
 _OF_TASKS = ("task.", "data.pair_field", "data.label_field", "data.options_field")
-_OF_CORPORA = ("objective.", "data.input", "data.prepared", "data.noised_copies", "data.dedup")
+_OF_CORPORA = (
+    *("objective.", "data.input", "data.prepared", "data.noised_copies", "data.dedup"),
+    "data.source_share",
+)
 
 
 def file_settings(

@@ -156,6 +156,8 @@ def check(recipe: Recipe) -> None:
     changes_base = any(change.rope_base for change in train.phases)
     if recipe.task.name and (changes_base or any(change.changes_data for change in train.phases)):
         raise InputError("train.phases: in fine-tuning, a phase changes batch_size or dropout only")
+    if recipe.data.source_share and any(change.input or change.weights for change in train.phases):
+        raise InputError("train.phases: with data.source_share, no phase changes input or weights")
     if changes_base and "rope_base" not in recipe.family.own_keys:
         raise InputError(
             f"train.phases has a rope_base, but a {recipe.model.family} has no rotary positions"

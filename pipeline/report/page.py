@@ -13,6 +13,7 @@ import jinja2
 from data_prep.errors import InputError
 from data_prep.io import ownership, storage
 from data_prep.io.secrets import hidden, hidden_in
+from data_prep.shards.manifest import Manifest
 from data_prep.tokenizer.folder import load_pipeline
 from pipeline.report import corpus_stats, examples, forecast, mistakes
 from pipeline.report.charts import Chart, Curve, Line, curves_of, svg
@@ -22,6 +23,7 @@ from pipeline.run.folder import RunFolder
 from training.data.order import Rows
 from training.eval.benchmarks import ZERO_SHOT
 from training.eval.tasks import ONE_ANSWER, ONE_ANSWER_WARNING
+from training.job.best import EVALUATED, OF_PART, by_part
 from training.trackers.base import Record
 from training.trackers.metrics import last_record, records
 
@@ -32,6 +34,8 @@ _PROMPT_WORDS, _NEW_TOKENS = 12, 30
 _CHARTED = ("loss", "valid_loss", "lr", "tokens_per_s", "utilisation", "grad_norm")
 _SCORED = ("bits_per_byte", *ZERO_SHOT)
 _TITLES = {"valid_loss": "Held-out loss", "bits_per_byte": "Bits per byte"}
+_MOST_LINES = 10
+"""A chart has so many colours."""
 _LOG_RATIO = 10
 """Runs whose costs differ by more get a logarithmic axis."""
 FILE = ownership.File(
@@ -63,6 +67,7 @@ def write(names: list[str], to: str | None) -> str:
         charts=_by_step(runs),
         by_cost=_by_cost(runs) if len(runs) > 1 else {},
         scored=[key for key in _SCORED if any(key in run["scored"] for run in runs)],
+        parts=dict.fromkeys(name for run in runs for name in run["parts"]),
         differing=differing,
         metrics=metrics,
         warning=ONE_ANSWER_WARNING,
@@ -84,7 +89,9 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
     head = recipe.imported.head if recipe.imported and "scores" in results else None
     manifest = run.manifest if run.has_shards else None
     steps = with_costs(records(run.metrics), recipe, manifest)
-    curves = curves_of(steps, (*_CHARTED, *_SCORED, *main_score, *COSTS))
+    evaluated = last_record(run.metrics, having=EVALUATED)
+    of_parts = [EVALUATED + OF_PART + name for name in by_part(evaluated)]
+    curves = curves_of(steps, (*_CHARTED, *_SCORED, *main_score, *COSTS, *of_parts))
     scored = {key: last_record(run.metrics, having=key) for key in _SCORED if curves[key].points}
     happened = [
         (e.time, e.step, e.event, hidden(e.text or "") or f"{e.workers} worker(s), ZeRO {e.zero}")
@@ -106,6 +113,7 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
         "parameters": parameters,
         "measures": list(_measures(run, curves, scored)),
         "scored": scored,
+        "parts": _parts(evaluated, manifest),
         "forecast": _forecast(run, curves),
         "samples": list(_samples(run)) if can_write and is_small else [],
         "analysis": mistakes.analysis(run, head, recipe.data.language) if head else None,
@@ -119,6 +127,17 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
         "examples": examples.marked(run, first) if manifest else [],
         "lacks_noise": any("input" not in example for example in first),
     }
+
+
+def _parts(record: Record, manifest: Manifest | None) -> dict[str, tuple[Any, Any]]:
+    """The held-out loss and the bits per byte of each source, or of each file of `data.valid`."""
+    losses, bits = by_part(record), by_part(record, "bits_per_byte")
+    names = (
+        [name for name, rows in manifest.parts.get("valid", {}).items() if rows] if manifest else []
+    )
+    if record and not losses and len(names) == 1:
+        return {names[0]: (record[EVALUATED], record.get("bits_per_byte"))}
+    return {name: (loss, bits.get(name)) for name, loss in losses.items()}
 
 
 def _forecast(run: RunFolder, curves: dict[str, Curve]) -> dict[str, Any] | None:
@@ -191,9 +210,19 @@ def _quality(runs: list[dict[str, Any]], cost: str = "") -> list[Chart]:
     return [Chart(title, each, COSTS.get(cost, "Step"), False) for title, each in lines.items()]
 
 
+def _by_part(runs: list[dict[str, Any]]) -> Iterator[Chart]:
+    """A chart for each run, with the held-out loss of each of its sources or files."""
+    for run in runs:
+        curves = list(by_part(run["curves"]).items())[:_MOST_LINES]
+        lines = [Line(name, each.points, n, "o-") for n, (name, each) in enumerate(curves)]
+        title = "Held-out loss of each text" + f": {run['label']}" * (len(runs) > 1)
+        yield Chart(title, lines, from_zero=False)
+
+
 def _by_step(runs: list[dict[str, Any]]) -> dict[str, str]:
     charts = [
         *_quality(runs),
+        *_by_part(runs),
         Chart("Learning rate", _lines(runs, "lr")),
         Chart("Tokens a second", _lines(runs, "tokens_per_s")),
         Chart("Utilisation", _lines(runs, "utilisation"), percent=True),

@@ -13,7 +13,7 @@ from pipeline.recipe.schema import Recipe
 from pipeline.run import resume_overrides
 from pipeline.run.folder import RunFolder, ranking_of
 from training.checkpoint import imported
-from training.job.train_job import Scoring, Teacher, TrainJob
+from training.job.train_job import Mix, Scoring, Teacher, TrainJob
 from training.parallel.split import Layout
 from training.perf.memory import Worker
 
@@ -42,6 +42,7 @@ def train_job(recipe: Recipe, run: RunPaths, manifest: Manifest, resume: int = 0
         frozen_steps=frozen_steps,
         mask_documents=recipe.data.mask_documents,
         parallel=recipe.parallelism,
+        mix=Mix(recipe.data.weights, share) if (share := recipe.data.source_share) else None,
         hang_timeout=recipe.cluster.hang_timeout,
     )
 

@@ -17,7 +17,7 @@ from pipeline.run.folder import COMPARISON, SCORES, RunFolder, ranking_of
 from pipeline.stages import export
 from training.eval import tasks
 from training.eval.benchmarks import ZERO_SHOT
-from training.job.best import Best
+from training.job.best import Best, by_part
 from training.trackers import metrics
 
 
@@ -40,6 +40,9 @@ def conclude(recipe: Recipe, run: RunFolder, step: int) -> dict[str, Any]:
         figures = _describe(exported, bool(recipe.teacher))
         display.note(f"The model is that of step {best}, which had the best {by}{figures}.")
         answer |= exported | {"loss": measured["loss"]}
+    parts = by_part(metrics.last_record(run.metrics, best, "valid_loss"))
+    if listed := [f"{loss:.3f} on {name}" for name, loss in parts.items() if loss is not None]:
+        display.note(f"Its held-out loss is {', '.join(listed)}.")
     before = answer.get("before", {}).get("valid_loss")
     if before and before < (answer["valid_loss"] or 0) and len(reached(recipe)) == 1:
         display.note(f"Warning: {recipe.model.init} has a lower held-out loss than this model.")

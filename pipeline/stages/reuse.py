@@ -182,7 +182,8 @@ def _has_same_shards(recipe: Recipe, other: RunFolder, draft: tokenizers.Draft) 
 
     def shape(of: Recipe) -> tuple[object, ...]:
         data, copies = of.data, of.objective.stored_copies(of.data)
-        return of.objective, of.data_seed, data.seq_len, data.holdout, data.language, copies
+        rows = data.seq_len, data.holdout, data.language, bool(data.source_share)
+        return of.objective, of.data_seed, rows, copies
 
     data, objective = recipe.data, recipe.objective
     if not other.has_shards or shape(recipe) != shape(other.recipe()):
@@ -191,7 +192,8 @@ def _has_same_shards(recipe: Recipe, other: RunFolder, draft: tokenizers.Draft) 
         return False
     entries = other.manifest.inputs
     is_same = list(map(storage.public, data.paths)) == [hidden_url(e["path"]) for e in entries]
-    if is_same and data.weights != ([e["weight"] for e in entries if "weight" in e] or None):
+    weights = None if data.source_share else data.weights
+    if is_same and weights != ([e["weight"] for e in entries if "weight" in e] or None):
         return False
     noiser = None if objective.online else recipe.noiser
     checksums = [file.sha256 for file in other.inputs.get("objective.noiser", [])]

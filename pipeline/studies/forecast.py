@@ -1,6 +1,5 @@
 """`lacuna forecast`: a run's final held-out loss, from a ladder of small runs on its shards."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,6 @@ from data_prep.errors import InputError, RunError
 from data_prep.io.secrets import hidden_in
 from pipeline import display
 from pipeline.launch import ray_workers
-from pipeline.recipe.files import flatten
 from pipeline.recipe.phases import in_phase, reached
 from pipeline.recipe.schema import Recipe
 from pipeline.report import forecast as stored
@@ -19,7 +17,7 @@ from pipeline.resolve.size import weights_in_layers
 from pipeline.stages import run as stages
 from pipeline.studies import ladder, scaling_law
 from pipeline.studies.scaling_law import Estimate
-from pipeline.studies.trials import Study, Trial, word
+from pipeline.studies.trials import Study
 
 _RUNGS, _FEWEST_RUNGS = 4, 3
 _LARGEST, _RATIO, _ALL = 0.1, 2.5, 0.2
@@ -28,13 +26,6 @@ _FEWEST_STEPS, _ENOUGH_STEPS = 3, 100
 """Those of the largest rung."""
 _LATE_FALL = 2.2
 """How many times its forecast fall a masked model's loss may take, once it learns from context."""
-_ALWAYS_GIVEN = (
-    *choices.OF_SHARDS,
-    *("data.seq_len", "train.batch_size", "train.warmup_steps", "train.ramp_steps"),
-    *("train.phases", "train.eval_examples"),
-)
-"""The keys that Lacuna would otherwise choose anew for a rung."""
-_NEVER_GIVEN = ("out", "cluster.", "train.eval_every", "train.keep_best")
 
 
 def forecast(recipe: str, words: Sequence[str]) -> stored.Forecast:
@@ -55,7 +46,7 @@ def forecast(recipe: str, words: Sequence[str]) -> stored.Forecast:
     with ray_workers.sharing_one_connection(asked.cluster):
         stages.settle(resolved)
         real = resolved.recipe.model_copy(update={"vocabulary": run.manifest.vocabulary})
-        rungs = {_trial(study, asked, rung): rung for rung in _rungs(real, hardware)}
+        rungs = {ladder.trial(study, asked, r, study.run.shown): r for r in _rungs(real, hardware)}
         study.prepare(list(rungs))
         study.train(list(rungs))
     ended = {trial: rung for trial, rung in rungs.items() if trial.result}
@@ -102,23 +93,6 @@ def _rungs(run: Recipe, hardware: Hardware | None) -> list[Recipe]:
     raise InputError(
         f"a fifth of this run's {run.train.steps:,} steps is too little for a forecast"
     )
-
-
-def _trial(study: Study, asked: Recipe, rung: Recipe) -> Trial:
-    """The user's own words, with the keys in which the rung differs, on the run's shards."""
-    before, keys = (dict(flatten(each.model_dump(mode="json"))) for each in (asked, rung))
-    own = ("tokenizer.", "model.") if rung.imported else ()  # they come with the model
-    given = {
-        key: value
-        for key, value in keys.items()
-        if (value != before.get(key) or key in _ALWAYS_GIVEN)
-        and not key.startswith((*_NEVER_GIVEN, *own))
-    }
-    given |= {f"train.{key}": None for key in ("benchmarks", "milestones", "stop_at", "patience")}
-    given |= {"model.size": None, "data.prepared": study.run.shown}
-    shown = ["train.steps"] if rung.imported else ["model.hidden", "train.steps"]
-    words = [word(key, value) for key, value in given.items() if key not in shown]
-    return study.trial({key: json.dumps(keys[key]) for key in shown}, words)
 
 
 def _estimate(run: Recipe, rungs: list[Recipe], losses: list[float], rows: int) -> Estimate:

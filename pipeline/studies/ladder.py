@@ -1,14 +1,18 @@
 """The rungs of a ladder: a run in small, with the same proportions and on the same rows."""
 
 import bisect
+import json
 import math
 from typing import Any
 
+from pipeline.recipe.files import flatten
 from pipeline.recipe.phases import reached
 from pipeline.recipe.schema import Recipe
+from pipeline.resolve import choices
 from pipeline.resolve.budget import flops
 from pipeline.resolve.rules import DEPTH_POWER
 from pipeline.resolve.size import weights_in_layers
+from pipeline.studies.trials import Study, Trial, word
 
 _SCALES = [2 ** (-step / 16) for step in range(128, -1, -1)]
 """Of the width, from the narrowest."""
@@ -18,6 +22,13 @@ _GRAIN = 8
 _BATCH_POWER = 0.4
 """The best batch grows with about this power of the tokens."""
 _FEWEST_ROWS = 4
+_ALWAYS_GIVEN = (
+    *choices.OF_SHARDS,
+    *("data.seq_len", "train.batch_size", "train.warmup_steps", "train.ramp_steps"),
+    *("train.phases", "train.eval_examples"),
+)
+"""The keys that Lacuna would otherwise choose anew for a rung."""
+_NEVER_GIVEN = ("out", "cluster.", "train.eval_every", "train.keep_best")
 
 
 def tokens(recipe: Recipe) -> int:
@@ -41,6 +52,23 @@ def rung(run: Recipe, share: float) -> Recipe:
         nearest = min(_SCALES[max(0, above - 1) : above + 1], key=lambda scale: abs(excess(scale)))
         small = _narrowed(run, nearest)
     return _shortened(small, share * flops(run) / flops(small))
+
+
+def trial(study: Study, asked: Recipe, rung: Recipe, prepared: str) -> Trial:
+    """The user's own words, with the keys in which the rung differs, on another run's shards."""
+    before, keys = (dict(flatten(each.model_dump(mode="json"))) for each in (asked, rung))
+    own = ("tokenizer.", "model.") if rung.imported else ()  # they come with the model
+    given = {
+        key: value
+        for key, value in keys.items()
+        if (value != before.get(key) or key in _ALWAYS_GIVEN)
+        and not key.startswith((*_NEVER_GIVEN, *own))
+    }
+    given |= {f"train.{key}": None for key in ("benchmarks", "milestones", "stop_at", "patience")}
+    given |= {"model.size": None, "data.prepared": prepared}
+    shown = ["train.steps"] if rung.imported else ["model.hidden", "train.steps"]
+    words = [word(key, value) for key, value in given.items() if key not in shown]
+    return study.trial({key: json.dumps(keys[key]) for key in shown}, words)
 
 
 def _narrowed(run: Recipe, scale: float) -> Recipe:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import product
 from typing import Any
 
+from data_prep.corpus.unfiltered import FILTERING
 from data_prep.errors import InputError
 from data_prep.io.secrets import hidden
 from data_prep.settings import CLEANING, READING
@@ -55,6 +56,7 @@ def sweep(recipe: str, words: Sequence[str], over: Sequence[str], seeds: int) ->
     if not any(each.result for each in trials):
         raise next(each.error for each in trials if each.error)
 
+    _warn_of_other_text([each for each in trials if each.result])
     by = _unit([each for each in trials if each.result])
     rows = [
         _row(_typed(setting, recipes.get(number)), groups[number], by)
@@ -113,7 +115,7 @@ def _to_be_comparable(recipes: list[Recipe]) -> list[str]:
     """The keys that score all trials on the same text. Raises if none can."""
 
     def text(recipe: Recipe) -> dict[str, Any]:
-        keys = recipe.data.model_dump(include=set(_OF_THE_HOLDOUT))
+        keys = recipe.data.model_dump(include=set(_OF_THE_HOLDOUT) - FILTERING)
         return keys | {"input": recipe.data.paths}
 
     first = recipes[0]
@@ -129,10 +131,24 @@ def _to_be_comparable(recipes: list[Recipe]) -> list[str]:
     for recipe in recipes:
         with suppress(InputError):  # its trial will say why
             own = preview(recipe)[0]
-            cuts.append((own.tokenizer, own.data.seq_len, own.objective.for_scoring()))
+            # A new tokenizer is trained on the text as it is weighted and filtered.
+            is_trained = not (own.tokenizer.path or own.data.prepared)
+            sample = is_trained and own.data.model_dump(include={"input", *CLEANING})
+            cuts.append((own.tokenizer, sample, own.data.seq_len, own.objective.for_scoring()))
     if all(cut == cuts[0] for cut in cuts) or first.was_given("train.eval_examples"):
         return []
     return [word("train.eval_examples", _WHOLE_HOLDOUT)]
+
+
+def _warn_of_other_text(trials: list[Trial]) -> None:
+    """The end of a text, which a corpus of few documents holds out, has passed the filters."""
+    filters = [trial.folder.recipe().data.model_dump(include=set(FILTERING)) for trial in trials]
+    has_tail = any(trial.folder.manifest.holdout == "tail" for trial in trials)
+    if has_tail and any(each != filters[0] for each in filters):
+        display.note(
+            "Warning: the corpus has so few documents that each filter holds out another text. "
+            "Name one for all trials in data.valid."
+        )
 
 
 def _unit(trials: list[Trial]) -> str:

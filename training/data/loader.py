@@ -4,7 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from data_prep.objectives.base import Row
 from data_prep.shards.manifest import Manifest
-from training.data.order import Rows
+from training.data.order import MixedRows, Rows, Sample, held_out_samples
 from training.job.train_job import Phase, TrainJob
 from training.parallel.split import Split
 from training.tasks.base import Inputs, Task
@@ -38,8 +38,10 @@ class Loader:
     ) -> None:
         self.phase, self.manifest, self.split = phase, manifest, split
         self._job, self._task = job, task
-        rows = partial(Rows, phase.shards, manifest, job.noise, job.seed, job.data_seed)
-        self._rows, self._valid_rows = rows(), rows()  # each is read on its own thread
+        stored = phase.shards, manifest, job.noise, job.seed, job.data_seed
+        self._rows = MixedRows(job.mix, *stored) if job.mix and job.noise else Rows(*stored)
+        self._valid_rows = Rows(*stored)  # each is read on its own thread
+        self.samples = held_out_samples(manifest, job.train.eval_examples)
         cached = _CACHED_TOKENS // (split.size * manifest.seq_len)
         self._held_out = lru_cache(cached)(self._read_held_out)
 
@@ -51,13 +53,13 @@ class Loader:
         rows = map(self._rows.train, own) if len(own) == size else self._rows.train_only(own)
         return self._collate(rows, positions, self.split.size, pin)
 
-    def held_out(self, replica: int) -> Iterator[LocalBatch]:
-        """One replica's part of the held-out sample, a micro-batch at a time."""
-        count = min(self._job.train.eval_examples, self.manifest.splits["valid"]["rows"])
-        if count:
-            split = Split.of(count, self.split.workers, self.split.size)
-            for rows in split.positions(count, replica):
-                yield self._held_out(rows, split.size)
+    def held_out(self, sample: Sample, replica: int) -> Iterator[LocalBatch]:
+        """One replica's part of one of the `samples`, a micro-batch at a time."""
+        workers, most = self.split.workers, max(len(each.rows) for each in self.samples)
+        size = Split.of(most, workers, self.split.size).size  # one shape for all samples
+        count = len(sample.rows)
+        for own in Split(workers, -(-count // (workers * size)), size).positions(count, replica):
+            yield self._held_out(sample.rows[own.start : own.stop], size)
 
     def _read_held_out(self, positions: range, size: int) -> LocalBatch:
         rows = self._valid_rows

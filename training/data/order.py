@@ -9,15 +9,18 @@ the pass and the position in it.
 
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import accumulate
 from typing import NamedTuple
 
 from data_prep import seeds
+from data_prep.errors import InputError
 from data_prep.io import ranges
 from data_prep.objectives.base import Objective, Row, Window
 from data_prep.shards.manifest import Manifest
 from data_prep.shards.tars import RowReader, Shard, read_block
+from training.job.train_job import Mix
 
 
 class _Place(NamedTuple):
@@ -115,6 +118,86 @@ class Rows:
 
     def _valid_place(self, index: int) -> _Place:
         return _Place(*_find(self._manifest.valid, self._valid_starts, index), ("valid", index))
+
+
+class MixedRows(Rows):
+    """Mixes the sources as it reads them, so that one set of shards serves any weights.
+
+    Each source goes through its own passes, over the first rows of its first copy. Those are a
+    random sample of it.
+    """
+
+    def __init__(
+        self,
+        mix: Mix,
+        folder: str,
+        manifest: Manifest,
+        objective: Objective | None,
+        seed: int,
+        data_seed: int | None = None,
+    ) -> None:
+        super().__init__(folder, manifest, objective, seed, data_seed)
+        sizes = list(manifest.parts["train"].values())
+        weights = mix.weights or sizes
+        if len(weights) != len(sizes):
+            raise InputError(f"data.input needs one weight for each of the {len(sizes)} sources")
+        self._block = lru_cache(2 * len(sizes))(partial(read_block, folder))
+        self._weights: list[int] = []
+        self._sources: list[Rows] = []
+        for weight, size, end in zip(weights, sizes, accumulate(sizes), strict=True):
+            if size:
+                rows = max(1, round(mix.share * size))
+                shards = list(_within(manifest.train[0], end - size, rows))
+                own = replace(manifest, train=[shards], splits={"train": {"rows": rows}})
+                self._sources.append(Rows(folder, own, objective, seed, data_seed))
+                self._weights.append(max(1, round(weight / sum(weights) * 2**40)))
+
+    def _train_place(self, position: int) -> _Place:
+        source, index = _drawn(position, self._weights)
+        return self._sources[source]._train_place(index)._replace(key=(source, index))
+
+
+def _drawn(position: int, weights: list[int]) -> tuple[int, int]:
+    """The source of a position, and how many earlier positions it has.
+
+    Each source takes evenly spaced positions of those that the sources before it have left.
+    """
+    source, left = 0, sum(weights)
+    while True:
+        before, after = (n * weights[source] // left for n in (position, position + 1))
+        if after > before:
+            return source, before
+        position, left, source = position - before, left - weights[source], source + 1
+
+
+def _within(shards: list[Shard], first: int, count: int) -> Iterator[Shard]:
+    """The shards of so many rows from one shard's first on. The last is cut short."""
+    for shard in shards:
+        if first <= 0 < first + count:
+            yield replace(shard, rows=min(shard.rows, first + count))
+        first -= shard.rows
+
+
+class Sample(NamedTuple):
+    """The held-out rows on which one source, or one file of `data.valid`, is scored."""
+
+    name: str
+    rows: range
+    stands_for: float
+    """How many rows of that text each one represents."""
+
+
+def held_out_samples(manifest: Manifest, count: int) -> list[Sample]:
+    """So many rows in all. Each part gets an equal share, or what a small one can fill of it."""
+    parts = manifest.parts.get("valid") or {"": manifest.splits["valid"]["rows"]}
+    sizes, taken = {name: size for name, size in parts.items() if size}, {}
+    for number, name in enumerate(sorted(sizes, key=sizes.__getitem__)):
+        taken[name] = min(sizes[name], max(1, count // (len(sizes) - number)))
+        count -= taken[name]
+    return [
+        Sample(name, range(end - size, end - size + taken[name]), size / taken[name])
+        for (name, size), end in zip(sizes.items(), accumulate(sizes.values()), strict=True)
+    ]
 
 
 def _find(shards: list[Shard], starts: list[int], index: int) -> tuple[Shard, int, int]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from data_prep.shards.manifest import Manifest
 from training.checkpoint import imported
 from training.checkpoint.checkpoints import Checkpoint
-from training.data.order import Rows
+from training.data.order import Rows, held_out_samples
 from training.inference.load import placement
 from training.job.train_job import TrainJob
 from training.model.making import with_weights
@@ -38,9 +38,11 @@ def compare(job: TrainJob, saved: Checkpoint) -> dict[str, Any]:
     }
     task = task_without_teacher(job, manifest.vocabulary, all_positions=True)
     rows = Rows(job.shards, manifest, job.noise, job.seed, job.data_seed)
-    held_out = min(job.train.eval_examples, manifest.splits["valid"]["rows"])
+    held_out = [
+        n for each in held_out_samples(manifest, job.train.eval_examples) for n in each.rows
+    ]
     # Without held-out rows, a few training rows still give the speed.
-    sample = list(map(rows.valid if held_out else rows.train, range(held_out or 8)))
+    sample = list(map(rows.valid if held_out else rows.train, held_out or range(8)))
     size = max(1, _BATCH_TOKENS // manifest.seq_len)
 
     seconds = dict.fromkeys(models, 0.0)

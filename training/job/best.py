@@ -10,7 +10,15 @@ STOPPED = "stopped_early"
 """The field of the record at which a run's patience ran out."""
 EVALUATED = "valid_loss"
 """The field that every record with held-out scores has."""
+OF_PART = "/"
+"""Joins a held-out figure's field to the name of the source or file that it is of."""
 _LOWER_IS_BETTER = ("loss", "valid_loss", "valid_mse")
+
+
+def by_part(record: dict[str, Any], field: str = EVALUATED) -> dict[str, Any]:
+    """A held-out figure of each source, or of each file of `data.valid`."""
+    start = field + OF_PART
+    return {key.removeprefix(start): v for key, v in record.items() if key.startswith(start)}
 
 
 @dataclass(frozen=True)

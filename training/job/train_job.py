@@ -40,6 +40,15 @@ class Scoring(NamedTuple):
     """The generation settings, if the task writes text."""
 
 
+class Mix(NamedTuple):
+    """How batches are drawn from shards that keep their sources apart."""
+
+    weights: list[float] | None
+    """The sources' sizes serve if there are none."""
+    share: float
+    """Only so much of each source is read."""
+
+
 class Phase(NamedTuple):
     """What holds from one step on, until the next phase."""
 
@@ -86,6 +95,7 @@ class TrainJob:
     """Its folder, without which the held-out loss is not given in bits per byte."""
     benchmarks: dict[str, list["Question"]] = field(default_factory=dict)
     mask_documents: bool = False
+    mix: Mix | None = None
     is_scored_first: bool = False
     """Whether it continues a model, which is then evaluated before the first step too."""
     scoring: Scoring | None = None

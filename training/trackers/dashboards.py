@@ -4,6 +4,7 @@ import io
 import os
 import posixpath
 import queue
+import re
 import threading
 import time
 import uuid
@@ -148,7 +149,9 @@ class Mlflow(Tracker):
         from mlflow.entities import Metric
 
         now, step = int(1000 * time.time()), record["step"]
-        self._waiting += [Metric(k, float(v), now, step) for k, v in numbers_in(record).items()]
+        for name, value in numbers_in(record).items():
+            # A source's name may hold characters for which MLflow would refuse the whole batch.
+            self._waiting.append(Metric(re.sub(r"[^\w. /-]", "_", name), float(value), now, step))
         if time.monotonic() - self._sent_at > _SEND_EVERY_S:
             self.flush()
 

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from data_prep.tokenizer.folder import load_pipeline
 from training.data.loader import Loader
+from training.data.order import Sample
 from training.eval.benchmarks import ZERO_SHOT, Tally
 from training.eval.questions import tally
 from training.inference import likelihood
+from training.job.best import OF_PART
 from training.job.train_job import Question
 from training.tasks.base import Arrays, tensors
 from training.trackers.base import Record
@@ -44,29 +46,56 @@ class Evaluator:
         return record
 
     def _held_out(self, loader: Loader) -> Record:
-        trainer = self._trainer
-        sums, totals = [], []
-        for (inputs,), batch_totals in loader.held_out(self._mesh.replica):
-            sums.append(trainer.forward(trainer.task.losses, inputs | {"scales": trainer.weights}))
-            totals.append(batch_totals)
-        if not sums:
+        """The figures of all held-out text, and of each of its parts if it has several."""
+        samples = loader.samples
+        if not samples:
             return {}
-        counts = trainer.to_device(torch.stack(totals).sum(0)[:-3])
-        own = torch.stack([torch.stack(sums).sum(0).double(), counts.double()])
-        losses, counts = trainer.all_reduce(own, self._mesh.data.group).cpu()
-        record = {f"valid_{name}": mean for name, mean in trainer.means(losses, counts).items()}
-        noise = self._job.noise
-        if self._job.tokenizer and noise and noise.loss == "causal_lm":
-            nats = losses[list(trainer.task.terms).index("hard" if self._job.teacher else "token")]
-            record["bits_per_byte"] = float(nats) / math.log(2) / max(self._target_bytes(loader), 1)
+        own = torch.stack([self._sums(loader, sample) for sample in samples])
+        sums = self._trainer.all_reduce(own, self._mesh.data.group).cpu()
+        sizes = self._target_bytes(loader)
+        weights = torch.tensor([sample.stands_for for sample in samples], dtype=torch.float64)
+        weights /= weights.min()
+        record = self._figures(torch.tensordot(weights, sums, 1), float(weights @ sizes))
+        for sample, part, size in zip(samples, sums, sizes.tolist(), strict=True):
+            if len(samples) > 1 and part[1].any():
+                found = self._figures(part, size)
+                fields = filter(found.__contains__, ("valid_loss", "bits_per_byte"))
+                record |= {f"{field}{OF_PART}{sample.name}": found[field] for field in fields}
         return record
 
-    def _count_target_bytes(self, loader: Loader) -> float:
-        """The bytes of text in all replicas' held-out targets."""
-        decode = load_pipeline(str(self._job.tokenizer)).decode
-        batches = loader.held_out(self._mesh.replica)
-        texts = (decode(inputs["targets"].tolist()) for (inputs,), _ in batches)
-        return self._summed([sum(len(text.encode()) for text in texts)])[0]
+    def _sums(self, loader: Loader, sample: Sample) -> Tensor:
+        """This replica's sum of each term of the loss, and its count of targets: [2, terms]."""
+        trainer = self._trainer
+        sums, totals = [], []
+        for (inputs,), batch_totals in loader.held_out(sample, self._mesh.replica):
+            sums.append(trainer.forward(trainer.task.losses, inputs | {"scales": trainer.weights}))
+            totals.append(batch_totals)
+        counts = trainer.to_device(torch.stack(totals).sum(0)[:-3])
+        return torch.stack([torch.stack(sums).sum(0).double(), counts.double()])
+
+    def _figures(self, sums: Tensor, target_bytes: float) -> Record:
+        trainer, (losses, counts) = self._trainer, sums
+        record = {f"valid_{name}": mean for name, mean in trainer.means(losses, counts).items()}
+        if self._counts_bytes:
+            nats = losses[list(trainer.task.terms).index("hard" if self._job.teacher else "token")]
+            record["bits_per_byte"] = float(nats) / math.log(2) / max(target_bytes, 1)
+        return record
+
+    @property
+    def _counts_bytes(self) -> bool:
+        noise = self._job.noise
+        return bool(self._job.tokenizer and noise and noise.loss == "causal_lm")
+
+    def _count_target_bytes(self, loader: Loader) -> Tensor:
+        """The bytes of text in all replicas' targets, for each held-out sample."""
+        sizes = [0.0] * len(loader.samples)
+        if self._counts_bytes:
+            decode = load_pipeline(str(self._job.tokenizer)).decode
+            for number, sample in enumerate(loader.samples):
+                for (inputs,), _ in loader.held_out(sample, self._mesh.replica):
+                    sizes[number] += len(decode(inputs["targets"].tolist()).encode())
+            sizes = self._summed(sizes)
+        return torch.tensor(sizes, dtype=torch.float64)
 
     @cached_property
     def _score_task(self) -> Callable[[], Record]:

@@ -1,0 +1,40 @@
+"""Held-out text passes no filter, so that runs with different filters are scored on the same.
+
+Which documents are held out is decided with the shards. So a filtered corpus stores a second piece
+beside each piece, with all the documents that might be, as they are without filters.
+"""
+
+from data_prep.corpus.pieces import Document
+from data_prep.filters.basic import is_blank
+from data_prep.filters.hashing import text_hash
+from data_prep.settings import CLEANING, DataSettings
+
+FILTERING = frozenset(CLEANING) - {"repair", "dedup"}
+"""The keys that held-out text is spared."""
+SUFFIX = "-unfiltered"
+"""Follows the name of the piece beside which one lies."""
+
+
+def settings(data: DataSettings) -> DataSettings:
+    """Those by which held-out text is cleaned: it is repaired and masked, but none is dropped."""
+    masks = [rule for rule in data.filters if rule["name"] == "mask_addresses"]
+    keys = data.model_dump(exclude={*FILTERING, "dedup"})
+    return DataSettings.model_validate(keys | {"filters": masks})
+
+
+def share(data: DataSettings) -> float:
+    """That of the documents which must be stored a second time."""
+    is_filtered = FILTERING & data.model_dump(exclude_defaults=True).keys()
+    return data.holdout if is_filtered and not data.valid else 0
+
+
+def candidates(
+    documents: list[Document], entries: dict[int, int], share: float, seed: int
+) -> list[Document]:
+    """Those whose hash is within the share, and each entry's lowest. `entries` are by file."""
+    hashed = [(text_hash(d.text, seed), d) for d in documents if not is_blank(d.text)]
+    lowest: dict[int, int] = {}
+    for key, document in hashed:
+        entry = entries[document.file]
+        lowest[entry] = min(key, lowest.get(entry, key))
+    return [d for key, d in hashed if key < int(share * 2**64) or key == lowest[entries[d.file]]]

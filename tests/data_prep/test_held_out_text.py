@@ -1,0 +1,106 @@
+"""Each source has held-out text of its own, which weights and filters leave as it is."""
+
+import random
+import re
+
+import pytest
+
+from data_prep.corpus import build
+from data_prep.shards.manifest import part_names
+from data_prep.tokenizer.folder import load_pipeline
+from pipeline.run.folder import RunFolder
+from tests.support import prepare, small_recipe, write_jsonl
+from training.data.order import Rows, held_out_samples
+
+WORDS = ["the", "class", "of", "an", "object", "is", "name", "that", "each", "function", "value"]
+
+
+def text(name):
+    """Each sentence has a mark of its own. C4's rules take out the line that has no full stop."""
+    rng = random.Random(name)
+    count = 300 if name == "c0" else rng.choice([5, 9])
+    lines = [f"It {' '.join(rng.sample(WORDS, 5))} [{name}x{n}]." for n in range(count)]
+    return "\n".join([*lines, "Home | About"])
+
+
+@pytest.fixture
+def sources(tmp_path, monkeypatch):
+    """Many documents, too few for chance, and a single one."""
+    monkeypatch.setattr(build, "PIECE_CHARS", 9000)
+    return [
+        write_jsonl(tmp_path / f"{letter}.jsonl", [text(f"{letter}{n}") for n in range(count)])
+        for letter, count in (("a", 150), ("b", 11), ("c", 1))
+    ]
+
+
+@pytest.fixture
+def made(tmp_path, pieces):
+    def make(out, family="gpt2", **data):
+        data = {"holdout": 0.03, "noised_copies": 1} | data
+        keys = {f"data.{key}": value for key, value in data.items()}
+        prepare(small_recipe(family, keys | {"out": tmp_path / out}), pieces)
+        return RunFolder.at(str(tmp_path / out))
+
+    return make
+
+
+def texts_of(run):
+    """That of the training rows, and that of each held-out part."""
+    rows, decode = Rows(run.shards, run.manifest, None, 0), load_pipeline(run.tokenizer).decode
+
+    def joined(read, numbers):
+        return "\n".join(decode(read(n)["original"].tolist()) for n in numbers)
+
+    held = {s.name: joined(rows.valid, s.rows) for s in held_out_samples(run.manifest, 10**6)}
+    return joined(rows.train, range(rows.per_pass)), held
+
+
+def marks(text):
+    return set(re.findall(r"\[(\w+)\]", text))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert"])
+def test_weights_and_filters_leave_each_source_s_text(made, sources, family):
+    weighted = [{"path": p, "weight": w} for p, w in zip(sources, (1, 5, 2), strict=True)]
+    plain = made("plain", family, input=sources)
+    filtered = made("filtered", family, input=sources, filters=["c4"], min_chars=300, dedup="exact")
+    for run in (plain, made("weighted", family, input=weighted), filtered):
+        assert run.manifest.valid == plain.manifest.valid
+        train, held = texts_of(run)
+        assert {name: {mark[0] for mark in marks(own)} for name, own in held.items()} == {
+            f"{letter}.jsonl": {letter} for letter in "abc"
+        }
+        assert marks(train).isdisjoint(marks("".join(held.values())))
+        assert {mark[0] for mark in marks(train)} == set("abc")
+        for unit in ("documents", "tokens"):
+            assert getattr(run.manifest, unit) == sum(e["kept"][unit] for e in run.manifest.inputs)
+    assert "About" not in train and "About" in held["a.jsonl"]
+    assert filtered.manifest.documents < 0.7 * plain.manifest.documents
+
+
+def test_a_source_is_scored_on_the_same_rows_alone_and_filtered(made, sources):
+    alone = made("alone", input=sources[0], min_chars=300)
+    assert texts_of(alone)[1] == {"a.jsonl": texts_of(made("all", input=sources))[1]["a.jsonl"]}
+
+
+def test_what_a_filter_drops_is_not_trained_on_however_little_is_left(made, sources):
+    run = made("run", input=sources[0], holdout=0.5, max_chars=300)
+    assert run.manifest.holdout == "documents"
+    assert all(len(text(mark.partition("x")[0])) <= 300 for mark in marks(texts_of(run)[0]))
+
+
+def test_each_file_of_data_valid_has_its_own_rows(made, sources, tmp_path):
+    for name in ("new", "old"):
+        (tmp_path / "valid" / name).mkdir(parents=True)
+        write_jsonl(tmp_path / f"valid/{name}/text.jsonl", [text(name)])
+    write_jsonl(tmp_path / "valid/blank.jsonl", [" "])
+    _, held = texts_of(made("run", input=sources[1], valid=tmp_path / "valid"))
+    assert {name: {mark[:3] for mark in marks(own)} for name, own in held.items()} == {
+        "new/text.jsonl": {"new"},
+        "old/text.jsonl": {"old"},
+    }
+
+
+def test_names_are_short_distinct_and_without_secrets():
+    urls = ["/d/web/", "/d/a/*.txt", "/d/b/*.txt", "/d/web", "https://me:pw@x.test/f.txt?key=k3y"]
+    assert part_names(urls) == ["web", "a/*.txt", "b/*.txt", "web 2", "f.txt?key=***"]
