@@ -1,5 +1,6 @@
 """Tokens a second and peak memory, beside the `transformers` Trainer or a plain loop.
 
+A mixture also runs beside the dense model of its active size.
 All sides stay alive and take steps in turn, so that a busy machine slows them alike.
 Run it as `python -m benchmarks.speed [CASE…] [KEY=VALUE…]`.
 """
@@ -22,6 +23,7 @@ from pipeline.recipe.schema import Recipe
 from pipeline.resolve import jobs
 from training.kernels.linear import peak_flops
 from training.perf import timing
+from training.settings import EXPERT_KEYS
 
 _WARM_UP = 2
 _Side = Callable[[Recipe, Connection], None]
@@ -62,6 +64,9 @@ def _peak_flops(precision: str) -> float:
 
 
 def _peer(recipe: Recipe, mode: str) -> tuple[_Side, Recipe, dict[str, str]]:
+    if mode == "dense":  # Lacuna's own model of a mixture's active size
+        keys = {"ffn": recipe.architecture().active_ffn, **dict.fromkeys(EXPERT_KEYS)}
+        return sides.lacuna, recipe.changed("model", family=recipe.family.dense, **keys), ALLOCATOR
     side = partial(sides.plain_distillation if recipe.teacher else sides.trainer, mode=mode)
     return side, recipe, {} if mode == "defaults" else ALLOCATOR
 
@@ -120,7 +125,8 @@ def main() -> None:
         parser.error("quartiles need --steps of 2 or more")
     for case in wanted:
         with cases.prepared(case, overrides) as recipe:
-            for report in measure(recipe, arguments.steps, arguments.peer or ["fair"]):
+            peers = [*(arguments.peer or ["fair"]), *(["dense"] if recipe.family.dense else [])]
+            for report in measure(recipe, arguments.steps, peers):
                 print(json.dumps({"case": case} | report), flush=True)
 
 

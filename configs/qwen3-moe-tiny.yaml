@@ -1,3 +1,5 @@
 # A small mixture of experts that trains in minutes on a laptop.
+# It is narrower than qwen3-tiny and has fewer pieces, so that its layers take most of the time.
 extends: qwen3-tiny
-model: {family: qwen3_moe, experts: 8, active_experts: 2, ffn: 176}
+tokenizer: {vocab_size: 3000}
+model: {family: qwen3_moe, hidden: 64, heads: 2, ffn: 64, experts: 16, active_experts: 2}

@@ -20,6 +20,8 @@ _STYLE = {
     "grid.alpha": 0.25,
     "font.size": 9,
 }
+_MOST_LABELS = 24
+"""A longer legend would not fit."""
 
 
 class Line(NamedTuple):
@@ -49,7 +51,7 @@ def svg(*charts: Chart) -> bytes:
             lines = [line for line in chart.lines if line.points]
             for _, points, colour, style in lines:
                 axes.plot(*zip(*points, strict=True), style, color=f"C{colour}", ms=5, mec="k")
-            if len(lines) > 1:
+            if 1 < len(lines) <= _MOST_LABELS:
                 axes.legend(axes.lines, [line.label for line in lines], frameon=False)
             for mark in chart.marks:
                 axes.axvline(mark, color="grey", linestyle=":", linewidth=1)

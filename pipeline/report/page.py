@@ -15,7 +15,7 @@ from data_prep.io import ownership, storage
 from data_prep.io.secrets import hidden, hidden_in
 from data_prep.shards.manifest import Manifest
 from data_prep.tokenizer.folder import load_pipeline
-from pipeline.report import corpus_stats, examples, forecast, mistakes
+from pipeline.report import corpus_stats, examples, experts, forecast, mistakes
 from pipeline.report.charts import Chart, Curve, Line, curves_of, svg
 from pipeline.report.costs import COSTS, by_cost, with_costs
 from pipeline.run import events, resume_overrides
@@ -88,10 +88,13 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
     main_score = [f"valid_{name}" for name in recipe.score_names[:1]]
     head = recipe.imported.head if recipe.imported and "scores" in results else None
     manifest = run.manifest if run.has_shards else None
+    arch = recipe.architecture(manifest.vocabulary) if manifest else None
+    loads = experts.keys(arch)
     steps = with_costs(records(run.metrics), recipe, manifest)
     evaluated = last_record(run.metrics, having=EVALUATED)
     of_parts = [EVALUATED + OF_PART + name for name in by_part(evaluated)]
-    curves = curves_of(steps, (*_CHARTED, *_SCORED, *main_score, *COSTS, *of_parts))
+    drawn = (*_CHARTED, *_SCORED, *main_score, *COSTS, *of_parts, *loads)
+    curves = curves_of(map(experts.with_each_load, steps), drawn)
     scored = {key: last_record(run.metrics, having=key) for key in _SCORED if curves[key].points}
     happened = [
         (e.time, e.step, e.event, hidden(e.text or "") or f"{e.workers} worker(s), ZeRO {e.zero}")
@@ -101,7 +104,7 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
         changes = [f"{key}={value}" for key, value in entry["set"].items()]
         what = ", ".join(["went back", *changes] if entry["went_back"] else changes)
         happened.append((entry["time"], entry["after"], "steered", what))
-    parameters = manifest and recipe.architecture(manifest.vocabulary).parameters
+    parameters = arch and arch.parameters
     can_write = run.has_model and not recipe.task.name
     is_small = parameters and parameters <= _MOST_PARAMETERS
     first = examples.examples(run, _EXAMPLES) if manifest else []
@@ -111,6 +114,9 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
         "recipe": {key: value for key, value in hidden_in(recipe.flat()).items() if key != "out"},
         "curves": curves,
         "parameters": parameters,
+        "active_parameters": arch.active_parameters if arch and arch.experts else None,
+        "expert_charts": _drawn(experts.charts(curves, loads)),
+        "expert_layers": experts.layers(run) if loads else None,
         "measures": list(_measures(run, curves, scored)),
         "scored": scored,
         "parts": _parts(evaluated, manifest),

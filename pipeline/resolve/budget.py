@@ -149,7 +149,7 @@ def _reasons(recipe: Recipe, passes: float, pace: Pace) -> list[str]:
         keys = spelt("model.layers", "model.hidden", "model.heads", "model.ffn")
         has_tokenizer = recipe.tokenizer.path or recipe.data.prepared
         keys += f" {spelt(*['tokenizer.vocab_size'] * (not has_tokenizer), 'data.seq_len')}"
-        why = f"that is {recipe.architecture().parameters:,} parameters"
+        why = f"that is {recipe.architecture().parameters_in_words}"
         if recipe.model.size == "auto":
             why += f", which learn the most from {tokens:,} tokens"
             why += f" in {passes:.1f} passes" if passes > 1 else ""

@@ -79,7 +79,10 @@ def _widths(recipe: Recipe) -> list[int]:
 
 
 def _shape(recipe: Recipe, width: int) -> rules.Keys:
-    keys = rules.shape(width, recipe.architecture().gated)
+    arch = recipe.architecture()
+    keys = rules.shape(width, arch.gated)
+    if arch.experts:  # the active ones share out the neurons, in widths that a GPU takes
+        keys["model.ffn"] = 8 * math.ceil(keys["model.ffn"] / arch.active_experts / 8)
     keys["model.ffn"] += -keys["model.ffn"] % recipe.grain(1)
     return keys | dict.fromkeys(["model.kv_heads", "model.head_size", "model.decoder_layers"])
 
@@ -115,9 +118,10 @@ def _with_parameters(recipe: Recipe, size: int) -> Recipe:
 
 
 def weights_in_layers(recipe: Recipe) -> int:
-    """The parameters beside the embeddings."""
-    weights = recipe.architecture().weights.values()
-    return sum(each.size for each in weights if each.layer or each.sublayer)
+    """The active parameters beside the embeddings."""
+    arch = recipe.architecture()
+    weights = (each for each in arch.weights.values() if each.layer or each.sublayer)
+    return sum(each.active_size(arch.active_experts) for each in weights)
 
 
 def _with_length(recipe: Recipe, rows_of: RowsOf, pace: Pace) -> Recipe:

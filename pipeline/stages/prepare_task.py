@@ -58,7 +58,7 @@ def _teach(recipe: Recipe, given: TaskInput, train: Split, valid: Split) -> None
     splits, _, encoder = given
     unlabelled = train.unlabelled + valid.unlabelled
     rows = train.rows + valid.rows if stores_outputs else unlabelled
-    name, work = str(recipe.teacher), 2 * arch.parameters * train.counts["tokens"]
+    name, work = str(recipe.teacher), 2 * arch.active_parameters * train.counts["tokens"]
     with ray_workers.spreading(recipe.cluster, work) as spread, display.bar("Teacher") as update:
         if arch.embeds:
             teacher, _ = load_embedder(name, recipe.data.seq_len, spread)

@@ -137,7 +137,7 @@ def _score(recipe: Recipe, run: RunFolder) -> None:
         task = TaskSettings.model_validate({"name": recipe.task.name})
         evaluation = tasks.Evaluation(run.model, examples, data, task, display)
         tokens = run.manifest.splits["valid"]["tokens"]
-        work = 2 * recipe.architecture().parameters * tokens
+        work = 2 * recipe.architecture().active_parameters * tokens
         with ray_workers.spreading(recipe.cluster, work) as spread:
             scores = evaluation.score(evaluation.load(spread), run.predictions)
         export.add_scores(recipe, run, scores)

@@ -137,7 +137,7 @@ class Study:
         self._remember(resolved.folder)
         recipe, manifest = resolved.recipe, resolved.folder.manifest
         tokens = sum(phase.tokens for phase in reached(recipe))
-        trial.work = 6 * recipe.architecture(manifest.vocabulary).parameters * tokens
+        trial.work = 6 * recipe.architecture(manifest.vocabulary).active_parameters * tokens
         if _needs_one_evaluation(recipe, manifest.splits["train"]["rows"]):
             trial.words.append(word("train.eval_every", recipe.train.steps))
 

@@ -79,6 +79,7 @@ def test_each_of_our_tokenizers_gives_the_same_ids(commands, texts, algorithm):
         ("llama", {"model.tied": False}),
         ("llama", {"model.rope_factor": 8, "model.rope_positions": 16}),
         ("qwen3", {"model.head_size": 32, "model.tied": False}),
+        ("qwen3_moe", {"model.head_size": 16}),
         ("qwen2", {}),
         ("mistral", {"model.window": 64}),
     ],

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -52,14 +52,14 @@ def write(name: str, int8: bool, folder: str, note: Callable[[str], None]) -> di
     _add_tokenizer(writer, tokenizer, arch.vocab_size, note)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], arch.decoder_layers)
-    for theirs, parameter in model.named_parameters():  # without a tied output projection
+    for theirs, weight in _weights(model):
         own = names.get_name(theirs, try_suffixes=(".weight", ".bias"))
-        weight = parameter.detach().float().numpy()
         if architecture == "llama" and re.search(r"\.attn_[qk]\.", own):
             # llama.cpp rotates neighbouring channels of a Llama, and not the two halves of a head.
             halves = weight.reshape(-1, 2, arch.head_width // 2, *weight.shape[1:])
             weight = halves.swapaxes(1, 2).reshape(weight.shape)
-        is_quantized = int8 and weight.ndim == 2 and weight.shape[1] % _BLOCK == 0
+        is_matrix = weight.ndim > 1 and "ffn_gate_inp" not in own  # a router stays exact
+        is_quantized = int8 and is_matrix and weight.shape[-1] % _BLOCK == 0
         kind = gguf.GGMLQuantizationType["Q8_0" if is_quantized else "F32"]
         writer.add_tensor(own, gguf.quantize(weight, kind), raw_dtype=kind)
     if arch.rope_factor:
@@ -71,12 +71,24 @@ def write(name: str, int8: bool, folder: str, note: Callable[[str], None]) -> di
     return {"bytes": os.path.getsize(path)}
 
 
+def _weights(model: Any) -> Iterator[tuple[str, np.ndarray]]:
+    """Without a tied output projection. llama.cpp takes each projection of all experts together."""
+    for name, parameter in model.named_parameters():
+        weight = parameter.detach().float().numpy()
+        if name.endswith(".gate_up_proj"):
+            for part, half in zip(("gate", "up"), np.split(weight, 2, 1), strict=True):
+                yield f"{name.replace('gate_up', part)}.weight", np.ascontiguousarray(half)
+        else:
+            yield f"{name}.weight" if weight.ndim == 3 else name, weight
+
+
 def _read_decoder(name: str) -> tuple[str, Architecture]:
     """llama.cpp's name for a model's architecture, and its shape."""
     family, arch = read_model(name)
     architecture = family_of(family).gguf_architecture
     if not architecture:
-        taken = ", ".join(key.title() for key, each in FAMILIES.items() if each.gguf_architecture)
+        classes = (each.model_class for each in FAMILIES.values() if each.gguf_architecture)
+        taken = ", ".join(each.removesuffix("ForCausalLM") for each in classes)
         raise InputError(
             f"{name} is a {family} model, and --format gguf takes {taken}. "
             "Encoders leave with --format onnx."
@@ -87,6 +99,11 @@ def _read_decoder(name: str) -> tuple[str, Architecture]:
         )
     if arch.rope_factor and architecture != "llama":
         raise InputError(f"{name} has a model.rope_factor, which llama.cpp applies only to Llama")
+    if arch.experts and not arch.normalizes_gates:
+        raise InputError(
+            f"{name} has norm_topk_prob=false, as a new mixture with model.active_experts=1 does, "
+            "and llama.cpp always scales the chosen experts' gates to a sum of 1"
+        )
     return architecture, arch
 
 
@@ -98,7 +115,11 @@ def _add_shape(writer: Any, arch: Architecture, note: Callable[[str], None]) -> 
     writer.add_context_length(length)
     writer.add_block_count(arch.decoder_layers)
     writer.add_embedding_length(arch.hidden)
-    writer.add_feed_forward_length(arch.ffn)
+    writer.add_feed_forward_length(arch.active_ffn)
+    if arch.experts:
+        writer.add_expert_count(arch.experts)
+        writer.add_expert_used_count(arch.active_experts)
+        writer.add_expert_feed_forward_length(arch.ffn)
     writer.add_head_count(arch.heads)
     writer.add_head_count_kv(arch.kv_heads)
     writer.add_key_length(arch.head_width)

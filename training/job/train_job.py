@@ -145,7 +145,7 @@ class TrainJob:
     def flops(self) -> float:
         """Roughly the whole run's arithmetic, which decides whether compiling repays its time."""
         tokens = self.train.steps * self.train.batch_size * self.seq_len
-        return self.run_flops or 6 * self.arch.parameters * tokens
+        return self.run_flops or 6 * self.arch.active_parameters * tokens
 
     @property
     def noise(self) -> Objective | None:
