@@ -21,7 +21,7 @@ READERS_VERSION = 3
 """Raise this when the same files and settings come to give other documents."""
 
 Inputs = dict[str, Any]
-_FILE_LISTS = ("sources", "excluded")
+_FILE_LISTS = ("sources", "excluded", "like")
 
 
 def key_of(inputs: Inputs) -> str:
@@ -49,8 +49,9 @@ def _json(inputs: Inputs) -> Iterator[str]:
 def of_tokenizer(
     settings: TokenizerSettings, objective: Objective, sources: Sequence[Source], data: DataSettings
 ) -> Inputs:
-    """For a trained tokenizer. Its sample is neither deduplicated nor checked for overlap."""
-    return _text(sources, data, ignored=("dedup", "exclude")) | {
+    """For a trained tokenizer. Its sample is not deduplicated, checked for overlap or scored."""
+    ignored = ("dedup", "exclude", "like", "like_share")
+    return _text(sources, data.without_models, ignored) | {
         "tokenizer": settings.model_dump(exclude_defaults=True),
         "objective": objective.name,
         "tags": objective.tags,

@@ -1,7 +1,8 @@
 """Repairs a document, and puts it through the filters."""
 
+import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 
 import numpy as np
@@ -9,8 +10,9 @@ import numpy as np
 from data_prep.errors import InputError
 from data_prep.filters import FILTERS, language
 from data_prep.filters.addresses import MaskAddresses
-from data_prep.filters.base import Verdict
+from data_prep.filters.base import Score, Verdict
 from data_prep.filters.basic import OVERLAP, is_blank, ngram_hashes, overlaps
+from data_prep.filters.classifier import Classifier
 from data_prep.io import storage
 from data_prep.readers.base import Reading
 from data_prep.readers.reading import records
@@ -47,6 +49,15 @@ def read_text(url: str) -> str:
         return file.read().removeprefix("\ufeff")
 
 
+def loaded_by_rules(data: DataSettings, work: str | None = None) -> Iterator[str]:
+    """What each rule that needs a file takes in. Models are copied into the workers' folder."""
+    for number, rule in enumerate(data.rules):
+        if isinstance(rule, Classifier):
+            yield rule.send(storage.join(work, f"model-{number}")) if work else rule.folder
+        elif rule.needed_file:
+            yield read_text(rule.needed_file)
+
+
 class Cleaning:
     """All that the settings do to one document. Duplicates are found later."""
 
@@ -56,17 +67,23 @@ class Cleaning:
         """Without `evaluation_hashes`, nothing overlaps. A worker is `sent` the rules' files."""
         self.data, self._evaluation, self._rules = data, evaluation, data.rules
         self._filters = [kind.model_validate(dict(data)) for kind in FILTERS.values()]
-        texts = sent or map(read_text, data.filter_files)
+        texts = sent or loaded_by_rules(data)
         for rule, text in zip((r for r in self._rules if r.needed_file), texts, strict=True):
             rule.load(text)
         self._languages = set(map(language.standard, data.languages))
 
-    def __call__(self, text: str, url: str | None = None, label: str | None = None) -> Verdict:
-        """`label` is the language that a crawl gives the document."""
+    def __call__(
+        self,
+        text: str,
+        url: str | None = None,
+        label: str | None = None,
+        scored: Callable[[Score], None] = lambda _: None,
+    ) -> Verdict:
+        """`label` is the language that a crawl gives the document. Each model calls `scored`."""
         text = repaired(text) if self.data.repair else text
         reason = None
         if (self._rules or self._languages) and not is_blank(text):
-            text, reason = self._apply_rules(text, url, label)
+            text, reason = self._apply_rules(text, url, label, scored)
         reason = reason or ("empty" if is_blank(text) else None)
         for each in self._filters:
             reason = reason or each.reason(text)
@@ -74,17 +91,29 @@ class Cleaning:
             reason = OVERLAP
         return Verdict(text, reason)
 
-    def _apply_rules(self, whole: str, url: str | None, label: str | None) -> Verdict:
+    def without_models(self) -> "Cleaning":
+        """A quick one, for a sample."""
+        other = copy.copy(self)
+        other._rules = [rule for rule in self._rules if not isinstance(rule, Classifier)]
+        return other
+
+    def _apply_rules(
+        self, whole: str, url: str | None, label: str | None, scored: Callable[[Score], None]
+    ) -> Verdict:
         identified = cache(partial(language.identify, whole, label, self.data.language_threshold))
         if self._languages and identified() not in self._languages:
             return Verdict(whole, OTHER_LANGUAGE)
         text = whole
         for rule in self._rules:
-            verdict = rule.judge(text, url)
+            if isinstance(rule, Classifier):
+                scored(score := rule.score(text))
+                verdict = Verdict(text, rule.reason_for(score))
+            else:
+                verdict = rule.judge(text, url)
             if verdict == (text, None) or (rule.for_english and identified() not in ("en", None)):
                 continue
             if verdict.reason:
-                return Verdict(whole, f"{rule.label}:{verdict.reason}")
+                return Verdict(whole, f"{rule.prefix}:{verdict.reason}")
             text = verdict.text
         return Verdict(text)
 

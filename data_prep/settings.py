@@ -51,7 +51,10 @@ _FIELDS: dict[str, Any] = {
 """The keys that the filters declare."""
 READING = ("format", "text_field", "text_unit", "encoding", "separator", "quotes", "on_error")
 """The keys that decide which documents are read."""
-CLEANING = ("repair", "languages", "language_threshold", "filters", *_FIELDS, "dedup", "exclude")
+CLEANING = (
+    *("repair", "languages", "language_threshold", "filters", *_FIELDS),
+    *("dedup", "exclude", "like", "like_share"),
+)
 """The keys that decide which of them are kept, and in what form."""
 
 
@@ -79,12 +82,23 @@ class _InputSettings(Settings):
     unlabelled: str | None = None
     """More texts for a task's student, which its teacher labels: a file, folder or glob."""
     format: Literal[
-        "auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "warc", "wet", "html", "tar"
+        "auto",
+        "text",
+        "jsonl",
+        "json",
+        "csv",
+        "tsv",
+        "parquet",
+        "warc",
+        "wet",
+        "html",
+        "tar",
+        "tokens",
     ] = "auto"
-    """Of the files, or of the members of archives."""
+    """Of the files, or of the members of archives. `tokens` reads ids that are already made."""
     text_field: str = Field("text", min_length=1)
     """The text's field or column: a name, a dotted path, or a number if there is no header.
-    A task goes by usual names when it is unset."""
+    When it is unset, a task goes by usual names, and `format=tokens` reads `input_ids`."""
     pair_field: str | None = None
     """A task's second text, or its question; found by its usual names when unset."""
     label_field: list[str] = Field([])
@@ -126,6 +140,10 @@ class DataSettings(_FilterSettings):
     """Keep only the first of a document's duplicates."""
     exclude: list[str] = Field([])
     """Evaluation files: documents that overlap them are dropped."""
+    like: str | None = None
+    """Keep the documents that are most like these examples: a file, folder or glob."""
+    like_share: float = Field(0.1, gt=0, le=1)
+    """The share of the documents that `like` keeps, of those that all other cleaning has left."""
     language: str = "en"
     """The ISO 639-1 code of the language, for the sentence splitter's abbreviations."""
     seq_len: int = Field(128, ge=8, le=1 << 20)
@@ -220,7 +238,13 @@ class DataSettings(_FilterSettings):
     @property
     def filter_files(self) -> list[str]:
         """The user's files that the rules need."""
-        return [rule.needed_file for rule in self.rules if rule.needed_file]
+        return [file for rule in self.rules for file in rule.files]
+
+    @property
+    def without_models(self) -> Self:
+        """The settings without the rules that are too slow for a tokenizer's sample."""
+        quick = [rule for rule in self.filters if rule["name"] != "classifier"]
+        return self.model_copy(update={"filters": quick})
 
     @property
     def paths(self) -> list[str]:

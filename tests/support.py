@@ -10,6 +10,7 @@ from data_prep.job import PrepJob
 from data_prep.readers.sources import find_sources
 from data_prep.shards.manifest import Manifest
 from data_prep.tokenizer import folder as tokenizers
+from data_prep.tokenizer.decoder import Decoder
 from pipeline.resolve import defaults
 from pipeline.run.folder import RunFolder, RunState
 
@@ -84,7 +85,8 @@ def job_for(recipe, pieces):
     if pieces:
         tokenizers.save(tokenizers.from_pieces(pieces), recipe.objective, run.tokenizer, "test")
     run.record(RunState(recipe.to_yaml()))
-    sources = find_sources(recipe.data, run.url, print)
+    decoder = Decoder.load(run.tokenizer) if recipe.data.format == "tokens" else None
+    sources = find_sources(recipe.data, run.url, print, decoder)
     return PrepJob(sources, recipe.data, recipe.objective, recipe.seed, run)
 
 

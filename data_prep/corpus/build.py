@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from data_prep import cache_keys, cleaning
-from data_prep.corpus import clean_tokens, dropped, duplicates, unfiltered
+from data_prep.corpus import clean_tokens, dropped, duplicates, like, unfiltered
 from data_prep.corpus.clean_tokens import BAD, CorpusStats, Index
 from data_prep.corpus.pieces import Cleaner, Document, in_pieces
 from data_prep.io import storage
@@ -22,6 +22,7 @@ from data_prep.readers.sources import Source, expand
 from data_prep.settings import DataSettings
 from data_prep.steps import Step, WorkDir
 from data_prep.tokenizer import folder as tokenizers
+from data_prep.tokenizer.decoder import Decoder
 
 _GATHERED_BYTES = 1 << 22
 
@@ -63,8 +64,11 @@ class Listing:
         content = storage.read(self._url, start, start + 16 * count)
         return np.frombuffer(content, "<u8").reshape(count, 2)
 
+    def sizes(self) -> list[int]:
+        return self._entries(0, self.parts)[:, 1].tolist()
+
     def largest_first(self) -> list[int]:
-        sizes = self._entries(0, self.parts)[:, 1].tolist()
+        sizes = self.sizes()
         return sorted(range(self.parts), key=lambda part: -sizes[part])
 
     def part(self, number: int) -> Part:
@@ -130,6 +134,8 @@ class Corpus:
         inputs = cache_keys.of_tokens(
             sources, self._excluded, data, self._languages, seed, checksum
         )
+        if data.like:
+            inputs["like"] = like.example_files(data, run.url)
         self._unfiltered = share = unfiltered.share(data)
         self.key = cache_keys.key_of(inputs | ({"unfiltered": share} if share else {}))
 
@@ -140,42 +146,74 @@ class Corpus:
     def begin(self, sources: Sequence[Source]) -> list[Step]:
         """Store what the workers will need, and give the steps."""
         work = self._work = WorkDir.begin(clean_tokens.FOLDER, self._run.tokens, self.key)
-        if files := self._data.filter_files:
-            storage.write_json(work / "rules", list(map(cleaning.read_text, files)))
+        if sent := list(cleaning.loaded_by_rules(self._data, work.folder)):
+            storage.write_json(work / "rules", sent)
         self._listing = Listing(work / "listing", sources)
         self._duplicates = None
         if self._data.dedup != "none":
             self._duplicates = duplicates.Duplicates(work, self._run, self._parts_tokenized)
         rest = self._plan_rest, self._tokenize_stored
-        return [
+        steps = [
             Step("read", "parts read", work, self._plan_reading, self._read),
             Step("tokenize", "more pieces tokenized", work, *rest, consumes="{}.text"),
             *(self._duplicates.steps() if self._duplicates else []),
         ]
+        if not self._data.like:
+            return steps
+        self._like = like.Like(work, self._run, self._data, self._pieces)
+        reads_ids = self._data.format == "tokens"
+        self._like.store_examples(Decoder.load(self._run.tokenizer) if reads_ids else None)
+        sampling = Step("sample", "parts sampled", work, self._plan_sampling, self._sample)
+        return [sampling, *steps, self._like.step()]
 
-    def _plan_reading(self) -> dict[str, Any]:
+    @property
+    def _cleaner(self) -> Cleaner:
+        return _cleaner(self._run.tokenizer, self._work, self._data.model_dump_json(), self._seed)
+
+    def _store_evaluation(self) -> None:
         if self._excluded:
             hashes = cleaning.evaluation_hashes(self._excluded, self._data)
             storage.write(self._work / "evaluation", hashes.astype("<u8").tobytes())
+
+    def _plan_sampling(self) -> dict[str, Any]:
+        self._store_evaluation()
+        return self._like.plan_sampling(self._listing.sizes())
+
+    def _sample(self, number: int) -> None:
+        sources, decoder = (
+            (source for _, source in self._listing.part(number)),
+            self._cleaner.decoder,
+        )
+        records = (
+            r for each in sources for r in each.records(Reading(each.url, self._data, decoder))
+        )
+        self._like.sample(number, records, self._cleaner.clean.without_models())
+
+    def _plan_reading(self) -> dict[str, Any]:
+        if self._data.like:
+            self._like.learn()
+        else:
+            self._store_evaluation()
         return {"items": self._listing.largest_first()}  # since runners deal items out in turn
 
     def _read(self, number: int) -> dict[str, Any]:
         """Cut a part into pieces. Tokenize the last, and store the others for any worker."""
         part, size = self._listing.part(number), self._listing.size
-        tokenizes_all = is_minor(sum(source.size for _, source in part), size)
+        decoder = self._cleaner.decoder
+        tokenizes_all = decoder or is_minor(sum(source.size for _, source in part), size)
         readings: list[Any] = []
         stats = CorpusStats()
 
         def documents() -> Iterator[Document]:
             for file, source in part:
-                reading = Reading(source.url, self._data)
+                reading = Reading(source.url, self._data, decoder)
                 for record in source.records(reading):
                     if record.problem:
                         stats.add(file, BAD, 1, 0)
                         write_bad(dropped.bad_record(file, record, self._data))
                     else:
                         page = record.url, record.language
-                        yield Document(file, record.number, record.text, *page)
+                        yield Document(file, record.number, record.text, *page, record.ids)
                 readings.append([reading.lines, reading.found])
 
         pieces: dict[str, Any] = {}
@@ -200,11 +238,12 @@ class Corpus:
     def _tokenize(self, piece: str, documents: list[Document], part: Part) -> dict[str, Any]:
         of_entry = self._languages
         languages = {file: of_entry[source.entry] for file, source in part} if of_entry else None
-        inputs = self._run.tokenizer, self._work, self._data.model_dump_json(), self._seed
-        cleaned = _cleaner(*inputs)(documents, languages)
+        cleaned = self._cleaner(documents, languages)
         clean_tokens.write_piece(self._run.tokens, piece, cleaned.documents, cleaned.tokens)
         if self._unfiltered:
             self._store_unfiltered(piece, documents, part, languages)
+        if self._data.like:
+            self._like.store_scores(piece, cleaned.texts)
         if self._duplicates:
             self._duplicates.store_keys(piece, cleaned.keys, cleaned.bands)
         return {
@@ -230,6 +269,10 @@ class Corpus:
         for part in self._work.results("read", range(self._listing.parts)):
             pieces = {name: result or next(stored) for name, result in part["pieces"].items()}
             yield part | {"pieces": pieces}
+
+    def _pieces(self) -> Iterator[str]:
+        parts = self._work.results("read", range(self._listing.parts))
+        return (name for part in parts for name in part["pieces"])
 
     def finish(self) -> None:
         """Write the accounts and what was dropped, and then the index, which marks the end."""
@@ -264,6 +307,7 @@ class Corpus:
             sifted=bool(self._duplicates),
             accounts=totals.rows(),
             unfiltered=self._unfiltered,
+            chosen=bool(self._data.like),
         ).save(self._run.tokens)
         self._work.forget_files()
 
@@ -275,12 +319,14 @@ class Corpus:
         On the way, `pieces` gets each piece's count of documents, and `record` what was dropped.
         """
         verdicts = self._duplicates.results() if self._duplicates else {}
+        choices = self._work.results("choose") if self._data.like else iter(())
         lines = 0
         parts = zip(self._listing.all_parts(), self._parts_tokenized(), strict=True)
         for number, (sources, part) in enumerate(parts):
             own = part["pieces"]
             pieces |= {name: piece["documents"] for name, piece in own.items()}
             results = [*own.values(), *(verdicts[name] for name in own if verdicts)]
+            results += islice(choices, len(own))
             stats = CorpusStats(row for result in (part, *results) for row in result["accounts"])
             places = {}
             for (file, source), (count, found) in zip(sources, part["readings"], strict=True):
@@ -299,7 +345,7 @@ class Corpus:
 def _cleaner(tokenizer: str, work: WorkDir, settings: str, seed: int) -> Cleaner:
     data = DataSettings.model_validate_json(settings)
     evaluation = np.frombuffer(storage.read(work / "evaluation"), "<u8") if data.exclude else None
-    sent = storage.read_json(work / "rules") if data.filter_files else ()
+    sent = storage.read_json(work / "rules") if any(r.needed_file for r in data.rules) else ()
     return Cleaner(cleaning.Cleaning(data, evaluation, sent), seed, tokenizer)
 
 

@@ -32,6 +32,8 @@ FOLDER = ownership.Folder(
     ),
     NAME,
 )
+UNLIKE = 3
+"""The verdict on a document that `data.like` drops. 1 and 2 are those on duplicates."""
 TOKEN = np.dtype("<u4")
 SENTENCE = np.uint32(1 << 31)
 WORD = np.uint32(1 << 30)
@@ -95,6 +97,8 @@ class Index:
     """By entry. Those by file are stored apart, as every worker loads this."""
     unfiltered: float = 0
     """The share of the documents that are also stored without filters, to be held out."""
+    chosen: bool = False
+    """Whether `data.like` has left its verdicts in such a `.copies` file."""
 
     def entries_of(self, files: np.ndarray) -> np.ndarray:
         firsts, entries = np.array(self.entries).T
@@ -175,7 +179,11 @@ def starts_of(documents: np.ndarray) -> np.ndarray:
 
 
 def read_kept(folder: str, name: str, index: Index) -> np.ndarray:
-    """For each of a piece's documents, whether it is kept, and no duplicate."""
-    if not index.sifted:
+    """For each of a piece's documents, whether it is kept: no duplicate, and not `UNLIKE`."""
+    if not (index.sifted or index.chosen):
         return np.ones(index.pieces[name], bool)
-    return np.frombuffer(storage.read(f"{folder}/{name}.copies"), np.uint8) == 0
+    return read_verdicts(folder, name) == 0
+
+
+def read_verdicts(folder: str, name: str) -> np.ndarray:
+    return np.frombuffer(storage.read(f"{folder}/{name}.copies"), np.uint8)

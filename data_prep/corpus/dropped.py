@@ -1,4 +1,4 @@
-"""A run's `dropped/` folder: every bad record, and a sample of what cleaning dropped."""
+"""A run's `dropped/` folder: every bad record, and samples of what cleaning dropped or nearly."""
 
 import json
 import math
@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from operator import itemgetter
 from typing import IO, Any
 
 from data_prep.cleaning import masked
@@ -17,11 +18,32 @@ from data_prep.settings import DataSettings
 
 SAMPLE = "sample.jsonl"
 BAD_RECORDS = "bad-records.jsonl"
+BORDERLINE = "borderline.jsonl"
+NAMES = (SAMPLE, BAD_RECORDS, BORDERLINE)
 FILE = ownership.File(lambda url: storage.read(url, 0, 10) == b'{"file": "')
 _SAMPLES_PER_REASON = 20
+NEAREST = 3
 
 Entry = dict[str, Any]
-"""A `file`, a `line`, a `text`, and a bad record's `problem` or a dropped document's `reason`."""
+"""A `file`, a `line`, a `text`, and a `problem`, a `reason` or the fields of a `Score`."""
+
+
+class Borderline:
+    """Keeps the scored documents that lie nearest to each threshold, on both of its sides."""
+
+    def __init__(self) -> None:
+        self._sides = defaultdict[tuple[str, float, bool], list[Entry]](list)
+
+    def add(self, entry: Entry) -> None:
+        side = self._sides[entry["name"], entry["threshold"], entry["passes"]]
+        side.append(entry)
+        side.sort(key=lambda each: abs(each["score"] - each["threshold"]))
+        del side[NEAREST:]
+
+    def entries(self) -> list[Entry]:
+        """For each threshold, from the lowest score to the highest."""
+        found = (entry for side in self._sides.values() for entry in side)
+        return sorted(found, key=itemgetter("name", "threshold", "score", "passes"))
 
 
 def bad_record(file: int, record: Record, data: DataSettings) -> Entry:
@@ -45,15 +67,17 @@ def json_lines(url: str) -> Iterator[Callable[[Entry], None]]:
 
 @contextmanager
 def recording(folder: str, data: DataSettings) -> Iterator[Callable[[Entry], None]]:
-    """Replace the folder's two files. Yields a function that takes the entries, in order."""
-    for name in (SAMPLE, BAD_RECORDS):
+    """Replace the folder's files. Yields a function that takes the entries, in order."""
+    for name in NAMES:
         FILE.remove(storage.join(folder, name))
-    samples = defaultdict(list)
+    samples, borderline = defaultdict(list), Borderline()
     with json_lines(storage.join(folder, BAD_RECORDS)) as write:
 
         def record(entry: Entry) -> None:
             if "reason" in entry:
                 samples[entry["reason"]].append(entry)
+            elif "score" in entry:
+                borderline.add(entry)
             else:
                 write(_shown(entry, data))
 
@@ -62,6 +86,9 @@ def recording(folder: str, data: DataSettings) -> Iterator[Callable[[Entry], Non
         for _, found in sorted(samples.items()):
             for entry in found[:: math.ceil(len(found) / _SAMPLES_PER_REASON)]:
                 write(_shown(entry, data))
+    with json_lines(storage.join(folder, BORDERLINE)) as write:
+        for entry in borderline.entries():
+            write(_shown(entry, data))
 
 
 def _shown(entry: Entry, data: DataSettings) -> Entry:

@@ -6,24 +6,19 @@ One shuffle takes the keys from the corpus's pieces to buckets, and a second the
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from data_prep.corpus import clean_tokens
-from data_prep.corpus.clean_tokens import TOKEN, WORD, CorpusStats
-from data_prep.corpus.pieces import SAMPLES_PER_REASON, Document
+from data_prep.corpus.sieve import Sieve
 from data_prep.filters.hashing import REASONS
 from data_prep.io import ranges, storage
 from data_prep.io.run_paths import RunPaths
 from data_prep.steps import Step, WorkDir
-from data_prep.tokenizer.folder import load_pipeline
 
 PAIR = np.dtype([("key", "<u8"), ("value", "<u8")])
 KEYS_IN_BUCKET = 1 << 22
 PIECES_IN_BUCKET = 32
-_OPENING_TOKENS = 500
 _HALF = np.uint64(32)
 _LOW_HALF = np.uint64(2**32 - 1)
 
@@ -194,28 +189,8 @@ class Duplicates:
 
     def _sift(self, piece: str, found: np.ndarray) -> dict[str, Any]:
         """Record which documents of a piece are duplicates, and keep a sample of them."""
-        documents = clean_tokens.read_documents(self._run.tokens, piece)
-        verdicts = np.zeros(len(documents), np.uint8)
+        sieve = Sieve(self._run, self._work, piece)
+        verdicts = np.zeros(len(sieve.documents), np.uint8)
         for kind in (2, 1):  # an exact duplicate is a near one too
             verdicts[found[found >> _HALF == kind] & _LOW_HALF] = kind
-        storage.write(f"{self._run.tokens}/{piece}.copies", verdicts.tobytes())
-        starts = clean_tokens.starts_of(documents).tolist()
-        stats, samples = CorpusStats(), []
-        for kind in (1, 2):
-            for count, index in enumerate(np.flatnonzero(verdicts == kind).tolist()):
-                _, line, length, file = documents[index].tolist()
-                stats.drop(file, REASONS[kind], 1, length)
-                if count < SAMPLES_PER_REASON:
-                    opening = self._text(piece, starts[index], min(length, _OPENING_TOKENS))
-                    samples.append(Document(file, line, opening).as_sample(REASONS[kind]))
-        return {"accounts": stats.rows(), "samples": samples}
-
-    def _text(self, piece: str, start: int, length: int) -> str:
-        url = f"{self._run.tokens}/{piece}.tokens"
-        tokens = np.frombuffer(storage.read(url, 4 * start, 4 * (start + length)), TOKEN)
-        return _pipeline(self._run.tokenizer, self._work).decode((tokens % WORD).tolist())
-
-
-@lru_cache(1)  # lasts as long as a worker. The work folder is in its key since it names the inputs
-def _pipeline(tokenizer: str, work: WorkDir) -> Any:
-    return load_pipeline(tokenizer)
+        return sieve.store(verdicts, {kind: REASONS[kind] for kind in (1, 2)})

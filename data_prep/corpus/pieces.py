@@ -3,16 +3,19 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from data_prep.cleaning import Cleaning, masked
 from data_prep.corpus.clean_tokens import DOCUMENT, KEPT, WORD, CorpusStats
-from data_prep.corpus.dropped import Entry
+from data_prep.corpus.dropped import Borderline, Entry
 from data_prep.corpus.sentences import mark_sentences
 from data_prep.filters import hashing
-from data_prep.tokenizer.encoder import Lossless, load_encoder, word_starts
+from data_prep.filters.base import Score
+from data_prep.tokenizer.decoder import Decoder
+from data_prep.tokenizer.encoder import Encoded, Lossless, load_encoder, word_starts
 
 SAMPLES_PER_REASON = 3
 _SAMPLE_CHARS = 1000
@@ -25,10 +28,21 @@ class Document(NamedTuple):
     text: str
     url: str | None = None
     language: str | None = None
+    ids: np.ndarray | None = None
+    """Those that it was read as, unless its text has been edited since."""
+
+    def with_text(self, text: str) -> "Document":
+        return self if text == self.text else self._replace(text=text, ids=None)
 
     def as_sample(self, reason: str) -> Entry:
-        place = {"file": self.file, "line": self.line, "reason": reason}
-        return place | self._asdict() | {"text": self.text[:_SAMPLE_CHARS]}
+        return self._as_entry({"reason": reason})
+
+    def as_scored(self, score: Score) -> Entry:
+        return self._as_entry(score._asdict())
+
+    def _as_entry(self, verdict: Entry) -> Entry:
+        shown = {"text": self.text[:_SAMPLE_CHARS], "url": self.url, "language": self.language}
+        return {"file": self.file, "line": self.line} | verdict | shown
 
 
 def in_pieces(
@@ -57,31 +71,37 @@ class Cleaned(NamedTuple):
     """Each document's MinHash keys, if near duplicates are looked for."""
     stats: CorpusStats
     samples: list[Entry]
-    """The first few documents that were dropped for each reason."""
+    """The first few documents that were dropped for each reason, and the borderline ones."""
+    texts: list[str]
+    """Those of the `documents`."""
 
 
 class Cleaner:
     """Repairs, filters and tokenizes the documents of one piece after another."""
 
     def __init__(self, clean: Cleaning, seed: int, tokenizer: str) -> None:
-        self._data, self._seed, self._clean = clean.data, seed, clean
+        self._data, self._seed, self.clean = clean.data, seed, clean
         self._encoder = load_encoder(tokenizer)
+        self.decoder = Decoder.load(tokenizer) if clean.data.format == "tokens" else None
         starts = word_starts(tokenizer)
         self._marked_ids = np.arange(len(starts), dtype=np.uint32) | starts * WORD
 
     def __call__(self, documents: list[Document], languages: dict[int, str] | None) -> Cleaned:
         """Sentences are marked if each file's language is given."""
         kept, dropped, as_read = [], [], []
+        borderline, scores = Borderline(), list[Score]()
         for document in documents:
-            text, reason = self._clean(document.text, document.url, document.language)
+            text, reason = self.clean(document.text, document.url, document.language, scores.append)
             if reason:
-                dropped.append((reason, document._replace(text=text)))
+                dropped.append((reason, document.with_text(text)))
             else:
-                kept.append(document._replace(text=text))
+                kept.append(document.with_text(text))
                 as_read.append(document.text)
+            while scores:
+                borderline.add(document.with_text(masked(text, self._data)).as_scored(scores.pop()))
 
-        stats, samples, counts = CorpusStats(), [], Counter[str]()
-        lengths = self._encoder.encode_many([document.text for _, document in dropped]).lengths
+        stats, samples, counts = CorpusStats(), borderline.entries(), Counter[str]()
+        lengths = self._encode([document for _, document in dropped]).lengths
         for (reason, document), length in zip(dropped, lengths.tolist(), strict=True):
             stats.add(document.file, reason, 1, length)
             counts[reason] += 1
@@ -91,11 +111,13 @@ class Cleaner:
                 samples.append(document._replace(text=text).as_sample(reason))
 
         texts = [document.text for document in kept]
-        ids, lengths, ends = self._encoder.encode_many(texts)
+        ids, lengths, ends = self._encode(kept)
         tokens = self._marked_ids.take(ids)
         if languages is not None:
             ends = self._encoder.ends(ids) if isinstance(self._encoder, Lossless) else ends
-            assert ends is not None
+            if ends is None:
+                assert self.decoder
+                ends = self.decoder.ends(ids, lengths, texts)
             mark_sentences(tokens, lengths, ends, texts, [languages[d.file] for d in kept])
         rows, keys, bands = [], [], []
         for (file, line, text, *_), read, length in zip(
@@ -108,6 +130,11 @@ class Cleaner:
                 keys.append(key if text == read else hashing.text_hash(text, self._seed))
                 if self._data.dedup == "near":
                     bands.append(hashing.band_keys(hashing.word_hashes(text)))
-        return Cleaned(
-            np.array(rows, DOCUMENT), tokens, np.array(keys, "<u8"), bands, stats, samples
-        )
+        stored, texts = np.array(rows, DOCUMENT), list(compress(texts, lengths))
+        return Cleaned(stored, tokens, np.array(keys, "<u8"), bands, stats, samples, texts)
+
+    def _encode(self, documents: list[Document]) -> Encoded:
+        if all(document.ids is None for document in documents):
+            return self._encoder.encode_many([document.text for document in documents])
+        rows = [self._encoder.encode(d.text) if d.ids is None else d.ids for d in documents]
+        return Encoded(np.concatenate(rows), np.array(list(map(len, rows))))

@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 
 from data_prep.objectives.base import Objective
-from data_prep.readers.formats import is_packed, is_page
+from data_prep.readers.formats import extension, is_packed, is_page
 from data_prep.readers.sources import Source
 from data_prep.settings import DataSettings
 
 _COMPRESSION = 2.7
 _MAIN_TEXT = 0.05
 """Its share of a web page, very roughly."""
+_TEXT_FOR_IDS = 2
+"""An id of two bytes stands for about four."""
 
 
 def bytes_per_token(vocab_size: int) -> float:
@@ -23,6 +25,8 @@ def tokens(files: Iterable[Source], vocab_size: int) -> int:
 
 def text_bytes(file: Source) -> float:
     unpacked = file.size * (_COMPRESSION if is_packed(file.url) else 1)
+    if extension(file.url) == ".bin":
+        return unpacked * _TEXT_FOR_IDS
     return unpacked * (_MAIN_TEXT if is_page(file.url) else 1)
 
 

@@ -5,17 +5,18 @@ The seconds below are those of one Zen 3 core. The requests are those that S3 ge
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from data_prep.cleaning import Cleaning, evaluation_hashes, masked
-from data_prep.corpus import build, duplicates
+from data_prep.corpus import build, duplicates, like
 from data_prep.corpus.clean_tokens import BAD, DOCUMENT, TOKEN
 from data_prep.costs import estimate
-from data_prep.filters import hashing
+from data_prep.filters import hashing, likeness
+from data_prep.filters.base import Score
 from data_prep.io import ranges
 from data_prep.io.secrets import hidden_url
 from data_prep.objectives.base import CutAtSentences, Objective
@@ -24,6 +25,7 @@ from data_prep.readers.base import Reading, Record
 from data_prep.readers.sources import Source, spread
 from data_prep.settings import DataSettings, TokenizerSettings
 from data_prep.shards import windows
+from data_prep.tokenizer.decoder import Decoder
 
 _SECONDS_FOR_EACH = 0.4
 _LEAST_BYTES = 50_000
@@ -32,6 +34,7 @@ _PLACES = 8
 _SENTENCEPIECE_S = 35e-9  # for each byte of text
 _OTHER_TOKENIZER_S = 700e-9
 _SENTENCES_S = 18e-9
+_LIKENESS_S = 20e-9
 _SELECT_S = 15e-9  # for each token
 _STORE_S = 12e-9  # for each byte of a shard
 _ROW_S = 10e-6
@@ -55,25 +58,26 @@ class Survey(NamedTuple):
     """On one core of this machine, for reading, cleaning and MinHash."""
 
 
-def survey(corpus: Sequence[Source], data: DataSettings) -> Survey:
+def survey(corpus: Sequence[Source], data: DataSettings, decoder: Decoder | None = None) -> Survey:
     """Scale what the starts of a few of these whole files hold to all of them."""
     clean = Cleaning(data)
     sample = list(islice(spread(corpus), _PLACES))
-    for record in islice(sample[0].records(Reading(sample[0].url, data)), 5):
+    for record in islice(sample[0].records(Reading(sample[0].url, data, decoder)), 5):
         clean("" if record.problem else record.text)  # which loads the libraries and the models
-    totals = np.sum([_measure(file, data, clean) for file in sample], axis=0)
+    totals = np.sum(
+        [_measure(file, Reading(file.url, data, decoder), clean) for file in sample], axis=0
+    )
     scale = sum(file.size for file in corpus) / max(1, sum(file.size for file in sample))
     return Survey(*(scale * totals).tolist())
 
 
-def _measure(file: Source, data: DataSettings, clean: Cleaning) -> np.ndarray:
+def _measure(file: Source, reading: Reading, clean: Cleaning) -> np.ndarray:
     """A `Survey`'s fields for one file, from as much of it as a moment allows."""
-    reading = Reading(file.url, data)
-    totals = np.zeros(4)
+    data, totals = reading.data, np.zeros(4)
     position, began = 0, time.process_time()
     for record in file.records(reading):
         totals[3] = time.process_time() - began
-        has_chunks = reading.found["format"] not in ("parquet", "zip")
+        has_chunks = reading.found["format"] not in ("parquet", "zip") and not reading.reads_ids
         # A reader takes a chunk at a time. When it takes the next, those before are used up.
         is_between_chunks = reading.position() != position or not has_chunks
         if totals[3] > _SECONDS_FOR_EACH and totals[0] > _LEAST_BYTES and is_between_chunks:
@@ -98,18 +102,24 @@ class Outcome(NamedTuple):
     chars: int
     """How many it had when it was read."""
     reason: str | None
+    scores: list[Score]
 
 
 def clean_sample(
-    sources: Sequence[Source], excluded: list[Source], data: DataSettings, count: int
+    sources: Sequence[Source],
+    excluded: list[Source],
+    data: DataSettings,
+    count: int,
+    decoder: Decoder | None = None,
 ) -> Iterator[Outcome]:
     """What becomes of each of so many records. Duplicates are looked for among those alone."""
     clean = Cleaning(data, evaluation_hashes(excluded, data) if excluded else None)
     seen: set[int] = set()
-    for source, record in _sample(sources, data, count):
+    for source, record in _sample(sources, data, count, decoder):
+        scores: list[Score] = []
         text, reason = record.text, BAD if record.problem else None
         if not reason:
-            text, reason = clean(text, record.url, record.language)
+            text, reason = clean(text, record.url, record.language, scores.append)
         if not reason and data.dedup != "none":
             exact, near = hashing.text_hash(text, 0), data.dedup == "near"
             bands = hashing.band_keys(hashing.word_hashes(text)).tolist() if near else []
@@ -120,16 +130,33 @@ def clean_sample(
         place = source.url if source.span[0] else record.place(source.url)
         place = hidden_url(masked(record.url, data)) if record.url else place
         text = masked(text, data) if reason else text
-        yield Outcome(place, text, len(record.text), reason)
+        yield Outcome(place, text, len(record.text), reason, scores)
+
+
+def most_like(cleaned: Iterable[Outcome], examples: list[str], share: float) -> Iterator[Outcome]:
+    """The outcomes after `data.like`, which learns from these documents alone."""
+    outcomes = list(cleaned)
+    texts = [outcome.text for outcome in outcomes if not outcome.reason]
+    sample = list(map(like.passage_of, texts[:: 1 + len(texts) // like.PASSAGES]))
+    found = likeness.scores(likeness.learn(examples, sample, share), texts)
+    best, numbers = likeness.best(found, share), iter(range(len(texts)))
+    is_best = np.isin(np.arange(len(texts)), best)
+    for outcome in outcomes:
+        if not outcome.reason:
+            n = next(numbers)
+            score = Score(likeness.NAME, found[n].item(), found[best[-1]].item(), is_best[n].item())
+            reason = None if score.passes else likeness.UNLIKE
+            outcome = outcome._replace(reason=reason, scores=[*outcome.scores, score])
+        yield outcome
 
 
 def _sample(
-    sources: Sequence[Source], data: DataSettings, count: int
+    sources: Sequence[Source], data: DataSettings, count: int, decoder: Decoder | None
 ) -> Iterator[tuple[Source, Record]]:
     places = min(_PLACES, len(sources))
     begun = []
     for number, source in enumerate(spread(sources)):
-        records = source.records(Reading(source.url, data))
+        records = source.records(Reading(source.url, data, decoder))
         for record in islice(records, -(-count // max(1, places - number))):
             count -= 1
             yield source, record
@@ -178,9 +205,11 @@ class Tokens:
     def __init__(
         self, sources: Sequence[Source], found: Survey, data: DataSettings, vocab_size: int
     ) -> None:
-        self.sources, self.found = sources, found
-        self.count = found.kept_bytes / estimate.bytes_per_token(vocab_size)
-        self.bytes = TOKEN.itemsize * self.count + DOCUMENT.itemsize * found.kept_documents
+        self.sources, self.found, self._data = sources, found, data
+        stored = found.kept_bytes / estimate.bytes_per_token(vocab_size)
+        share = data.like_share if data.like else 1
+        self.count, self.documents = share * stored, share * found.kept_documents
+        self.bytes = TOKEN.itemsize * stored + DOCUMENT.itemsize * found.kept_documents
         parts = [size for _, size in build.gathered(sources)]
         size = max(1, sum(parts))
         per_byte = found.text_bytes / size / build.piece_chars(size)
@@ -200,8 +229,11 @@ class Tokens:
         is_sentencepiece = path.endswith(".model") if path else tokenizer.algorithm != "byte_bpe"
         encoding = _SENTENCEPIECE_S if is_sentencepiece else _OTHER_TOKENIZER_S
         sentences = _SENTENCES_S if objective.uses_sentences or not is_sentencepiece else 0
-        found = self.found
-        return found.seconds + encoding * found.text_bytes + sentences * found.kept_bytes
+        found, encoding = self.found, 0 if self._data.format == "tokens" else encoding
+        scoring = _LIKENESS_S if self._data.like else 0
+        return (
+            found.seconds + encoding * found.text_bytes + (sentences + scoring) * found.kept_bytes
+        )
 
     def requests(self) -> float:
         reading = sum(
@@ -212,7 +244,9 @@ class Tokens:
         parts = self._parts * (_ITEM + 3 * _READ)
         stored = self._stored_pieces * (_ITEM + _WORK_FILE + 2 * _READ)
         deduplication = self._deduplication() if self._keys else 0
-        return _JOB + reading + borders + parts + stored + 2 * self.pieces + deduplication
+        choosing = _ITEM + _WORK_FILE + 4 * _READ + 9 if self._data.like else 0  # 9 examples
+        pieces = (2 + choosing) * self.pieces
+        return _JOB + reading + borders + parts + stored + pieces + deduplication
 
     def _deduplication(self) -> float:
         search = duplicates.side_for(self._keys / duplicates.KEYS_IN_BUCKET)

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from data_prep.filters.addresses import MaskAddresses, UrlBlocklist
 from data_prep.filters.base import Filter, Rule, UsersRule
 from data_prep.filters.basic import Length, Repetition
+from data_prep.filters.classifier import Classifier
 from data_prep.filters.quality import C4, FineWeb, GopherQuality, GopherRepetition
 
 FILTERS: dict[str, type[Filter]] = {"length": Length, "repetition": Repetition}
@@ -23,6 +24,7 @@ RULES: dict[str, type[Rule]] = {
     "c4": C4,
     "fineweb": FineWeb,
     "mask_addresses": MaskAddresses,
+    "classifier": Classifier,
 }
 
 

@@ -19,6 +19,15 @@ class Verdict(NamedTuple):
     """Why it is dropped."""
 
 
+class Score(NamedTuple):
+    """What a model has made of a document."""
+
+    name: str
+    score: float
+    threshold: float
+    passes: bool
+
+
 class Filter(BaseModel):
     """Judges one document at a time.
 
@@ -43,7 +52,7 @@ class Rule(Filter):
     name: str
 
     @property
-    def label(self) -> str:
+    def prefix(self) -> str:
         """What the reasons in the counts start with."""
         return self.name.rpartition(":")[2]
 
@@ -51,6 +60,11 @@ class Rule(Filter):
     def needed_file(self) -> str | None:
         """A file of the user's. It is sent to the workers, which hand its text to `load`."""
         return None
+
+    @property
+    def files(self) -> list[str]:
+        """Those whose content decides its verdicts."""
+        return [self.needed_file] if self.needed_file else []
 
     def load(self, content: str) -> None:
         """Take in the text of `needed_file`."""
@@ -81,7 +95,7 @@ class UsersRule(Rule):
         module = sys.modules["lacuna_rule"] = ModuleType("lacuna_rule")
         with as_input_error(f"data.filters: cannot load {self.name}", Exception):
             exec(compile(content, self.needed_file, "exec"), module.__dict__)
-            self._function = getattr(module, self.label)
+            self._function = getattr(module, self.prefix)
 
     def judge(self, text: str, url: str | None) -> Verdict:
         try:

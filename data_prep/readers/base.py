@@ -3,14 +3,19 @@
 import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from data_prep.errors import InputError
 from data_prep.io.secrets import hidden_url
 from data_prep.settings import DataSettings
 
+if TYPE_CHECKING:
+    from data_prep.tokenizer.decoder import Decoder
+
 HEAD_BYTES = 1 << 20
 """A file's format, encoding and separator are found from this much of its start."""
+
+IDS = "input_ids"
 
 Stream = io.BufferedReader
 
@@ -33,7 +38,9 @@ class Record(NamedTuple):
     language: str | None = None
     """Its main language, if a crawl has labelled it."""
     stored: tuple[Any, int] | None = None
-    """With the `fields` of Parquet: the Arrow batch that has their types, and its index there."""
+    """With the `fields` of Parquet or Arrow: the batch with their types, and its index there."""
+    ids: Any = None
+    """With `data.format=tokens`: an array of the ids that its text stands for."""
 
     def place(self, url: str) -> str:
         """Where it stands, for a message."""
@@ -44,23 +51,50 @@ class NoTextError(InputError):
     """A table or an archive is sound, but holds nothing that is named as text."""
 
 
+class NoIdsError(NoTextError):
+    """A file is read as `data.format=tokens`, and is of a kind that holds no ids."""
+
+
 @dataclass
 class Reading:
     """One pass over a file, and what it found out."""
 
     url: str
     data: DataSettings
+    decoder: "Decoder | None" = None
+    """That of the run's tokenizer, which `data.format=tokens` needs."""
     everything: bool = False
     """Yield every string of every record, and not only the text field."""
     found: dict[str, Any] = field(default_factory=dict)
     """For the manifest: `format`, `encoding`, `guessed` (the same, if it was detected), `field`
     or `unit`, `separator`, `totals` (rows left out), and an archive's members `left_out`."""
     lines: int = 0
+    is_at_start: bool = True
+    """False for a later part of a large file."""
     names: tuple[str, ...] = ()
     """For a task's file: the names that a header may have. With any, records come with their
     `fields`, and plain text comes line by line."""
     position: Callable[[], int] = int
     """Gives the number of unpacked bytes that have been read so far."""
+
+    @property
+    def reads_ids(self) -> bool:
+        return self.data.format == "tokens"
+
+    @property
+    def wanted(self) -> str:
+        """The field or column that holds a document."""
+        is_unset = self.reads_ids and self.data.text_field == "text"
+        return IDS if is_unset else self.data.text_field
+
+    @property
+    def tokenizer(self) -> "Decoder":
+        if not self.decoder:
+            raise InputError(
+                "data.format=tokens is for a corpus, and needs the tokenizer that made its ids. "
+                "Name that in tokenizer.path or model.init."
+            )
+        return self.decoder
 
     def leave_out(self, member: str, count: int = 1) -> None:
         """Count members of an archive that are not read, and keep the first one's name."""
@@ -80,6 +114,11 @@ def find_name(wanted: str, names: list[str]) -> int | None:
 def listing(names: list[str]) -> str:
     """The first few names, for a message."""
     return ", ".join(repr(name[:30]) for name in names[:12]) or "none"
+
+
+def way_out(names: list[str]) -> str:
+    """What to do about a record that has these fields, and lacks the wanted one."""
+    return f"Set data.text_field{', or data.format=tokens for its ids' if IDS in names else ''}."
 
 
 def is_unicode(text: str) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.readers import text
-from data_prep.readers.base import HEAD_BYTES, Reading
+from data_prep.readers.base import HEAD_BYTES, NoIdsError, Reading
 
 _NAMED = {
     **dict.fromkeys([".txt", ".text", ".md", ".rst", ""], "text"),
@@ -23,15 +23,18 @@ _GIVEN = {"csv": "table", "tsv": "table", "warc": "wet"}
 """The values of `data.format` that share a reader with another."""
 _MARKED = {
     rb"PAR1\x15|PAR1\x00": "parquet",
+    rb"ARROW1\x00\x00|(?s:\xff{4}...\x00.\x00\x00\x00)": "arrow",
     rb"PK(\x03\x04|\x05\x06)": "zip",
     rb"WARC/\d\.\d+\r?\n": "wet",
     rb"(?s).{257}ustar(\x00|  \x00)": "tar",
 }
-_UNREAD = re.compile(r"\.(arrow|feather|7z|rar|lz4|pdf|rtf|epub|od[st]|docx?|xlsx?)")
+_UNREAD = re.compile(r"\.(7z|rar|lz4|pdf|rtf|epub|od[st]|docx?|xlsx?)")
+_SAVED = re.compile(r"data-\d+-of-\d+\.arrow")
+"""The files of `save_to_disk`. Other Arrow files beside them are caches of the same rows."""
 _PACKED = re.compile(r"(\.(gz|gzip|zstd?|bz2|xz))+$")
 _METADATA = re.compile(
     r"(dataset_infos?|dataset_dict|dataset-metadata|datapackage|croissant|state)\.json"
-    r"|_success|_metadata|_common_metadata|dummy_data\.zip"
+    r"|_success|_metadata|_common_metadata|dummy_data\.zip|cache-[0-9a-f]{16}\w*\.arrow"
 )
 _README = re.compile(r"(readme|licen[sc]e|copying|citation)(\.(md|txt|rst))?")
 _POINTERS = (b"version https://git-lfs.github.com/spec/", b"/annex/objects/")
@@ -60,7 +63,16 @@ def _name(url: str) -> str:
 
 def named(url: str) -> str | None:
     """The format that a file's name stands for, if it is one that is read."""
-    return _NAMED.get(extension(url))
+    return "arrow" if _SAVED.fullmatch(_name(url)) else _NAMED.get(extension(url))
+
+
+def may_hold_ids(url: str) -> bool:
+    return extension(url) in (".bin", ".arrow") or named(url) in ("jsonl", "json", "parquet")
+
+
+def index_of(url: str) -> str:
+    """Where Megatron-LM has the index of a `.bin` file."""
+    return re.sub(r"(?i)\.bin(\.\w+)?(?=$|\?)", ".idx", url, count=1)
 
 
 def is_page(url: str) -> bool:
@@ -96,18 +108,35 @@ def check_name(url: str) -> None:
         )
 
 
-def detect(name: str, head: bytes, reading: Reading) -> Format:
-    """The format of a file that is not empty, from its first bytes once it is decompressed."""
+def check_pointer(head: bytes, url: str) -> None:
     if head.startswith(_POINTERS) and len(head) < 1024:
         raise InputError(
-            f"{reading.url} is a Git LFS or git-annex pointer, and not the data that it stands "
-            "for. Fetch that with `git lfs pull` or `git annex get`."
+            f"{url} is a Git LFS or git-annex pointer, and not the data that it stands for. "
+            "Fetch that with `git lfs pull` or `git annex get`."
         )
+
+
+def detect(name: str, head: bytes, reading: Reading) -> Format:
+    """The format of a file that is not empty, from its first bytes once it is decompressed."""
+    check_pointer(head, reading.url)
+    found = _detect(name, head, reading)
+    if reading.reads_ids and found.kind not in ("parquet", "arrow", "jsonl", "json"):
+        raise NoIdsError(
+            f"{reading.url} holds no ids. data.format=tokens reads .bin files, and a column of "
+            "ids in Parquet, Arrow or JSON Lines."
+        )
+    return found
+
+
+def _detect(name: str, head: bytes, reading: Reading) -> Format:
     for mark, marked in _MARKED.items():
         if re.match(mark, head):
             return Format(marked)
-    given = reading.data.format
-    kind = (named(name) or "text") if given == "auto" else _GIVEN.get(given, given)
+    given = "auto" if reading.reads_ids else reading.data.format
+    usual = named(name) or ("arrow" if extension(name) in (".arrow", ".feather") else "text")
+    kind = usual if given == "auto" else _GIVEN.get(given, given)
+    if given == reading.data.encoding == "auto" and extension(name) == ".bin" and b"\0" in head:
+        raise InputError(f"{reading.url} is no text. If it holds ids, set data.format=tokens.")
     if kind in ("tar", "html"):  # an old tar has no mark
         return Format(kind)
     if kind in _MARKED.values():
@@ -134,7 +163,7 @@ def _by_content(kind: str, extension: str, sample: str, reading: Reading) -> str
 
 def _of_unnamed(sample: str, lines: list[str], has_extension: bool, reading: Reading) -> str:
     """The format of a file whose name says that it is text, or says nothing."""
-    wanted = {name.casefold() for name in reading.names or [reading.data.text_field]}
+    wanted = {name.casefold() for name in reading.names or [reading.wanted]}
     objects = [line for line in lines if _OBJECT.match(line)]
     has_field = any(f'"{name}"' in lines[0].casefold() for name in wanted)
     if 2 * len(objects) > len(lines) or (has_field and _OBJECT.match(lines[0])):

@@ -3,13 +3,25 @@
 import io
 import json
 import re
+from array import array
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+
 from data_prep.errors import InputError
 from data_prep.readers import text
-from data_prep.readers.base import Reading, Record, find_name, is_unicode, listing
+from data_prep.readers.base import (
+    NoIdsError,
+    Reading,
+    Record,
+    find_name,
+    is_unicode,
+    listing,
+    way_out,
+)
 
 MAX_DEPTH = 500
 _NESTED = f"the JSON is nested more than {MAX_DEPTH} levels deep. Mend or remove the record."
@@ -20,7 +32,7 @@ Parsed = tuple[Record, Any]
 
 
 def read(file: io.TextIOWrapper, sample: str, reading: Reading) -> Iterator[Record]:
-    reading.found["field"] = reading.data.text_field
+    reading.found["field"] = reading.wanted
     by_line = reading.found["format"] == "jsonl"
     parsed = _parse_lines(file, reading) if by_line else _Scanner(file, reading).values()
     is_corpus = not (reading.names or reading.everything)
@@ -33,11 +45,34 @@ def read(file: io.TextIOWrapper, sample: str, reading: Reading) -> Iterator[Reco
                 "document with a list of paragraphs, set data.format=json."
             )
         parsed = chain(first, parsed)
+    if reading.reads_ids:
+        yield from _rows_of_ids(parsed, reading)
+        return
     for raw, value in parsed:
         try:
             yield from [raw] if raw.problem else _records(value, raw, reading)
         except ValueError as error:
             yield raw._replace(problem=str(error))
+
+
+def _rows_of_ids(parsed: Iterator[Parsed], reading: Reading) -> Iterator[Record]:
+    field, is_first = reading.wanted, reading.is_at_start
+    for raw, value in parsed:
+        try:
+            yield raw if raw.problem else Record(raw.number, "", ids=_ids_in(value, field))
+        except ValueError as error:
+            if is_first and isinstance(value, dict) and not isinstance(value.get(field), list):
+                raise NoIdsError(f"{raw.place(reading.url)}: {error}") from None
+            yield raw._replace(problem=str(error))
+        is_first = False
+
+
+def _ids_in(record: Any, field: str) -> np.ndarray:
+    value = _value_in(record, field)
+    with suppress(TypeError, OverflowError):
+        if isinstance(value, list):
+            return np.asarray(array("q", value))  # NumPy itself would round 1.5, and parse "1"
+    raise ValueError(f"the field {field!r} holds {json.dumps(value)[:40]}, not a list of ids.")
 
 
 def _is_column_wise(value: Any) -> bool:
@@ -114,20 +149,26 @@ def strings(value: Any) -> Iterator[str]:
         yield from strings(each)
 
 
-def text_in(record: Any, field: str) -> str:
-    """A record's text. `field` may be a dotted path, and may hold a list of paragraphs."""
+def _value_in(record: Any, field: str) -> Any:
+    """`field` may be a dotted path."""
     if not isinstance(record, dict):
         raise ValueError(f'each record must be one JSON object, like {{"{field}": "..."}}.')
     value: Any = record.get(field)
-    if type(value) is str:
+    if type(value) in (str, list):
         return value
     value = record
     for name in [field] if find_name(field, list(record)) is not None else field.split("."):
         names = list(value) if isinstance(value, dict) else []
         index = find_name(name, names)
         if index is None:
-            raise ValueError(f"no field {name!r}; it has {listing(names)}. Set data.text_field.")
+            raise ValueError(f"no field {name!r}; it has {listing(names)}. {way_out(names)}")
         value = value[names[index]]
+    return value
+
+
+def text_in(record: Any, field: str) -> str:
+    """A record's text, which may be a list of paragraphs."""
+    value = _value_in(record, field)
     if isinstance(value, list) and all(isinstance(each, str) for each in value):
         return "\n".join(value)
     if not isinstance(value, str):

@@ -1,19 +1,37 @@
 """The records of a file of any format, or of one part of a large one."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from data_prep.errors import InputError, as_input_error
 from data_prep.io import storage
-from data_prep.readers import archives, files, html, json_records, parquet, tables, text, warc
+from data_prep.readers import (
+    archives,
+    bins,
+    columns,
+    files,
+    html,
+    ids,
+    json_records,
+    tables,
+    text,
+    warc,
+)
 from data_prep.readers.base import NoTextError, Reading, Record, Stream
-from data_prep.readers.formats import Format, detect, named
+from data_prep.readers.formats import Format, detect, extension, named
 
 Span = tuple[int, int | None]
 """A range of a file's bytes."""
 WHOLE: Span = (0, None)
 
+_UNDECODED: dict[str, Callable[[Stream, Reading], Iterator[Record]]] = {
+    "parquet": columns.read_parquet,
+    "arrow": columns.read_arrow,
+    "wet": warc.read,
+    "html": html.read,
+}
+"""The readers that take bytes."""
 _MAX_DEPTH = 3
 _OF_MEMBERS = ("guessed", "field", "unit")
 """What was found of a member, and is reported for its archive."""
@@ -31,10 +49,14 @@ def records(reading: Reading, span: Span = WHOLE) -> Iterator[Record]:
         files.damage_of(reading.url, *archives.DAMAGE),
         files.opened(reading.url) as stream,
     ):
-        if span == WHOLE:
-            yield from _read(stream, reading.url, reading)
+        reading.is_at_start = not span[0]
+        if reading.reads_ids and extension(reading.url) == ".bin":
+            found = bins.read(stream, reading, *span)
+        elif span == WHOLE:
+            found = _read(stream, reading.url, reading)
         else:
-            yield from _read_span(stream, reading, span)
+            found = _read_span(stream, reading, span)
+        yield from ids.documents(found, reading) if reading.reads_ids else found
 
 
 def _read(stream: Stream, name: str, reading: Reading, depth: int = 0) -> Iterator[Record]:
@@ -51,7 +73,7 @@ def _parse(stream: Stream, found: Format, reading: Reading, depth: int) -> Itera
         members = archives.of_tar(stream) if kind == "tar" else archives.of_zip(stream, reading.url)
         return _read_members(members, reading, depth)
     if not encoding:
-        return {"parquet": parquet.read, "wet": warc.read, "html": html.read}[kind](stream, reading)
+        return _UNDECODED[kind](stream, reading)
     reading.found["encoding"] = encoding
     file = text.decoded(stream, encoding)
     if kind == "text":
@@ -98,7 +120,7 @@ def _read_span(stream: Stream, reading: Reading, span: Span) -> Iterator[Record]
     found = detect(reading.url, head, reading) if is_plain else Format("")
     if found.kind == "parquet":
         reading.found["format"] = "parquet"
-        yield from parquet.read(stream, reading, *span)
+        yield from columns.read_parquet(stream, reading, *span)
     elif found.kind in ("text", "jsonl") and not found.encoding.startswith(_UNSPLITTABLE):
         start = _next_record(reading, found.kind, *span)
         if start is not None and span[1] is not None:

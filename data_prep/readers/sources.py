@@ -2,11 +2,12 @@
 
 import glob
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from data_prep import seeds
 from data_prep.errors import InputError, as_input_error
@@ -14,9 +15,12 @@ from data_prep.filters.basic import is_blank
 from data_prep.io import storage
 from data_prep.io.scratch import DiskDict, DiskList
 from data_prep.readers import folders, formats
-from data_prep.readers.base import NoTextError, Reading, Record
+from data_prep.readers.base import NoIdsError, NoTextError, Reading, Record, listing
 from data_prep.readers.reading import WHOLE, Span, lines_before, records
 from data_prep.settings import DataSettings
+
+if TYPE_CHECKING:
+    from data_prep.tokenizer.decoder import Decoder
 
 PART_BYTES = 6 << 20
 """A file is split into parts of this size, where its format allows."""
@@ -61,8 +65,20 @@ class Source(NamedTuple):
             if not self.may_lack_text:
                 raise
 
-    def documents(self, data: DataSettings) -> Iterator[str]:
-        return (r.text for r in self.records(Reading(self.url, data)) if is_document(r))
+    def documents(self, data: DataSettings, decoder: "Decoder | None" = None) -> Iterator[str]:
+        return (r.text for r in self.records(Reading(self.url, data, decoder)) if is_document(r))
+
+    def ids_or_text(self, data: DataSettings, decoder: "Decoder | None") -> Iterator[Record]:
+        """The records of a file that is read as the corpus is, but may be text beside its ids."""
+        try:
+            yield from self.records(Reading(self.url, data, decoder))
+        except NoIdsError:
+            yield from self.records(Reading(self.url, _as_text(data)))
+
+
+def _as_text(data: DataSettings) -> DataSettings:
+    keys = {"format": "auto", "text_field": "text"} if data.format == "tokens" else {}
+    return data.model_copy(update=keys)
 
 
 def spread(sources: Sequence[Source]) -> Iterator[Source]:
@@ -113,17 +129,22 @@ def find_files(data: DataSettings, out: str, note: Callable[[str], None]) -> Seq
     return files
 
 
-def find_sources(data: DataSettings, out: str, note: Callable[[str], None]) -> Sequence[Source]:
+def find_sources(
+    data: DataSettings, out: str, note: Callable[[str], None], decoder: "Decoder | None" = None
+) -> Sequence[Source]:
     """The corpus as parts to read. It must hold a document."""
     files = find_files(data, out, note)
-    _require_a_document(files, data)
-    return _first(files, data, data.max_documents) if data.max_documents else parts_of(files)
+    _require_a_document(files, data, decoder)
+    wanted = data.max_documents
+    return _first(files, data, wanted, decoder) if wanted else parts_of(files)
 
 
-def _require_a_document(files: Sequence[Source], data: DataSettings) -> None:
+def _require_a_document(
+    files: Sequence[Source], data: DataSettings, decoder: "Decoder | None"
+) -> None:
     hint = ""
     for file in files:
-        for record in file.records(Reading(file.url, data)):
+        for record in file.records(Reading(file.url, data, decoder)):
             if is_document(record):
                 return
             if record.problem and not hint:
@@ -161,8 +182,13 @@ def expand(
 
     `data` is given for a corpus: then a folder's tables and archives must have text to be taken.
     """
+    wants_ids = bool(data and data.format == "tokens")
     with as_input_error(f"{key}: cannot list {pattern}", OSError):
         kind = storage.kind(pattern)
+        if wants_ids and (file := _megatron(pattern, kind)):
+            return [file]
+        if kind == "directory" and key not in ("", "data.exclude"):
+            pattern = _saved_split(pattern, key, note)
         if kind == "file" and data and formats.extension(pattern) == ".paths":
             return DiskList(Source(*file[:3]) for file in folders.files_on_list(pattern, data))
         if kind == "file":
@@ -177,15 +203,24 @@ def expand(
             f"{outputs[0]}. If these are your data, move them or choose another out."
         )
 
-    has_records = not data or any(formats.holds_records(file.url) for file in listed)
+    wants_ids = wants_ids and any(formats.may_hold_ids(file.url) for file in listed)
+    has_records = wants_ids or not data or any(formats.holds_records(f.url) for f in listed)
+    indexes = {f.url: f.stamp for f in listed if f.url.endswith(".idx")} if wants_ids else {}
     files = DiskList[Source]()
     descriptions, unusual = DiskList[str](), DiskList[str]()
     lacking = InputError(f"{key}: {pattern} matches no file that is named as text")
+    if any(formats.extension(file.url) == ".bin" for file in listed):
+        lacking = InputError(f"{lacking}. If its .bin files hold ids, set data.format=tokens.")
     opened = 0
     for url, size, stamp, _, is_named in listed:
         kind = formats.named(url)
         if formats.describes_data(url, has_records):
             descriptions.append(url)
+        elif wants_ids and formats.may_hold_ids(url):
+            files.append(Source(url, size, stamp + indexes.get(formats.index_of(url), "")))
+        elif wants_ids:
+            if url not in indexes:
+                unusual.append(url)
         elif not is_named and (not kind or (not data and formats.is_page(url))):
             unusual.append(url)
         elif is_named or not data or kind not in ("table", "parquet", "tar", "zip"):
@@ -196,7 +231,7 @@ def expand(
         else:  # a folder may hold tables and archives for other purposes
             opened += 1
             try:
-                next(records(Reading(url, data)), None)
+                next(records(Reading(url, _as_text(data))), None)
                 files.append(Source(url, size, stamp))
             except NoTextError as error:
                 lacking = error
@@ -213,7 +248,34 @@ def expand(
     return files
 
 
-def _first(sources: Sequence[Source], data: DataSettings, wanted: int) -> Sequence[Source]:
+def _megatron(path: str, kind: str | None) -> Source | None:
+    """The `.bin` file that a path names: itself, by its index, or without either ending."""
+    stem = re.sub(r"\.(bin|idx)$", "", path)
+    may_name_one = not kind or (kind == "file" and stem != path)
+    if not (may_name_one and all(storage.exists(stem + end) for end in (".bin", ".idx"))):
+        return None
+    url, size, stamp, *_ = folders.look_up(f"{stem}.bin")
+    return Source(url, size, stamp + folders.look_up(f"{stem}.idx").stamp)
+
+
+def _saved_split(folder: str, key: str, note: Callable[[str], None]) -> str:
+    """The folder itself, unless `datasets` has saved several splits there."""
+    listed = storage.join(folder, "dataset_dict.json")
+    stored = storage.read_json(listed) if storage.exists(listed) else None
+    named = stored.get("splits", ()) if isinstance(stored, dict) else ()
+    splits = [n for n in map(str, named) if storage.exists(storage.join(folder, n, "state.json"))]
+    if len(splits) < 2:
+        return folder
+    if key not in ("data.input", "data.train") or "train" not in splits:
+        example = storage.join(folder, splits[-1])
+        raise InputError(f"{key}: {folder} has the splits {listing(splits)}. Name one: {example}")
+    note(f"Of the splits {listing(splits)} in {folder}, only 'train' is read.")
+    return storage.join(folder, "train")
+
+
+def _first(
+    sources: Sequence[Source], data: DataSettings, wanted: int, decoder: "Decoder | None"
+) -> Sequence[Source]:
     """The files that hold the first documents. With weights, each entry gives its share."""
     weights = data.weights or [1]
     left = [max(1, round(wanted * weight / sum(weights))) for weight in weights]
@@ -222,7 +284,7 @@ def _first(sources: Sequence[Source], data: DataSettings, wanted: int) -> Sequen
         entry = source.entry if data.weights else 0
         if left[entry]:
             kept.append(source._replace(limit=left[entry]))
-            left[entry] -= sum(1 for _ in kept[-1].documents(data))
+            left[entry] -= sum(1 for _ in kept[-1].documents(data, decoder))
     return kept
 
 

@@ -61,7 +61,8 @@ def read_piece(
     others = clean_tokens.read_documents(folder, piece + unfiltered.SUFFIX)
     if not index.sifted:
         return others, np.ones(len(others), bool)
-    hashes, kept = documents["hash"], clean_tokens.read_kept(folder, piece, index)
+    verdicts = clean_tokens.read_verdicts(folder, piece)
+    hashes, kept = documents["hash"], np.isin(verdicts, (0, clean_tokens.UNLIKE))
     is_first = np.isin(np.arange(len(others)), np.unique(others["hash"], return_index=True)[1])
     return others, is_first & ~np.isin(others["hash"], np.setdiff1d(hashes, hashes[kept]))
 

@@ -76,7 +76,7 @@ class Withheld:
         def valid() -> Iterator[tuple[int, Record]]:
             nonlocal bad
             for number, file in enumerate(self.valid):
-                for record in file.records(Reading(file.url, self.data)):
+                for record in file.ids_or_text(self.data, cleaner.decoder):
                     bad += bool(record.problem)
                     yield number if self.names else 0, record
 
@@ -99,7 +99,7 @@ class Withheld:
 def _pieces(
     found: Iterable[tuple[int, Record]], cleaner: Cleaner, languages: dict[int, str] | None
 ) -> Iterator[Cleaned]:
-    documents = (Document(file, 0, record.text) for file, record in found if not record.problem)
+    documents = (Document(file, 0, r.text, ids=r.ids) for file, r in found if not r.problem)
     pieces = (cleaner(held, languages) for held, _ in in_pieces(documents, PIECE_CHARS))
     return (piece for piece in pieces if len(piece.documents))
 

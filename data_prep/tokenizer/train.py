@@ -43,7 +43,7 @@ _PIECE_OF_LINE = re.compile(r"[^\n]{1,1000}(?=[ \n]|\Z)|[^\n]{1,1000}")
 def sample(sources: Sequence[Source], data: DataSettings, chars: int) -> list[str]:
     """About `chars` characters of distinct lines."""
     is_small = len(sources) <= _PLACES and sum(source.size for source in sources) <= _SMALL_BYTES
-    clean = cleaning.Cleaning(data)
+    clean = cleaning.Cleaning(data.without_models)
 
     def lines_of(source: Source) -> Iterator[str]:
         for record in filter(is_document, source.records(Reading(source.url, data))):

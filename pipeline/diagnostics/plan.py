@@ -18,6 +18,7 @@ from pipeline.recipe.phases import reached
 from pipeline.recipe.schema import Recipe
 from pipeline.resolve import budget, choices
 from pipeline.resolve.hardware import UNKNOWN_FLOPS, Hardware
+from pipeline.resolve.inputs import decoder_of
 from pipeline.resolve.run import preview
 from pipeline.run.folder import RunFolder
 from training.job import spikes
@@ -147,11 +148,11 @@ def _counts(tokens: int, rows: int, shard_bytes: int, estimated: bool = True) ->
 
 def _from_a_sample(recipe: Recipe, files: Sequence[Source]) -> tuple[Figures, Figures]:
     data, objective = recipe.data, recipe.objective
-    found, vocab_size = survey(files, data), recipe.expected_vocabulary.size
+    found, vocab_size = survey(files, data, decoder_of(recipe)), recipe.expected_vocabulary.size
     tokens = model.Tokens(parts_of(files), found, data, vocab_size)
     by_length = {p.data.seq_len: p.data for p in reached(recipe) if p.data.paths == data.paths}
     shards = [
-        model.Shards(tokens.count, found.kept_documents, objective, own, vocab_size)
+        model.Shards(tokens.count, tokens.documents, objective, own, vocab_size)
         for own in by_length.values()
     ]
     seconds = tokens.seconds(recipe.tokenizer, objective)

@@ -72,6 +72,8 @@ def _idle(recipe: Recipe) -> Iterator[tuple[tuple[str, ...], str]]:
     if (data.prepared or recipe.tokenizer.path) and not (recipe.model.init or recipe.teacher):
         sampled = () if recipe.tokenizer.extend else ("tokenizer.sample_chars",)
         yield ("tokenizer.vocab_size", "tokenizer.algorithm", *sampled), "no tokenizer is trained"
+    if not data.like:
+        yield ("data.like_share",), "there is no data.like"
     if data.valid:
         yield ("data.holdout",), "data.valid is what is held out"
     if train.optimizer != "muon":

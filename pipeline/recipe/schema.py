@@ -41,7 +41,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
 }
 PATH_KEYS = (
     *("data.input", "data.root", "data.prepared", "data.exclude", "data.train", "data.valid"),
-    *("data.unlabelled", "tokenizer.path", "model.init", "model.config", "teacher"),
+    *("data.like", "data.unlabelled", "tokenizer.path", "model.init", "model.config", "teacher"),
 )
 NO_TEACHER = "teacher is not set. Add teacher=MODEL: a run's folder, a model's, or a hub name."
 
@@ -226,9 +226,9 @@ def _check_together(recipe: Recipe) -> None:
         raise InputError(f"data.mask_documents works in pretraining, for {', '.join(owners)}")
     if not (model.init or model.size) and (problem := recipe.family.problem(model)):
         raise InputError(problem)
-    if task and (data.filters or data.languages):
+    if task and (data.filters or data.languages or data.like):
         raise InputError(
-            "data.filters and data.languages clean a corpus, and not a task's examples"
+            "data.like, data.filters and data.languages clean a corpus, and not a task's examples"
         )
     for name in recipe.train.benchmarks:
         if name not in ZERO_SHOT:
@@ -249,6 +249,8 @@ def _problem_of_extending(recipe: Recipe) -> str | None:
         return "adds pieces that the teacher does not know. Extend the teacher in a run of its own."
     if recipe.task.name:
         return "works in pretraining. Extend the model on a corpus, and then fine-tune that run."
+    if recipe.data.format == "tokens":
+        return "needs text. With data.format=tokens, no new piece would ever be seen."
     if not (recipe.model.init or recipe.tokenizer.path):
         return "needs model.init or tokenizer.path. A new tokenizer has tokenizer.vocab_size."
     return None

@@ -26,12 +26,12 @@ _FORMATS = {"text": "plain text", "jsonl": "JSON Lines", "json": "JSON", "wet": 
 _FORMATS |= {"warc": "WARC, each page's main text", "html": "HTML, its main text"}
 _DETAILS = {"separator": "separator {!r}", "field": "field {!r}"}
 _DETAILS |= {"unit": "one for each {} (data.text_unit)", "encoding": "{}"}
-_AFTER_RULES = ("empty", "too_", "repetitive", "evaluation", "exact_", "near_", "mix")
+_AFTER_RULES = ("empty", "too_", "repetitive", "evaluation", "exact_", "near_", "not_like", "mix")
 
 
 def in_order(reasons: Iterable[str], data: DataSettings) -> list[str]:
     """The reasons for dropping, in the order in which a document meets them."""
-    rules = [f"{rule.label}:" for rule in data.rules]
+    rules = [f"{rule.prefix}:" for rule in data.rules]
     starts = [BAD, OTHER_LANGUAGE, *rules, *_AFTER_RULES, ""]
     return sorted(
         reasons, key=lambda reason: (list(map(reason.startswith, starts)).index(True), reason)
@@ -54,6 +54,22 @@ def dropped_examples(run: RunFolder, data: DataSettings, most: int) -> dict[str,
         worded(reason): [entry for entry in found if entry["reason"] == reason][:most]
         for reason in in_order({entry["reason"] for entry in found}, data)
     }
+
+
+def borderline(run: RunFolder) -> dict[str, list[File]]:
+    url = storage.join(run.dropped, dropped.BORDERLINE)
+    return sides(storage.read_json_lines(url) if storage.exists(url) else ())
+
+
+def sides(scored: Iterable[File]) -> dict[str, list[File]]:
+    """The borderline documents under a heading for each side of each threshold."""
+    found = defaultdict(list)
+    for entry in scored:
+        outcome = "just passed" if entry["passes"] else "just failed"
+        found[f"{outcome}: {entry['name']}, at a threshold of {entry['threshold']:.4g}"].append(
+            entry
+        )
+    return dict(found)
 
 
 def rows(manifest: Manifest, data: DataSettings) -> Iterator[tuple[str, str, int | None, int]]:

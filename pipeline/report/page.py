@@ -130,6 +130,7 @@ def _gather(run: RunFolder, label: str) -> dict[str, Any]:
         "manifest": manifest,
         "corpus_stats": list(corpus_stats.rows(manifest, recipe.data)) if manifest else [],
         "dropped": corpus_stats.dropped_examples(run, recipe.data, _EXAMPLES),
+        "borderline": corpus_stats.borderline(run),
         "examples": examples.marked(run, first) if manifest else [],
         "lacks_noise": any("input" not in example for example in first),
     }

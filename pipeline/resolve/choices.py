@@ -131,6 +131,7 @@ def _choose_fresh_noise(chosen: Choices, text_bytes: float) -> None:
     """Store a copy for each pass, or make the noise online if those would be too many."""
     recipe = chosen.recipe
     read = min(text_bytes, _SHORT_DOCUMENT_BYTES * (recipe.data.max_documents or math.inf))
+    read *= recipe.data.like_share if recipe.data.like else 1
     # This takes no account of the vocabulary, so that `data.prepared` gives the same copies.
     rows = estimate.rows(
         math.ceil(read / _MOST_BYTES_A_TOKEN), recipe.objective, recipe.data.seq_len

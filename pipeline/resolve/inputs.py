@@ -3,20 +3,25 @@
 import hashlib
 import posixpath
 import re
+import tempfile
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 
 from data_prep import cleaning
+from data_prep.corpus import like
 from data_prep.errors import InputError
-from data_prep.io import storage
+from data_prep.filters import classifier
+from data_prep.io import scratch, storage
 from data_prep.io.run_paths import RunPaths
 from data_prep.io.scratch import DiskList
 from data_prep.io.secrets import hidden_url
 from data_prep.readers.sources import Source, expand, files_of, find_sources, named_files
 from data_prep.settings import DataSettings
 from data_prep.shards import manifest
+from data_prep.tokenizer import folder as tokenizers
+from data_prep.tokenizer.decoder import Decoder
 from pipeline import display
 from pipeline.recipe.phases import reached
 from pipeline.recipe.schema import Recipe
@@ -29,7 +34,7 @@ _MOST_FILES = 10_000
 """A key with more files has one fingerprint for them all."""
 _OF_ALL = re.compile(r"all:(?P<files>\d+):\w+")
 _TOKENIZER_FILES = (".model", "tokenizer.json", "tokenizer_config.json", "vocab.txt", "merges.txt")
-_WEIGHT_FILES = (".safetensors", "config.json")
+_WEIGHT_FILES = (".safetensors", "config.json", ".onnx", ".onnx.data")
 
 
 def corpus(recipe: Recipe, run: RunFolder) -> Sequence[Source]:
@@ -39,12 +44,39 @@ def corpus(recipe: Recipe, run: RunFolder) -> Sequence[Source]:
         return []
     for pattern in data.exclude:
         expand(pattern, "data.exclude", None, run.url, display.note)
+    like.example_files(data, run.url)
+    sources = find_sources(data, run.url, display.note, decoder_of(recipe, run))
     check_cleaning(data)
-    return find_sources(data, run.url, display.note)
+    return sources
+
+
+def decoder_of(recipe: Recipe, run: RunFolder | None = None) -> Decoder | None:
+    """That of the tokenizer which the recipe names, if its corpus is one of ids."""
+    path = recipe.tokenizer.path or recipe.teacher or recipe.model.init
+    if recipe.data.format != "tokens" or not path:
+        return None
+    if run and run.has_shards:
+        return Decoder.load(run.tokenizer)
+    fitted = tokenizers.fitted(tokenizers.from_path(path), recipe.objective)
+    return Decoder(fitted.pipeline, fitted.vocabulary)
+
+
+def _convert_models(data: DataSettings) -> None:
+    """Make an ONNX graph of each rule's model that is none, since data_prep has no torch."""
+    for model in (rule.model for rule in data.rules if isinstance(rule, classifier.Classifier)):
+        if not (model in classifier.CONVERTED or classifier.is_graph(model)):
+            from training.inference import as_graph  # it loads torch
+
+            with display.bar("Classifier") as update:
+                update(0, None, "tracing the model")
+                as_graph.write(model, folder := tempfile.mkdtemp(dir=scratch.own()))
+                update(1, 1, "traced")
+            classifier.CONVERTED[model] = folder
 
 
 def check_cleaning(data: DataSettings) -> None:
     """Load the rules and try them, so that a missing file or library is named at once."""
+    _convert_models(data)
     if data.filters or data.languages:
         cleaning.Cleaning(data)("A short text.")
     if names := cleaning.english_rules(data):
@@ -62,7 +94,9 @@ def text_of_phases(recipe: Recipe, run: RunFolder) -> dict[tuple[str, ...], Sequ
         if phase.has_own_shards and not folder.has_shards:
             outputs.check_preparation(folder, copies_models=False)
             if text not in known:
-                found[text] = find_sources(phase.data, run.url, display.note)
+                decoder = decoder_of(recipe, run)
+                found[text] = find_sources(phase.data, run.url, display.note, decoder)
+                _convert_models(phase.data)
         known.add(text)
     return found
 
@@ -144,9 +178,10 @@ def _listed(
 ) -> Iterator[tuple[str, Sequence[Fingerprint]]]:
     """Each of the keys that names files here, with its files."""
     data, noiser = recipe.data, recipe.noiser or ""
+    of_ids = data if data.format == "tokens" else None  # which takes a folder's .bin files
 
     def matching(*patterns: str | None) -> Iterable[Source]:
-        found = (expand(p, "", None, run.url, lambda _: None) for p in patterns if p)
+        found = (expand(p, "", of_ids, run.url, lambda _: None) for p in patterns if p)
         return chain.from_iterable(found)
 
     def model(name: str | None, weights: bool = True) -> Iterable[Source]:
@@ -164,7 +199,8 @@ def _listed(
         "data.valid": partial(matching, data.valid),
         "data.unlabelled": partial(matching, data.unlabelled),
         "data.exclude": partial(matching, *data.exclude),
-        "data.filters": partial(matching, *data.filter_files),
+        "data.like": partial(like.example_files, data, run.url),
+        "data.filters": lambda: chain.from_iterable(model(r.needed_file) for r in data.rules),
         "model.init": partial(model, recipe.model.init),
         "teacher": partial(model, recipe.teacher),
         "model.config": partial(model, recipe.model.config),

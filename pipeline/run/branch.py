@@ -89,6 +89,6 @@ def copy_prepared(source: RunPaths, to: RunPaths) -> None:
     tokenizers.FOLDER.copy(source.tokenizer, to.tokenizer)
     clean_tokens.FOLDER.copy(source.tokens, to.tokens)
     manifest.FOLDER.copy(source.shards, to.shards)
-    for name in (dropped.SAMPLE, dropped.BAD_RECORDS):
+    for name in dropped.NAMES:
         if dropped.FILE.is_ours(url := storage.join(source.dropped, name)):
             storage.copy(url, storage.join(to.dropped, name))

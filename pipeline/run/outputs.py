@@ -47,7 +47,7 @@ def check_preparation(run: RunPaths, copies_models: bool) -> None:
     tokenizers.FOLDER.check(run.tokenizer)
     clean_tokens.FOLDER.check(run.tokens)
     manifest.FOLDER.check(run.shards)
-    for name in (dropped.SAMPLE, dropped.BAD_RECORDS):
+    for name in dropped.NAMES:
         dropped.FILE.check(storage.join(run.dropped, name))
     if copies_models:
         imported.FOLDER.check(run.init)

@@ -142,7 +142,8 @@ def _check_keys(recipe: Recipe, theirs: DataSettings, other: RunFolder) -> None:
 def _check_text(data: DataSettings, origin: RunFolder) -> list[str]:
     """Warnings about text that the other run has not read. Raises if `data.input` asks for it."""
     recipe = origin.recipe()
-    read = {k: files for k, files in origin.inputs.items() if k in ("data.input", "data.exclude")}
+    keys = ("data.input", "data.exclude", "data.like")
+    read = {key: files for key, files in origin.inputs.items() if key in keys}
     changes = dict(inputs.changes(recipe, origin, read))
 
     warnings = []

@@ -19,6 +19,7 @@ from data_prep.readers.sources import find_sources
 from data_prep.settings import DataSettings
 from data_prep.shards.manifest import Manifest
 from data_prep.tokenizer import folder as tokenizers
+from data_prep.tokenizer.decoder import Decoder
 from data_prep.tokenizer.encoder import load_encoder
 from training.data.order import Rows
 from training.eval.benchmarks import ZERO_SHOT
@@ -117,7 +118,8 @@ def score_text(
         raise InputError("data.valid has no effect: `eval lm` scores all of FILE")
     with scratch.folder() as work:
         run = RunPaths.at(work)
-        sources = find_sources(data, run.url, reporter.note)
+        reads_ids = data.format == "tokens"
+        sources = [] if reads_ids else find_sources(data, run.url, reporter.note)
         model, draft, family, trained = load_language_model(name, trained)
         objective = trained.objective.for_scoring()
         if objective.pairs:  # that task needs a whole corpus, so only the masked tokens are scored
@@ -132,6 +134,8 @@ def score_text(
         data = data.model_copy(update={"seq_len": seq_len, "holdout": 0, "noised_copies": 1})
         _save_tokenizer(name, model, draft, objective, run.tokenizer)
 
+        decoder = Decoder.load(run.tokenizer) if reads_ids else None
+        sources = sources or find_sources(data, run.url, reporter.note, decoder)
         job = PrepJob(sources, data, objective, 0, run)
         losses = _left_to_right if objective.loss == "permutation_lm" else _as_in_training
         total, targets = 0.0, 0
@@ -140,7 +144,7 @@ def score_text(
                 total += loss
                 targets += size
                 update(targets, None, f"{targets:,} targets")
-        sizes = [len(text.encode()) for source in sources for text in source.documents(data)]
+        sizes = [len(text.encode()) for each in sources for text in each.documents(data, decoder)]
         is_whole = _scores_every_byte(job, len(sizes))
     if not targets:
         raise InputError(f"{data.input} is too short to give a target")
@@ -181,7 +185,8 @@ def _left_to_right(model: Transformer, job: PrepJob, spread: Spread) -> _Sums:
     objective: Any = job.objective
     length = objective.segment_length(job.data.seq_len)
     encoder = load_encoder(job.run.tokenizer)
-    texts = (text for source in job.sources for text in source.documents(job.data))
+    decoder = Decoder.load(job.run.tokenizer) if job.data.format == "tokens" else None
+    texts = (text for source in job.sources for text in source.documents(job.data, decoder))
     documents = ([job.vocabulary.eos, *encoder.encode(text).tolist()] for text in texts)
     loss = partial(_document_loss, length, objective.memory or length)
     return spread(OnModel(model, loss), documents)

@@ -32,7 +32,7 @@ from training.tasks.labelling import pooled
 FILE = "model.onnx"
 _PURPOSE = "--format onnx"
 _TOKENIZER_KEYS = ("split_special_tokens", "clean_up_tokenization_spaces")
-_ONE_FILE_PARAMETERS = 480_000_000
+ONE_FILE_PARAMETERS = 480_000_000
 """A protobuf holds 2 GiB. A larger model's weights lie in `model.onnx.data`."""
 
 
@@ -98,7 +98,7 @@ def write(name: str, int8: bool, folder: str) -> None:
     model.config.save_pretrained(folder)
     _write_tokenizer(name, arch, embedder, folder)
     program = _traced(_Graph(model, arch, embedder).eval(), arch)
-    is_large = arch.parameters > _ONE_FILE_PARAMETERS
+    is_large = arch.parameters > ONE_FILE_PARAMETERS
     with scratch.folder() as work:
         path = os.path.join(work if int8 else folder, FILE)
         program.save(path, external_data=is_large)
