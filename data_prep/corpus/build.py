@@ -257,7 +257,7 @@ class Corpus:
         self, piece: str, documents: list[Document], part: Part, languages: dict[int, str] | None
     ) -> None:
         entries = {file: source.entry for file, source in part}
-        some = unfiltered.candidates(documents, entries, self._unfiltered, self._seed)
+        some = unfiltered.candidates(documents, entries, self._data, self._seed)
         settings = unfiltered.settings(self._data).model_dump_json()
         found = _cleaner(self._run.tokenizer, self._work, settings, self._seed)(some, languages)
         name = piece + unfiltered.SUFFIX

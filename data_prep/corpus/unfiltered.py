@@ -29,12 +29,16 @@ def share(data: DataSettings) -> float:
 
 
 def candidates(
-    documents: list[Document], entries: dict[int, int], share: float, seed: int
+    documents: list[Document], entries: dict[int, int], data: DataSettings, seed: int
 ) -> list[Document]:
     """Those whose hash is within the share, and each entry's lowest. `entries` are by file."""
     hashed = [(text_hash(d.text, seed), d) for d in documents if not is_blank(d.text)]
+    if data.dedup != "none":  # copies that a filter drops never reach the search for duplicates
+        firsts = dict(reversed(hashed))
+        hashed = [(key, document) for key, document in hashed if firsts[key] is document]
     lowest: dict[int, int] = {}
     for key, document in hashed:
         entry = entries[document.file]
         lowest[entry] = min(key, lowest.get(entry, key))
-    return [d for key, d in hashed if key < int(share * 2**64) or key == lowest[entries[d.file]]]
+    high = int(data.holdout * 2**64)
+    return [d for key, d in hashed if key < high or key == lowest[entries[d.file]]]

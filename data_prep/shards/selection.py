@@ -63,8 +63,7 @@ def read_piece(
         return others, np.ones(len(others), bool)
     verdicts = clean_tokens.read_verdicts(folder, piece)
     hashes, kept = documents["hash"], np.isin(verdicts, (0, clean_tokens.UNLIKE))
-    is_first = np.isin(np.arange(len(others)), np.unique(others["hash"], return_index=True)[1])
-    return others, is_first & ~np.isin(others["hash"], np.setdiff1d(hashes, hashes[kept]))
+    return others, ~np.isin(others["hash"], np.setdiff1d(hashes, hashes[kept]))
 
 
 def _kept(folder: str, index: Index, is_unfiltered: bool, entries: np.ndarray) -> np.ndarray:

@@ -1,12 +1,14 @@
 """Each source has held-out text of its own, which weights and filters leave as it is."""
 
+import json
 import random
 import re
+from pathlib import Path
 
 import pytest
 
 from data_prep.corpus import build
-from data_prep.shards.manifest import part_names
+from data_prep.shards.manifest import Manifest, part_names
 from data_prep.tokenizer.folder import load_pipeline
 from pipeline.run.folder import RunFolder
 from tests.support import prepare, small_recipe, write_jsonl
@@ -81,6 +83,23 @@ def test_weights_and_filters_leave_each_source_s_text(made, sources, family):
 def test_a_source_is_scored_on_the_same_rows_alone_and_filtered(made, sources):
     alone = made("alone", input=sources[0], min_chars=300)
     assert texts_of(alone)[1] == {"a.jsonl": texts_of(made("all", input=sources))[1]["a.jsonl"]}
+
+
+@pytest.mark.parametrize("dedup", ["none", "exact"])
+def test_copies_are_held_out_alike_with_data_like(made, sources, tmp_path, dedup):
+    copies = write_jsonl(tmp_path / "copies.jsonl", [text(f"a{n // 2}") for n in range(60)])
+    keys = {"input": copies, "holdout": 0.3, "dedup": dedup}
+    filtered = made("filtered", like=sources[1], like_share=0.5, min_chars=300, **keys)
+    assert filtered.manifest.valid == made("plain", **keys).manifest.valid != []
+
+
+def test_shards_of_version_4_have_one_loss_on_their_first_rows(made, sources):
+    path = Path(made("run", input=sources).shards, "manifest.json")
+    stored = json.loads(path.read_text())
+    assert stored["version"] == 5 and stored.pop("parts")
+    path.write_text(json.dumps(stored | {"version": 4}))
+    [sample] = held_out_samples(Manifest.load(str(path.parent)), 9)
+    assert sample.rows == range(9)
 
 
 def test_what_a_filter_drops_is_not_trained_on_however_little_is_left(made, sources):
