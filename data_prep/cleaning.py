@@ -10,7 +10,7 @@ import numpy as np
 from data_prep.errors import InputError
 from data_prep.filters import FILTERS, language
 from data_prep.filters.addresses import MaskAddresses
-from data_prep.filters.base import Score, Verdict
+from data_prep.filters.base import Score, UsersRule, Verdict
 from data_prep.filters.basic import OVERLAP, is_blank, ngram_hashes, overlaps
 from data_prep.filters.classifier import Classifier
 from data_prep.io import storage
@@ -71,6 +71,7 @@ class Cleaning:
         for rule, text in zip((r for r in self._rules if r.needed_file), texts, strict=True):
             rule.load(text)
         self._languages = set(map(language.standard, data.languages))
+        self._rules_drop = True
 
     def __call__(
         self,
@@ -97,6 +98,13 @@ class Cleaning:
         other._rules = [rule for rule in self._rules if not isinstance(rule, Classifier)]
         return other
 
+    def for_held_out(self) -> "Cleaning":
+        """One that drops only other languages, and makes the edits that may hide something."""
+        other = copy.copy(self)
+        other._rules = [r for r in self._rules if isinstance(r, MaskAddresses | UsersRule)]
+        other._filters, other._evaluation, other._rules_drop = [], None, False
+        return other
+
     def _apply_rules(
         self, whole: str, url: str | None, label: str | None, scored: Callable[[Score], None]
     ) -> Verdict:
@@ -112,7 +120,7 @@ class Cleaning:
                 verdict = rule.judge(text, url)
             if verdict == (text, None) or (rule.for_english and identified() not in ("en", None)):
                 continue
-            if verdict.reason:
+            if verdict.reason and self._rules_drop:
                 return Verdict(whole, f"{rule.prefix}:{verdict.reason}")
             text = verdict.text
         return Verdict(text)

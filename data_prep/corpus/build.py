@@ -1,5 +1,6 @@
 """The steps from the user's files to clean tokens."""
 
+import copy
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, reduce
@@ -258,8 +259,9 @@ class Corpus:
     ) -> None:
         entries = {file: source.entry for file, source in part}
         some = unfiltered.candidates(documents, entries, self._data, self._seed)
-        settings = unfiltered.settings(self._data).model_dump_json()
-        found = _cleaner(self._run.tokenizer, self._work, settings, self._seed)(some, languages)
+        cleaner = copy.copy(self._cleaner)
+        cleaner.clean = cleaner.clean.for_held_out()
+        found = cleaner(some, languages)
         name = piece + unfiltered.SUFFIX
         clean_tokens.write_piece(self._run.tokens, name, found.documents, found.tokens)
 
@@ -341,7 +343,7 @@ class Corpus:
                 record(entry | {"file": url, "line": before + entry["line"]})
 
 
-@lru_cache(2)  # lasts as long as a worker. The work folder is in its key since it names the inputs
+@lru_cache(1)  # lasts as long as a worker. The work folder is in its key since it names the inputs
 def _cleaner(tokenizer: str, work: WorkDir, settings: str, seed: int) -> Cleaner:
     data = DataSettings.model_validate_json(settings)
     evaluation = np.frombuffer(storage.read(work / "evaluation"), "<u8") if data.exclude else None

@@ -1,7 +1,7 @@
-"""Held-out text passes no filter, so that runs with different filters are scored on the same.
+"""No filter drops held-out text, so that runs with different filters are scored on the same.
 
 Which documents are held out is decided with the shards. So a filtered corpus stores a second piece
-beside each piece, with all the documents that might be, as they are without filters.
+beside each piece, with all the documents that might be, as `Cleaning.for_held_out` leaves them.
 """
 
 from data_prep.corpus.pieces import Document
@@ -9,17 +9,10 @@ from data_prep.filters.basic import is_blank
 from data_prep.filters.hashing import text_hash
 from data_prep.settings import CLEANING, DataSettings
 
-FILTERING = frozenset(CLEANING) - {"repair", "dedup"}
+FILTERING = frozenset(CLEANING) - {"repair", "dedup", "languages", "language_threshold"}
 """The keys that held-out text is spared."""
 SUFFIX = "-unfiltered"
 """Follows the name of the piece beside which one lies."""
-
-
-def settings(data: DataSettings) -> DataSettings:
-    """Those by which held-out text is cleaned: it is repaired and masked, but none is dropped."""
-    masks = [rule for rule in data.filters if rule["name"] == "mask_addresses"]
-    keys = data.model_dump(exclude={*FILTERING, "dedup"})
-    return DataSettings.model_validate(keys | {"filters": masks})
 
 
 def share(data: DataSettings) -> float:

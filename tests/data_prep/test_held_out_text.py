@@ -80,6 +80,28 @@ def test_weights_and_filters_leave_each_source_s_text(made, sources, family):
     assert filtered.manifest.documents < 0.7 * plain.manifest.documents
 
 
+def test_a_user_s_rule_edits_held_out_text_and_drops_none(made, sources, tmp_path):
+    (file := tmp_path / "rules.py").write_text(
+        "hide = lambda text, url: text.replace('About', 'Hidden')\n"
+        "long = lambda text, url: len(text) > 300\n"
+    )
+    run = made("run", input=sources[0], filters=[f"{file}:long", f"{file}:hide"])
+    held, plain = texts_of(run)[1]["a.jsonl"], made("plain", input=sources[0]).manifest
+    assert "About" not in held and "Hidden" in held
+    assert run.manifest.splits["valid"]["documents"] == plain.splits["valid"]["documents"]
+    assert run.manifest.documents < plain.documents
+
+
+def test_other_languages_are_not_held_out(made, sources, tmp_path):
+    german = [
+        f"Das ist der {n}. Satz, und er wurde nicht für diese Leser geschrieben." for n in range(99)
+    ]
+    given = [*map(text, range(99)), *german]
+    mixed = write_jsonl(tmp_path / "mixed.jsonl", given)
+    held = texts_of(made("run", input=mixed, holdout=0.2, languages=["de"], min_chars=20))[1]
+    assert "Leser" in held["mixed.jsonl"] and not marks(held["mixed.jsonl"])
+
+
 def test_a_source_is_scored_on_the_same_rows_alone_and_filtered(made, sources):
     alone = made("alone", input=sources[0], min_chars=300)
     assert texts_of(alone)[1] == {"a.jsonl": texts_of(made("all", input=sources))[1]["a.jsonl"]}
