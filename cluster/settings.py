@@ -24,6 +24,9 @@ class ClusterSettings(BaseModel):
     context_parallel: int = Field(1, ge=1, le=1024)
     """Split each row over this many workers. Times `tensor_parallel`, it must divide `workers`,
     `min_workers` and `model.heads`."""
+    expert_parallel: int = Field(1, ge=1, le=1024)
+    """Spread a mixture's experts over this many workers. It must divide `model.experts`, and
+    times `tensor_parallel` it must divide `workers` and `min_workers`."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """`auto` takes GPUs if there are any."""
     cores: int | None = Field(None, ge=1, le=4096)
@@ -70,7 +73,7 @@ class ClusterSettings(BaseModel):
     @property
     def group_size(self) -> int:
         """A run starts, shrinks and grows by so many workers."""
-        return self.tensor_parallel * self.context_parallel
+        return self.tensor_parallel * math.lcm(self.context_parallel, self.expert_parallel)
 
     @property
     def group_keys(self) -> str:

@@ -101,8 +101,10 @@ def _state_in_fp32(worker: Worker) -> int:
     """Weights, gradients and the optimizer's state, as ZeRO's paper divides them."""
     stage, holders = worker.stage, worker.layout.holders
     parts = {3: 4, 2: 4, 1: 16 if stage else 8}  # the bytes that are sharded from each stage on
-    sharded = (size / (holders if stage >= first else 1) for first, size in parts.items())
-    return int(worker.parameters * sum(sharded))
+    shard = worker.unspread.parameters / holders
+    return int(
+        sum(size * (shard if stage >= n else worker.parameters) for n, size in parts.items())
+    )
 
 
 def _most_checkpoints(train: TrainSettings) -> int:

@@ -146,10 +146,15 @@ class Planner:
 
     def _layouts(self, workers: int) -> list[Parallelism]:
         """The ways in which so many workers can split this job, with the least split first."""
-        in_node = math.gcd(self.worker.layout.node_size, workers)
-        widest = Parallelism(in_node, math.gcd(self.worker.arch.heads, workers))
-        most = max(1, self.worker.seq_len // _LEAST_STRETCH)
-        whole = (p for p in widest.divisors() if p.context <= most and not workers % p.group_size)
+        arch, in_node = self.worker.arch, math.gcd(self.worker.layout.node_size, workers)
+        widest = Parallelism(in_node, math.gcd(arch.heads, workers), in_node if arch.experts else 1)
+        whole = (
+            each
+            for each in widest.divisors()
+            if each.context <= max(1, self.worker.seq_len // _LEAST_STRETCH)
+            and each.tensor * each.expert <= in_node
+            and not workers % each.group_size
+        )
         return sorted(suitable(self._recipe, whole), key=lambda each: (each.product, each[::-1]))
 
     def _simplest_first(self, offload: bool) -> Iterator[Option]:

@@ -1,4 +1,4 @@
-"""Whether a recipe's model and rows can be split in the way that its `cluster` keys ask."""
+"""Whether a recipe's model, rows and experts can be split in the way that its `cluster` keys ask."""
 
 from collections.abc import Iterator
 
@@ -29,11 +29,28 @@ def suitable(recipe: Recipe, layouts: Iterator[Parallelism]) -> list[Parallelism
 def _cause(recipe: Recipe, layout: Parallelism) -> str | None:
     arch = recipe.architecture()
     found = arch.layout_problem(layout.tensor, recipe.train.precision)
-    return found or (_of_rows(recipe, arch, layout) if layout.context > 1 else None)
+    return found or _of_rows(recipe, arch, layout) or _of_experts(recipe, arch, layout.expert)
+
+
+def _of_experts(recipe: Recipe, arch: Architecture, workers: int) -> str | None:
+    key = f"cluster.expert_parallel={workers}"
+    if workers == 1:
+        return None
+    if not arch.experts:
+        return (
+            f"{key} needs a mixture of experts in one of Lacuna's own families, and this is none."
+        )
+    if recipe.task.name:
+        return f"{key} needs the equally long rows of pretraining, and not a task's examples."
+    if arch.experts % workers:
+        return f"{key} must divide model.experts={arch.experts}, since each worker takes as many."
+    return None
 
 
 def _of_rows(recipe: Recipe, arch: Architecture, layout: Parallelism) -> str | None:
     key, parts = f"cluster.context_parallel={layout.context}", layout.context
+    if parts == 1:
+        return None
     if recipe.task.name:
         return f"{key} splits the rows of pretraining, and not a task's examples."
     if recipe.teacher and recipe.distill.relations:

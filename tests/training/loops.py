@@ -1,6 +1,7 @@
 """Ways to run the loop on a pool's workers, and to check it against a plain one."""
 
 import math
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -78,6 +79,10 @@ def run_traced(context, device, job):
     """Compiled as far as the graphs, which is what ZeRO's hooks meet, but to no C++."""
     with torch.compiler.set_stance(force_backend="aot_eager"):
         return run_loop(context, device, job)
+
+
+def run_on_nodes_of(context, device, job, size):
+    return run_loop(replace(context, local_world_size=size), device, job)
 
 
 def job_of(name, *keys):

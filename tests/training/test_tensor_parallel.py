@@ -1,7 +1,6 @@
 """One model split over several real workers learns what a lone worker learns."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,11 +10,11 @@ from tests.training.commands import column, examples
 from tests.training.loops import (
     STRICT,
     assert_follows,
+    run_on_nodes_of,
     run_traced,
     run_with_broken_gradients,
     run_with_fp16,
 )
-from tests.training.pool import run_loop
 from tests.training.reference import plain_loop
 from training.families import FAMILIES
 
@@ -75,12 +74,8 @@ def test_split_blocks_compile(plain_run, pool):
 @pytest.mark.parametrize("tensor_parallel", [1, 2])
 def test_gathering_within_a_node_changes_nothing(plain_run, pool, tensor_parallel):
     run = plain_run("bart", EVEN, zero=3, gather_within_node=True, micro_batch_size=1, **STRICT)
-    run.split(tensor_parallel).train(pool(4), run_on_nodes_of_two)
+    run.split(tensor_parallel).train(pool(4), run_on_nodes_of, 2)
     assert_follows(run, plain_loop(run))
-
-
-def run_on_nodes_of_two(context, device, job):
-    return run_loop(replace(context, local_world_size=2), device, job)
 
 
 def test_a_teacher_and_tasks_with_an_uneven_vocabulary(commands, corpus):

@@ -17,8 +17,9 @@ from training.distributed.precision import DTYPES
 from training.model.base import Model
 from training.optim.factory import make_optimizer
 from training.optim.matrices import Located, MatrixOptimizer
-from training.parallel.mesh import Mesh
+from training.parallel.mesh import Holders, Mesh
 from training.parallel.region import Region
+from training.parallel.tokens import UNSHARED
 from training.perf.memory import BUCKET, Worker
 
 _UNLIMITED = 1 << 62
@@ -52,12 +53,15 @@ class Engine:
         config = deepspeed_config(worker)
         groups = _groups_for_deepspeed(mesh)
         options = {"config_dict_or_path": config, "data_parallel_group": mesh.data.group}
-        with deepspeed.zero.Init(**options, mpu=groups) if self.stage else device:
+        making = deepspeed.zero.Init(**options, mpu=groups) if self.stage else device
+        with making, zero.partitioned_among_holders(mesh):
             self.model = build()
         self.model.place(device)
         constants = self.model.constants().items()
         self._constants = {name: tensor.detach().float().flatten() for name, tensor in constants}
         self._names: dict[Any, str] = {p: name for name, p in self.model.stored_weights().items()}
+        declared = self.model.arch.weights
+        self._holders = {p: mesh.holders(declared[name]) for p, name in self._names.items()}
         self._optimizer = make_optimizer(self.model, train, frozen_at_first)
         group_of = {p: group for group in self._optimizer.param_groups for p in group["params"]}
         for parameter, group in group_of.items():
@@ -75,6 +79,8 @@ class Engine:
             self._patch_zero()
         elif mesh.data.size == 1:
             _skip_lone_all_reduce(self._engine)
+        elif mesh.experts.size > 1:
+            _all_reduce_among_holders(self._engine, self._holders, mesh)
         self._located = {p: self._locate(p, name) for p, name in self._names.items()}
         self._prepare_optimizer(group_of)
 
@@ -82,7 +88,7 @@ class Engine:
         declared = self.model.arch.weights
         for parameter, name in self._names.items():
             parameter.ds_persist = self.stage < 3 or not declared[name].is_freed
-        self._gatherer = zero.Gatherer(self._mesh, list(self._names))
+        self._gatherer = zero.Gatherer(self._holders)
         zero.Reducer(self._zero, self._mesh, once_a_step=self.stage == 1)
         zero.use_norm(self._zero, lambda: self._measure(zero.gradients(self._zero)))
         zero.wait_on_the_device(self._zero)
@@ -93,8 +99,8 @@ class Engine:
         if self.stage:
             group, offset, count = self._zero.grad_position[self._zero.get_param_id(parameter)]
             master = self._zero.fp32_partitioned_groups_flat[group]
-            start = self._mesh.data.rank * count
-        weight = self.model.arch.weights[name]
+            start = self._holders[parameter].data.rank * count
+        weight = self.model.arch.weights[name].spread_over(self._mesh.experts.size)
         return master, Located(name, weight, slice(offset, offset + count), start)
 
     def _prepare_optimizer(self, group_of: dict[Any, dict[str, Any]]) -> None:
@@ -152,8 +158,6 @@ class Engine:
         """The norm of the whole gradient. This is the one point where a step waits for a GPU."""
         own = [grad for parameter, grad in grads.items() if self._is_first_holder(parameter)]
         square = _squared_norm(own) if own else torch.zeros((), device=self.device)
-        if not self.stage and self._mesh.data.rank:
-            square = square * 0
         values = torch.cat([square.double().view(1), self._tally()])
         dist.all_reduce(values)
         values = values.cpu()
@@ -161,14 +165,17 @@ class Engine:
         return float(values[0].sqrt().float())
 
     def _is_first_holder(self, parameter: Tensor) -> bool:
-        """False where the first worker of this tensor-parallel group holds the same values."""
+        """False where an earlier worker has the same gradient."""
+        if not self.stage and self._holders[parameter].data.rank:
+            return False
         return not self._mesh.tensor.rank or self._located[parameter][1].weight.is_split
 
     def _clip_unsharded(self) -> float:
         """At ZeRO 0, DeepSpeed neither reports the norm nor skips a broken step."""
         grads = {p: p.grad for p in self.model.parameters() if p.grad is not None}
         if self._grad_scaler:
-            anywhere = self._mesh.tensor.sum(sum(grad.sum() for grad in grads.values()))  # type: ignore[arg-type]
+            own = torch.stack([grad.sum() for grad in grads.values()]).sum()
+            anywhere = self._mesh.experts.total(self._mesh.tensor.sum(own))
             next(iter(grads.values())).add_(0 * anywhere)  # so that all workers see an overflow
             self._grad_scaler.unscale_(self._optimizer)
         norm = self._measure(grads)
@@ -181,14 +188,17 @@ class Engine:
     def pieces(self) -> Iterator[Piece]:
         """The parts of the parameters that this worker updates: at ZeRO 0, all that it holds."""
         tensor = self._mesh.tensor
-        for master, (name, weight, span, start) in self._located.values():
+        for master, (name, _, span, start) in self._located.values():
+            weight = self.model.arch.weights[name]
             own = weight.slice(tensor.rank, tensor.size)
-            count = min(span.stop - span.start, weight.size // own.period * own.width - start)
+            spread = self._mesh.experts if weight.experts else UNSHARED
+            size = weight.size // own.period * own.width // spread.size  # its experts' stretch
+            count = min(span.stop - span.start, size - start)
             if count > 0:
                 moments = {k: t for k, t in self._optimizer.state[master].items() if k != "step"}
                 flats = {"weight": master.detach()} | moments
                 views = {kind: flat.view(-1)[span][:count] for kind, flat in flats.items()}
-                yield Piece(name, Region(own, start, count), views)
+                yield Piece(name, Region(own, spread.rank * size + start, count), views)
         for name, flat in self._constants.items():
             yield Piece(name, Region.whole(len(flat)), {"weight": flat})
 
@@ -196,12 +206,14 @@ class Engine:
         """This worker's part of a checkpoint. Each value is in exactly one worker's part."""
         mesh = self._mesh
         for name, region, tensors in self.pieces():
-            if mesh.tensor.rank and not self.model.arch.weights[name].is_split:
+            weight = self.model.arch.weights[name]
+            if mesh.tensor.rank and not weight.is_split:
                 continue
             low, high = 0, region.size
             if not self.stage or name in self._constants:  # all hold it, so each writes a part
-                share = math.ceil(region.size / mesh.data.size)
-                low, high = mesh.data.rank * share, min((mesh.data.rank + 1) * share, high)
+                rank, workers, _ = mesh.holders(weight).data
+                share = math.ceil(region.size / workers)
+                low, high = rank * share, min((rank + 1) * share, high)
             if low < high:
                 part = Region(region.slice, region.start + low, high - low)
                 yield Piece(name, part, {kind: t[low:high] for kind, t in tensors.items()})
@@ -269,6 +281,17 @@ def _skip_building_shm_op() -> None:
 def _skip_lone_all_reduce(engine: Any) -> None:
     """Patch DeepSpeed: at ZeRO 0 it would copy every gradient twice, even with one replica."""
     engine.enable_backward_allreduce = False
+
+
+def _all_reduce_among_holders(engine: Any, holders: dict[Any, Holders], mesh: Mesh) -> None:
+    """Patch DeepSpeed: at ZeRO 0 it would mix the gradients of different workers' experts."""
+
+    def reduce(grads: None, elements_per_buffer: int) -> None:
+        for each in mesh.of_dense, mesh.of_experts:
+            own = [p.grad for p in holders if holders[p] is each and p.grad is not None]
+            engine.allreduce_no_retain(own, each.data.group, elements_per_buffer, mesh.data.size)
+
+    engine.buffered_allreduce_fallback = reduce
 
 
 def _squared_norm(grads: list[Tensor]) -> Tensor:

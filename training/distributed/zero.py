@@ -8,7 +8,8 @@ Stages 1 and 2 run on its stage-3 optimizer too, with weights that stay whole fr
 the next. Its own optimizer for them all-reduces every gradient, which sends twice the bytes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
@@ -17,8 +18,9 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor
 
+from training.model.stack import Layer
 from training.optim.matrices import padded_to
-from training.parallel.mesh import Mesh
+from training.parallel.mesh import Holders, Mesh
 
 _ALIGNMENT = 16
 """A GPU's fast products, and compiled kernels, need weights at multiples of so many bytes."""
@@ -27,11 +29,25 @@ Parameter = Any
 """DeepSpeed adds attributes to each. `ds_tensor` is this worker's partition of it."""
 
 
+@contextmanager
+def partitioned_among_holders(mesh: Mesh) -> Iterator[None]:
+    """Tell DeepSpeed the workers of each weight that is made here, since an expert has fewer."""
+
+    def mark(module: Any, name: str, parameter: Parameter) -> None:
+        if isinstance(module, Layer):
+            parameter.ds_zero_partition_process_group = mesh.holders(
+                module.declared[name]
+            ).data.group
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(mark):
+        yield
+
+
 class Gatherer:
     """Stands in for each parameter's `all_gather_coalesced`."""
 
-    def __init__(self, mesh: Mesh, parameters: list[Parameter]) -> None:
-        self._mesh = mesh
+    def __init__(self, holders: Mapping[Parameter, Holders]) -> None:
+        self._holders = holders
         self._updated = None
         self._computing = get_accelerator().current_stream()
         self._node_copies: dict[Parameter, Tensor] = {}
@@ -39,7 +55,7 @@ class Gatherer:
 
         DeepSpeed's own (hpZ) waits for the device at each weight, and knows no tensor parallelism.
         """
-        for parameter in parameters:
+        for parameter in holders:
             parameter.all_gather_coalesced = self.start
 
     def weights_changed(self) -> None:
@@ -48,7 +64,7 @@ class Gatherer:
         if not get_accelerator().is_synchronized_device():
             self._updated = get_accelerator().current_stream().record_event()
 
-    def start(self, parameters: list[Parameter], **_: Any) -> "_Gather":
+    def start(self, parameters: list[Parameter], **_: Any) -> "_Gathers":
         """DeepSpeed calls it on a stream of its own, before the layer that precedes their use."""
         if self._updated:
             stream = get_accelerator().current_stream()
@@ -57,17 +73,21 @@ class Gatherer:
             # gathers ever further ahead, while the memory of unfinished layers cannot be reused.
             if not all(parameter.ds_persist for parameter in parameters):
                 stream.wait_stream(self._computing)
-        parameters = sorted(parameters, key=lambda parameter: parameter.ds_id)
-        for parameter in parameters:
+        by_holders: dict[Holders, list[Parameter]] = {}
+        for parameter in sorted(parameters, key=lambda parameter: parameter.ds_id):
             parameter.ds_status = ZeroParamStatus.INFLIGHT
+            by_holders.setdefault(self._holders[parameter], []).append(parameter)
+        return _Gathers(self._start(*pair) for pair in by_holders.items())
+
+    def _start(self, holders: Holders, parameters: list[Parameter]) -> "_Gather":
         if all(parameter in self._node_copies for parameter in parameters):
             parts = [self._node_copies[parameter] for parameter in parameters]
-            return _Gather(parameters, parts, self._mesh.node)
+            return _Gather(parameters, parts, holders.node)
         parts = [parameter.ds_tensor for parameter in parameters]
-        return _Gather(parameters, parts, self._mesh.data.group, self._keep_in_node)
+        return _Gather(parameters, parts, holders.data.group, self._keep_in_node)
 
     def _keep_in_node(self, parameter: Parameter, padded: Tensor) -> None:
-        node = self._mesh.node
+        node = self._holders[parameter].node
         if node and not parameter.ds_persist:
             self._node_copies[parameter] = padded.view(node.size(), -1)[node.rank()].clone()
 
@@ -106,6 +126,12 @@ class _Gather:
         self._work, self._waiting = None, []
 
 
+class _Gathers(list[_Gather]):
+    def wait(self, **_: Any) -> None:
+        for gather in self:
+            gather.wait()
+
+
 class Reducer:
     """Stands in for the optimizer's reduce-scatter of a bucket of gradients. It sums in fp32."""
 
@@ -118,9 +144,10 @@ class Reducer:
     def reduce(self, parameters: list[Parameter], _: torch.dtype) -> list[Tensor]:
         """This worker's partition of each mean gradient, or none while they are still summed."""
         grads = list(map(self._take_gradient, parameters))
-        workers = self._mesh.data.size
+        group, shares = parameters[0].ds_process_group, self._mesh.data.size  # a bucket has one
+        workers = group.size()
         if workers == 1:
-            return grads
+            return grads if shares == 1 else [grad.float().div_(shares) for grad in grads]
         if self._once_a_step and not self._zero.is_gradient_accumulation_boundary():
             pairs = zip(parameters, grads, strict=True)
             self._sums |= {parameter: grad.float() for parameter, grad in pairs}
@@ -130,8 +157,8 @@ class Reducer:
         for columns, grad in zip(rows.split(sizes, 1), grads, strict=True):
             columns.copy_(padded_to(grad, columns.numel()).view_as(columns))
         own = torch.empty_like(rows[0])
-        deepspeed.comm.reduce_scatter_fn(own, rows.view(-1), group=self._mesh.data.group)
-        return list(own.div_(workers).split(sizes))
+        deepspeed.comm.reduce_scatter_fn(own, rows.view(-1), group=group)
+        return list(own.div_(shares).split(sizes))
 
     def _take_gradient(self, parameter: Parameter) -> Tensor:
         grad = _used_here(parameter.grad).reshape(-1)

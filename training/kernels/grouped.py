@@ -1,5 +1,6 @@
 """Products of many experts at once, and the sorting of tokens into their groups and back."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +63,11 @@ def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     return _Linear.apply(autocast(x).contiguous(), autocast(weight), ends)
 
 
+def has_fixed_sizes(x: Tensor) -> bool:
+    """Whether no size may depend on a value, as on a GPU, for which the host would have to wait."""
+    return torch.compiler.is_compiling() or not x.is_cpu
+
+
 class Sorting(NamedTuple):
     """Each token's choices, in the order of their experts. Neither way needs an atomic addition."""
 
@@ -69,12 +75,22 @@ class Sorting(NamedTuple):
     """Which of the flattened choices stands at each place."""
     places: Tensor
     """Where each of the [tokens, active experts] choices stands."""
+    has_others: bool
+    """Whether some are of other workers' experts. Their place is -1, and the rows after the last
+    expert's hold any values."""
 
     @classmethod
-    def of(cls, chosen: Tensor) -> "Sorting":
-        choices = chosen.flatten().int().argsort(stable=True)
-        order = torch.arange(len(choices), device=choices.device)
-        return cls(choices, torch.empty_like(order).scatter(0, choices, order).view_as(chosen))
+    def of(cls, chosen: Tensor, experts: int, has_others: bool) -> tuple["Sorting", Tensor]:
+        """With the end of each expert's places. This worker's experts are counted from 0."""
+        is_own = (chosen >= 0) & (chosen < experts)
+        numbers, choices = chosen.where(is_own, experts).flatten().int().sort(stable=True)
+        count = partial(torch.arange, device=chosen.device)
+        ends = torch.searchsorted(numbers, count(experts).int(), right=True, out_int32=True)
+        places = torch.empty_like(choices).scatter(0, choices, count(len(choices))).view_as(chosen)
+        if not has_others:
+            return cls(choices, places, False), ends
+        room = len(chosen) * experts if has_fixed_sizes(chosen) else max(1, int(ends[-1]))
+        return cls(choices[:room], places.where(is_own, -1), True), ends
 
     def spread(self, x: Tensor) -> Tensor:
         """[tokens, width] to [choices, width]: a copy of each token for each of its experts."""
@@ -86,36 +102,40 @@ class Sorting(NamedTuple):
 
     def sort(self, values: Tensor) -> Tensor:
         """A value for each of the [tokens, active experts] choices, to [choices, 1]."""
-        return _Spread.apply(values.reshape(-1, 1), self.choices, self.places.view(-1, 1))
+        return self._replace(places=self.places.view(-1, 1)).spread(values.reshape(-1, 1))
 
 
 def _spread(x: Tensor, choices: Tensor, places: Tensor) -> Tensor:
     return x.index_select(0, choices // places.shape[1])
 
 
-def _collect(x: Tensor, places: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or not x.is_cpu:
-        return x[places].sum(1, dtype=x.dtype)
+def _collect(x: Tensor, places: Tensor, has_others: bool) -> Tensor:
+    if has_fixed_sizes(x):
+        rows = x[places].masked_fill_(places[..., None] < 0, 0) if has_others else x[places]
+        return rows.sum(1, dtype=x.dtype)
+    if has_others:
+        x, places = F.pad(x, (0, 0, 1, 0)), places + 1
     return F.embedding_bag(places, x.detach(), mode="sum")  # it copies no row
 
 
 class _Spread(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, choices: Tensor, places: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, choices: Tensor, places: Tensor, has_others: bool) -> Tensor:
         ctx.save_for_backward(places)
+        ctx.has_others = has_others
         return _spread(x, choices, places)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _collect(grad, *ctx.saved_tensors), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _collect(grad, ctx.saved_tensors[0], ctx.has_others), None, None, None
 
 
 class _Collect(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, choices: Tensor, places: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, choices: Tensor, places: Tensor, has_others: bool) -> Tensor:
         ctx.save_for_backward(choices, places)
-        return _collect(x, places)
+        return _collect(x, places, has_others)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _spread(grad, *ctx.saved_tensors), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _spread(grad, *ctx.saved_tensors), None, None, None

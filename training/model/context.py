@@ -55,3 +55,7 @@ class Context(NamedTuple):
     """Whether its projections multiply in FP8."""
     row: TokenGroup = UNSHARED
     """The workers that each hold a stretch of the rows. `mask` and `documents` are the whole's."""
+    experts: TokenGroup = UNSHARED
+    """The workers among which the experts are spread."""
+    recomputes_experts: bool = False
+    """Whether they are spread, in a layer that does not run again as a whole."""

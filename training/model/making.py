@@ -15,6 +15,7 @@ from training.model.base import Model
 from training.model.foreign.architecture import ForeignArchitecture
 from training.model.stack import Transformer
 from training.parallel.tensor import ALONE, TensorGroup
+from training.parallel.tokens import UNSHARED, TokenGroup
 
 
 def builder(
@@ -24,13 +25,14 @@ def builder(
     recomputed_layers: int = 0,
     group: TensorGroup = ALONE,
     fp8: bool = False,
+    experts: TokenGroup = UNSHARED,
 ) -> Callable[[], Model]:
     """A function that makes the model, which ZeRO may then divide as it is made.
 
     With `fp8`, its layers' projections train in that.
     """
     if not isinstance(arch, ForeignArchitecture):
-        return partial(Transformer, arch, compiled, recomputed_layers, group, fp8)
+        return partial(Transformer, arch, compiled, recomputed_layers, group, fp8, experts)
     from training.model.foreign.model import Foreign  # it loads `transformers`
     from training.model.foreign.network import build
 

@@ -33,8 +33,9 @@ class Mixture(Sublayer):
 
     def __call__(self, x: Tensor, weights: Tensors, context: Context) -> tuple[Tensor, Tensors]:
         import torch
+        from torch.utils.checkpoint import checkpoint
 
-        from training.kernels.grouped import Sorting
+        from training.kernels.grouped import has_fixed_sizes
         from training.kernels.linear import autocast
 
         arch, group = context.arch, context.group
@@ -44,28 +45,33 @@ class Mixture(Sublayer):
             gates = gates / gates.sum(-1, keepdim=True)
         is_chosen = torch.zeros_like(scores).flatten(0, -2).scatter(1, chosen, 1)
 
-        sorting = Sorting.of(chosen)
-        tokens = sorting.spread(autocast(group.fan_out(x)).flatten(0, -2))
-        gates = sorting.sort(group.fan_out(gates)).to(tokens.dtype)
-        outputs = through_experts(tokens, gates, is_chosen.sum(0).int(), weights, context)
-        output = group.sum(sorting.collect(outputs).view(x.shape))
+        # Every expert-parallel worker gets all their tokens. Sending each only to its experts'
+        # workers would need the counts on the host, which would wait for the device in each layer.
+        own = autocast(group.fan_out(x)).flatten(0, -2), group.fan_out(gates), chosen
+        inputs = *map(context.experts.gather, own), weights, context
+        if context.recomputes_experts and has_fixed_sizes(x):
+            outputs = checkpoint(_mixed, *inputs, use_reentrant=False, preserve_rng_state=False)
+        else:
+            outputs = _mixed(*inputs)
+        output = group.sum(context.experts.scatter(outputs).view(x.shape))
         return output, _balance(scores, is_chosen.view_as(scores), context)
 
 
-def through_experts(
-    tokens: Tensor, gates: Tensor, counts: Tensor, weights: Tensors, context: Context
-) -> Tensor:
-    """Each of the [choices, hidden] tokens through its expert, times its [choices, 1] gate.
+def _mixed(x: Tensor, gates: Tensor, chosen: Tensor, weights: Tensors, context: Context) -> Tensor:
+    """What this worker's experts add to each of the [tokens, hidden] tokens.
 
-    They are sorted by expert, and `counts` says how many each expert has. The gates act before the
-    last projection, whose output then need not be kept for their gradient.
+    The gates act before the last projection, whose output then need not be kept for their gradient.
+    With fixed sizes, there is room for every token to choose this worker's experts, which is too
+    much to keep for the backward pass.
     """
-    from training.kernels.grouped import grouped_linear
+    from training.kernels.grouped import Sorting, grouped_linear
 
-    ends = counts.cumsum(0).int()
-    switches, values = grouped_linear(tokens, weights["ffn_gated_weight"], ends).chunk(2, -1)
-    inner = activate(switches, context.arch) * values * gates
-    return grouped_linear(inner, weights["ffn_out_weight"], ends)
+    first, last = weights["ffn_gated_weight"], weights["ffn_out_weight"]
+    count, spread = len(first), context.experts
+    sorting, ends = Sorting.of(chosen - spread.rank * count, count, has_others=spread.size > 1)
+    switches, values = grouped_linear(sorting.spread(x), first, ends).chunk(2, -1)
+    inner = activate(switches, context.arch) * values * sorting.sort(gates).to(x.dtype)
+    return sorting.collect(grouped_linear(inner, last, ends))
 
 
 def _balance(scores: Tensor, is_chosen: Tensor, context: Context) -> Tensors:

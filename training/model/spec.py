@@ -79,6 +79,12 @@ class Weight:
         """Those of one expert, or else all."""
         return self.axes[bool(self.experts) :]
 
+    def spread_over(self, workers: int) -> Weight:
+        """What each of so many expert-parallel workers holds of it."""
+        if not self.experts:
+            return self
+        return replace(self, axes=(Axis("experts", self.experts // workers), *self.own_axes))
+
     def active_size(self, active_experts: int) -> int:
         """The values that one token meets."""
         return self.size // self.experts * active_experts if self.experts else self.size

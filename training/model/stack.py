@@ -25,7 +25,7 @@ from training.model.base import Model, Trace, compiled_anew, saved_by_reference,
 from training.model.block import block, recomputed
 from training.model.context import Context, KVCache
 from training.model.positions import bucket_bias, rotation_at, tree_mask
-from training.model.spec import LOAD, Tensors, normalize
+from training.model.spec import LOAD, Tensors, Weights, normalize
 from training.model.xlnet import relate
 from training.parallel.tensor import ALONE, TensorGroup
 from training.parallel.tokens import UNSHARED, TokenGroup
@@ -34,16 +34,22 @@ from training.parallel.tokens import UNSHARED, TokenGroup
 class Layer(nn.Module):
     is_recomputed = False
 
-    def __init__(self, arch: Architecture, stack: Stack, number: int, workers: int) -> None:
+    def __init__(
+        self, arch: Architecture, stack: Stack, number: int, workers: int, spread: int
+    ) -> None:
+        """`workers` split its heads and neurons, and its experts are `spread` over so many."""
         super().__init__()
         self.stack, self.number, self.spec = stack, number, arch.layer(stack, number)
         self.shared: dict[str, str] = {}
         """The model's name for each weight that serves the other layers too."""
+        self.declared: Weights = {}
+        """What it holds itself."""
         for sublayer in self.spec.sublayers:
             for name, weight in arch.sublayer_weights(sublayer).items():
                 whole_name = arch.layer_weight(stack, number, name)
                 if arch.weights[whole_name].layer:
-                    self.register_parameter(name, _zeros(weight.local_shape(workers)))
+                    self.declared[name] = own = weight.spread_over(spread)
+                    self.register_parameter(name, _zeros(own.local_shape(workers)))
                 else:
                     self.shared[name] = whole_name
 
@@ -63,15 +69,16 @@ class Transformer(Model):
         recomputed_layers: int = 0,
         group: TensorGroup = ALONE,
         fp8: bool = False,
+        experts: TokenGroup = UNSHARED,
     ) -> None:
-        """Within a `group` of several workers, this is one worker's part of the model."""
+        """Among several workers in `group` or `experts`, this is one worker's part of the model."""
         super().__init__(arch, compiled)
-        self._group, self._fp8 = group, fp8
+        self._group, self._fp8, self._experts = group, fp8, experts
         for name, weight in arch.weights.items():
             if not weight.layer:
                 self.register_parameter(name, _zeros(weight.local_shape(group.size)))
         for stack, count in arch.stacks.items():
-            layers = (Layer(arch, stack, number, group.size) for number in range(count))
+            layers = (Layer(arch, stack, n, group.size, experts.size) for n in range(count))
             self.add_module(stack, nn.ModuleList(layers))
         all_layers = [module for module in self.modules() if isinstance(module, Layer)]
         for layer in all_layers[:recomputed_layers]:
@@ -260,7 +267,7 @@ class Transformer(Model):
 
     def _packing(self, mask: Tensor | None, row: TokenGroup) -> Packing | None:
         """None where each length would be a new kernel, or where workers exchange equal parts."""
-        return None if self.compiles or row.size > 1 else packing_of(mask)
+        return None if self.compiles or max(row.size, self._experts.size) > 1 else packing_of(mask)
 
     def _tokens(self, ids: Tensor) -> Tensor:
         return ends.look_up(ids, self.weights, self.arch, self._group)
@@ -281,11 +288,12 @@ class Transformer(Model):
     ) -> Iterator[tuple[Layer, Context]]:
         """Each layer with its context, for tokens at [length] or [batch, length] `positions`."""
         rotation = cache(partial(self._rotation, positions))
-        common["fp8"] = self._fp8 and self.training
+        common |= {"fp8": self._fp8 and self.training, "experts": self._experts}
         common["real"] = self.labelled["real"] if self.labelled else None
         for layer in self.get_submodule(stack).children():
             assert isinstance(layer, Layer)
             own: dict[str, Any] = common | {"rotation": rotation(layer.spec.rope_base)}
+            own["recomputes_experts"] = self._experts.size > 1 and not layer.is_recomputed
             yield layer, Context(self.arch, layer.spec, self._p, self._group, **own)
 
     def _run_block(self, x: Tensor, layer: Layer, context: Context) -> Tensor:

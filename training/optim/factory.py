@@ -61,7 +61,8 @@ class Lamb(MatrixOptimizer):
             [torch.stack([x[span].dot(x[span]) for span in spans]) for x in (weight, update)]
         )
         if self.is_sharded or self.mesh.tensor.size > 1:
-            dist.all_reduce(squares)  # what several workers hold counts as often in both norms
+            # What several workers hold counts as often in both norms.
+            dist.all_reduce(squares, group=self.mesh.holders(weights[0].weight).everyone.group)
         trust = torch.where(squares.amin(0) > 0, (squares[0] / squares[1]).sqrt(), 1)
         for span, factor in zip(spans, trust, strict=True):
             update[span] *= factor

@@ -17,6 +17,7 @@ class Located(NamedTuple):
 
     name: str
     weight: Weight
+    """With only this worker's experts."""
     span: slice
     """It is equally long on every worker, so it may end in padding."""
     start: int

@@ -20,7 +20,7 @@ from torch.optim.adamw import adamw
 
 from training.model.spec import Weight
 from training.optim.matrices import Located, MatrixOptimizer, padded_to
-from training.parallel.mesh import Mesh
+from training.parallel.mesh import Holders, MeshAxis
 
 
 def _uncompiled_newton_schulz() -> Callable[..., Tensor]:
@@ -64,40 +64,47 @@ class Muon(MatrixOptimizer):
         for weight in weights:
             self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - beta)
             weight.mul_(1 - group["lr"] * group["weight_decay"])
-        pairs = [(flat, located) for flat in weights for located in self.located[flat]]
-        for exchanged in rounds([each.weight for _, each in pairs], dist.get_world_size()):
+        by_holders: dict[Holders, list[tuple[Any, Located]]] = {}
+        for flat in weights:
+            for located in self.located[flat]:
+                by_holders.setdefault(self.mesh.holders(located.weight), []).append((flat, located))
+        for holders, pairs in by_holders.items():
+            self._orthogonal_step(pairs, holders, group["lr"])
+
+    def _orthogonal_step(
+        self, pairs: list[tuple[Any, Located]], holders: Holders, lr: float
+    ) -> None:
+        data = holders.data
+        sends_a_part = not self.is_sharded and data.size > 1  # of what all of them hold
+        for exchanged in rounds([each.weight for _, each in pairs], holders.everyone.size):
             ranks, indexes = zip(*exchanged, strict=True)
             flats, found = zip(*(pairs[index] for index in indexes), strict=True)
             parts = list(map(self._look_ahead, flats, found))
-            declared = [located.weight for located in found]
-            steps = _on_owners(declared, parts, ranks, self.mesh)
-            if self._holds_more_than_it_sends:
-                steps = self._from_all_replicas(steps)
+            if sends_a_part:
+                parts = [_own_part(part, data) for part in parts]
+            steps = _on_owners([located.weight for located in found], parts, ranks, holders)
+            if sends_a_part:
+                steps = _from_all(steps, data)
             for flat, located, step in zip(flats, found, steps, strict=True):
-                longest = max(located.weight.matrix_shape)
-                size = group["lr"] * self._train.muon_scale * math.sqrt(longest)
+                size = lr * self._train.muon_scale * math.sqrt(max(located.weight.matrix_shape))
                 flat.view(-1)[located.span].sub_(step[: located.length].to(flat), alpha=size)
-
-    @property
-    def _holds_more_than_it_sends(self) -> bool:
-        """Without ZeRO, each data-parallel worker sends a part of what all of them hold."""
-        return not self.is_sharded and self.mesh.data.size > 1
 
     def _look_ahead(self, flat: Any, located: Located) -> Tensor:
         """This worker's part of a weight's momentum, with Nesterov's look ahead."""
         grad, mean = (x.view(-1)[located.span] for x in (flat.grad, self.state[flat]["exp_avg"]))
-        ahead = grad.lerp(mean, self._train.muon_momentum).to(self.device)
-        if not self._holds_more_than_it_sends:
-            return ahead
-        replicas = self.mesh.data.size
-        ahead = padded_to(ahead, replicas * math.ceil(len(ahead) / replicas))
-        return ahead.view(replicas, -1)[self.mesh.data.rank]
+        return grad.lerp(mean, self._train.muon_momentum).to(self.device)
 
-    def _from_all_replicas(self, parts: list[Tensor]) -> list[Tensor]:
-        own = torch.cat(parts)
-        rows = own.new_empty(self.mesh.data.size, len(own))
-        deepspeed.comm.allgather_fn(rows.view(-1), own, self.mesh.data.group)
-        return [columns.flatten() for columns in rows.split([len(part) for part in parts], 1)]
+
+def _own_part(values: Tensor, data: MeshAxis) -> Tensor:
+    padded = padded_to(values, data.size * math.ceil(len(values) / data.size))
+    return padded.view(data.size, -1)[data.rank]
+
+
+def _from_all(parts: list[Tensor], data: MeshAxis) -> list[Tensor]:
+    own = torch.cat(parts)
+    rows = own.new_empty(data.size, len(own))
+    deepspeed.comm.allgather_fn(rows.view(-1), own, data.group)
+    return [columns.flatten() for columns in rows.split([len(part) for part in parts], 1)]
 
 
 def rounds(weights: Sequence[Weight], workers: int) -> list[list[tuple[int, int]]]:
@@ -121,10 +128,10 @@ def rounds(weights: Sequence[Weight], workers: int) -> list[list[tuple[int, int]
 
 
 def _on_owners(
-    weights: Sequence[Weight], parts: Sequence[Tensor], owners: Sequence[int], mesh: Mesh
+    weights: Sequence[Weight], parts: Sequence[Tensor], owners: Sequence[int], holders: Holders
 ) -> list[Tensor]:
     """Have the `owners`, whose ranks must not fall, orthogonalise weights that lie in `parts`."""
-    workers, rank = dist.get_world_size(), dist.get_rank()
+    rank, workers, group = holders.everyone
     if workers == 1:
         return _in_batches(weights, parts)
     sent = [0] * workers
@@ -134,16 +141,16 @@ def _on_owners(
     outgoing = torch.cat(list(parts))
     incoming = outgoing.new_empty(workers, sent[rank])
     received = [sent[rank]] * workers
-    dist.all_to_all_single(incoming.view(-1), outgoing, received, sent)
+    dist.all_to_all_single(incoming.view(-1), outgoing, received, sent, group)
 
     if own:
         columns = incoming.split([len(parts[index]) for index in own], 1)
         owned = [weights[index] for index in own]
-        wholes = [_join(*pair, mesh) for pair in zip(owned, columns, strict=True)]
+        wholes = [_join(*pair, holders) for pair in zip(owned, columns, strict=True)]
         results = _in_batches(owned, wholes)
         for weight, result, column in zip(owned, results, columns, strict=True):
-            _divide(weight, result, column, mesh)
-    dist.all_to_all_single(outgoing, incoming.view(-1), sent, received)
+            _divide(weight, result, column, holders)
+    dist.all_to_all_single(outgoing, incoming.view(-1), sent, received, group)
     return list(outgoing.split([len(part) for part in parts]))
 
 
@@ -160,18 +167,18 @@ def _in_batches(weights: Sequence[Weight], wholes: Sequence[Tensor]) -> list[Ten
     return [results[index] for index in range(len(weights))]
 
 
-def _join(weight: Weight, columns: Tensor, mesh: Mesh) -> Tensor:
+def _join(weight: Weight, columns: Tensor, holders: Holders) -> Tensor:
     """Every worker's part, as [workers, length], to the flat, whole weight."""
-    count = mesh.tensor.size if weight.is_split else 1
-    by_slice = columns.unflatten(0, (mesh.data.size, -1)).transpose(0, 1)[:count].flatten(1)
+    count = holders.tensor.size if weight.is_split else 1
+    by_slice = columns.unflatten(0, (holders.data.size, -1)).transpose(0, 1)[:count].flatten(1)
     by_slice = by_slice[:, : weight.size // count]
     return by_slice.unflatten(1, (weight.periods, -1)).transpose(0, 1).flatten()
 
 
-def _divide(weight: Weight, whole: Tensor, columns: Tensor, mesh: Mesh) -> None:
+def _divide(weight: Weight, whole: Tensor, columns: Tensor, holders: Holders) -> None:
     """The reverse of `_join`, into `columns`."""
-    count = mesh.tensor.size if weight.is_split else 1
+    count = holders.tensor.size if weight.is_split else 1
     by_slice = whole.view(weight.periods, count, -1).transpose(0, 1).flatten(1)
-    by_slice = padded_to(by_slice, mesh.data.size * columns.shape[1])
-    by_worker = by_slice.unflatten(1, (mesh.data.size, -1)).transpose(0, 1)
-    columns.unflatten(0, (mesh.data.size, -1)).copy_(by_worker)
+    by_slice = padded_to(by_slice, holders.data.size * columns.shape[1])
+    by_worker = by_slice.unflatten(1, (holders.data.size, -1)).transpose(0, 1)
+    columns.unflatten(0, (holders.data.size, -1)).copy_(by_worker)

@@ -2,7 +2,7 @@
 
 import math
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -21,30 +21,61 @@ class MeshAxis(NamedTuple):
     group: Any
 
 
+class Weight(Protocol):
+    @property
+    def experts(self) -> int:
+        """How many experts it holds; 0 if it serves every token."""
+
+
+class Holders(NamedTuple):
+    """The workers that hold a weight between them, as a grid of [data, tensor]."""
+
+    data: MeshAxis
+    """Those with the same values. They sum their gradients, and ZeRO shards them."""
+    tensor: TensorGroup
+    everyone: MeshAxis
+    node: dist.ProcessGroup | None
+    """The workers of `data` on this node, if ZeRO 3 is to gather among them."""
+
+
 class Mesh:
     """The workers as a grid of [data, tensor]. Along `data`, each has other tokens.
 
-    Neighbours on that axis make up the `context` groups, each of which is one replica.
+    Neighbours on that axis make up the `context` groups, each of which is one replica. They also
+    make up the groups among which the `experts` are spread.
     """
 
     def __init__(self, layout: Layout, gathers_in_node: bool, timeout: timedelta) -> None:
         """Every `layout.node_size` consecutive workers are on one node."""
-        parallel, self._timeout = layout.parallel, timeout
-        if layout.node_size % parallel.tensor:
+        (tensor, context, expert), self._timeout = layout.parallel, timeout
+        if layout.node_size % tensor:
             raise InputError(
-                f"cluster.tensor_parallel={parallel.tensor} needs that many workers on one node, "
-                f"and they were placed in groups of {layout.node_size}."
+                f"cluster.tensor_parallel={tensor} needs that many workers on one node, and they "
+                f"were placed in groups of {layout.node_size}."
             )
-        ranks = torch.arange(layout.workers, device="cpu").view(-1, parallel.tensor)
-        self.data = self._axis(ranks.T)
+        ranks = torch.arange(layout.workers, device="cpu").view(-1, tensor)
         self.tensor = TensorGroup(*self._named(ranks))
-        self.context = TokenGroup(*self._named(ranks.T.reshape(-1, parallel.context)))
-        self.replica = self.data.rank // parallel.context
+        self.context = TokenGroup(*self._named(ranks.T.reshape(-1, context)))
+        self.experts = TokenGroup(*self._named(ranks.T.reshape(-1, expert)))
+        self.of_dense = self.of_experts = self._holders(ranks[None], layout, gathers_in_node)
+        if expert > 1:
+            grids = ranks.view(-1, expert, tensor).transpose(0, 1)
+            self.of_experts = self._holders(grids, layout.of_experts, gathers_in_node)
+        self.data = self.of_dense.data
+        self.replica = self.data.rank // context
         """The number of its share of each batch."""
-        self.node: dist.ProcessGroup | None = None
-        """The workers of `data` on this node, if ZeRO 3 is to gather among them."""
+
+    def holders(self, weight: Weight) -> Holders:
+        return self.of_experts if weight.experts else self.of_dense
+
+    def _holders(self, grids: torch.Tensor, layout: Layout, gathers_in_node: bool) -> Holders:
+        """This worker's, among several [data, tensor] grids of ranks."""
+        lines, node = grids.mT.flatten(0, 1), None
         if gathers_in_node and layout.holders_in_node < layout.holders:
-            self.node = self._axis(ranks.T.reshape(-1, layout.holders_in_node)).group
+            node = self._axis(lines.reshape(-1, layout.holders_in_node)).group
+        data = self._axis(lines)
+        everyone = self._axis(grids.flatten(1)) if self.tensor.size > 1 else data
+        return Holders(data, self.tensor, everyone, node)
 
     def _axis(self, rows: torch.Tensor) -> MeshAxis:
         """Make a group of each row's ranks, and return this worker's."""

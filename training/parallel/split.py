@@ -33,6 +33,7 @@ class Parallelism(NamedTuple):
 
     tensor: int = 1
     context: int = 1
+    expert: int = 1
 
     @property
     def product(self) -> int:
@@ -45,8 +46,8 @@ class Parallelism(NamedTuple):
 
     @property
     def group_size(self) -> int:
-        """The count of workers must be a multiple of it."""
-        return self.row_workers
+        """The count of workers must be a multiple of it. A row's workers can share experts too."""
+        return self.tensor * math.lcm(self.context, self.expert)
 
     @property
     def settings(self) -> dict[str, int]:
@@ -80,9 +81,16 @@ class Layout(NamedTuple):
 
     @property
     def holders(self) -> int:
-        """The workers that hold the same weights. They sum their gradients, and ZeRO shards."""
+        """The workers that hold the same weights. ZeRO shards their state among them."""
         return self.workers // self.parallel.tensor
 
     @property
     def holders_in_node(self) -> int:
         return min(self.holders, max(1, self.node_size // self.parallel.tensor))
+
+    @property
+    def of_experts(self) -> "Layout":
+        """That of the workers which hold the same experts."""
+        tensor, spread = self.parallel.tensor, self.parallel.expert
+        in_node = 1 if self.holders_in_node % spread else self.holders_in_node // spread
+        return Layout(self.workers // spread, Parallelism(tensor), in_node * tensor)

@@ -6,7 +6,7 @@
 import bisect
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -47,7 +47,7 @@ class Peak(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """Counts of the values in one worker's tensor-parallel part of the model."""
+    """Counts of the values in one worker's part of the model, before ZeRO shards it."""
 
     parameters: int
     outer: int
@@ -60,11 +60,14 @@ class Sizes(NamedTuple):
     """Those that ZeRO 3 frees after each use: the matrices that the layers own."""
     largest_layer: int
     """The most of these in one layer."""
+    experts: int
+    """Those of its experts, which Muon takes and ZeRO 3 frees."""
 
 
 @lru_cache(64)
-def _sizes(arch: Architecture, tensor_parallel: int) -> Sizes:
-    weights = [(w, math.prod(w.local_shape(tensor_parallel))) for w in arch.weights.values()]
+def _sizes(arch: Architecture, tensor: int, expert: int) -> Sizes:
+    own = (weight.spread_over(expert) for weight in arch.weights.values())
+    weights = [(weight, math.prod(weight.local_shape(tensor))) for weight in own]
     outer = [(weight, size) for weight, size in weights if not weight.layer]
     freed: Counter[str] = Counter()
     for weight, size in weights:
@@ -77,6 +80,7 @@ def _sizes(arch: Architecture, tensor_parallel: int) -> Sizes:
         matrices=sum(size for weight, size in weights if weight.optimizer == "matrix"),
         freed=freed.total(),
         largest_layer=max(freed.values()),
+        experts=sum(size for weight, size in weights if weight.experts),
     )
 
 
@@ -112,7 +116,31 @@ class Worker:
 
     @cached_property
     def sizes(self) -> Sizes:
-        return _sizes(self.arch, self.layout.parallel.tensor)
+        return _sizes(self.arch, self.layout.parallel.tensor, self.layout.parallel.expert)
+
+    @cached_property
+    def unspread(self) -> "Worker":
+        """With all experts. ZeRO leaves it the same share of the state."""
+        parallel = self.layout.parallel._replace(expert=1)
+        return replace(self, layout=self.layout._replace(parallel=parallel))
+
+    @property
+    def updated(self) -> int:
+        """The values whose optimizer's state it keeps."""
+        return self.unspread.parameters // self.layout.holders if self.stage else self.parameters
+
+    @property
+    def expert_rows(self) -> int:
+        """The rows of its experts' input for each of its tokens. A GPU has room for the most."""
+        arch, spread = self.arch, self.layout.parallel.expert
+        if self.device == "cpu":
+            return arch.active_experts
+        return spread * min(arch.active_experts, arch.experts // spread)
+
+    @property
+    def _own_experts(self) -> int:
+        """The values of experts that no other worker holds, which are never gathered or summed."""
+        return self.sizes.experts if self.layout.of_experts.holders == 1 else 0
 
     @property
     def parameters(self) -> int:
@@ -189,13 +217,17 @@ class Worker:
             held += self.teacher.arch.parameters * (4 if self.precision == "fp32" else 2)
         if not self.stage:
             return held + 8 * count + self.moment_bytes
-        held += ((width + 8) * count + self.moment_bytes) // holders - self._offloaded(copies=1)
+        held += (width + 8) * self.updated + self.unspread.moment_bytes // holders
+        held -= self._offloaded(copies=1)
+        count -= self._own_experts
         if holders > 1:
             held += width * (self.sizes.outer if self.stage == 3 else count)
         if holders > 1 and self.stage == 1 and accumulation > 1:
             held += 4 * count
         if self.gathers_in_node:
-            held += width * self.sizes.freed // self.layout.holders_in_node
+            held += width * (self.sizes.freed - self.sizes.experts) // self.layout.holders_in_node
+            shared = self.sizes.experts - self._own_experts
+            held += width * shared // self.layout.of_experts.holders_in_node
         return held
 
     @property
@@ -207,7 +239,7 @@ class Worker:
         """The fp32 weights, moments and gradients. The host holds two `copies` of the gradients."""
         if not self.train.offload or self.device == "cpu":
             return 0
-        return (4 * (1 + copies) * self.parameters + self.moment_bytes) // self.layout.holders
+        return 4 * (1 + copies) * self.updated + self.unspread.moment_bytes // self.layout.holders
 
     @property
     def _has_short_last_layer(self) -> bool:
@@ -237,10 +269,10 @@ class Worker:
                 self.attended_width - (arch.query_width + 2 * arch.key_width) // parts
             )
         ffn = (3 if arch.gated else 1) * width + operand + (mask if arch.ffn_dropout else 0)
-        layer = attention + sublayer + ffn * arch.active_ffn // parts
-        if arch.experts:  # for each choice: its input, its neurons before their gate, its indices
-            layer += arch.active_experts * (width * (arch.hidden + arch.ffn // parts) + 32)
-            layer += 4 * arch.experts
+        inner, passing = ffn * arch.ffn // parts, 0
+        if arch.experts:
+            inner, passing = self._mixture(inner, width)
+        layer = attention + sublayer + inner
         whole = self.layers - self.recomputed_layers
         crossing = arch.decoder_layers if arch.encoder_layers else 0
         kept = whole * layer + min(whole, crossing) * attention
@@ -250,10 +282,27 @@ class Worker:
         again = layer + (attention if crossing else 0) if self.recomputed_layers else 0
         last_mask = 0 if self.recomputes_last_projection else mask
         inputs = self.recomputed_layers * (width + last_mask) * arch.hidden
-        per_token = inputs + max(kept, again) + layer // 2  # and one layer's gradients
+        per_token = inputs + max(kept, again) + layer // 2 + passing  # one layer's gradients
         if arch.gives_logits:  # with what is made of them, their gradient, and the loss's copy
             per_token += 4 * 4 * arch.vocab_size
         return per_token * self.stretch
+
+    def _mixture(self, neurons: int, width: int) -> tuple[int, int]:
+        """What a mixture keeps for each token, and what it needs beside that in its backward pass.
+
+        `neurons` is what a dense layer would keep.
+        """
+        arch, (parts, _, spread) = self.arch, self.layout.parallel
+        # For each choice, it also has its input, its neurons before their gate, and its indices.
+        rows = self.expert_rows * (neurons + width * (arch.hidden + arch.ffn // parts) + 32)
+        if spread == 1 or self.device == "cpu":
+            return rows + 4 * arch.experts, 0
+        gathered = spread * (width * arch.hidden + 12 * arch.active_experts)
+        collected = spread * arch.active_experts * width * arch.hidden
+        return (
+            gathered + 4 * arch.experts,
+            rows + collected + self.expert_rows * width * arch.hidden,
+        )
 
     def _logits(self, rows: int) -> int:
         """One chunk of logits in several types, and the sum of the token table's gradient."""
@@ -266,9 +315,10 @@ class Worker:
 
     def _gathered(self) -> int:
         """ZeRO 3's current layer, and the next."""
-        if self.stage < 3 or self.layout.holders == 1:
+        if self.stage < 3 or self.layout.holders == 1 or not self.sizes.freed:
             return 0
-        return self.weight_width * 2 * min(self.prefetched, self.sizes.freed)
+        values = min(self.prefetched, self.sizes.freed) * (1 - self._own_experts / self.sizes.freed)
+        return self.weight_width * 2 * int(values)
 
     def _reduced(self) -> int:
         """A layer's gradients, and a bucket of them in fp32, beside the token table's gradient."""
@@ -284,4 +334,4 @@ class Worker:
     def _updated(self) -> int:
         if not self.stage or self.train.offload:
             return 0
-        return 4 * min(self.parameters // self.layout.holders, _UPDATED_AT_ONCE)
+        return 4 * min(self.updated, _UPDATED_AT_ONCE)

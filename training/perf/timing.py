@@ -7,7 +7,7 @@ from data_prep.objectives.base import Objective
 from training.job.train_job import Teacher
 from training.model import ends
 from training.model.architecture import Architecture
-from training.parallel.split import Split
+from training.parallel.split import Layout, Split
 from training.perf.devices import Device
 from training.perf.memory import Worker
 
@@ -28,25 +28,31 @@ _OVERLAP_COST = 0.1
 _UPDATED_PER_S = {False: 5e10, True: 5e8}
 """Values that the optimizer updates, on a GPU and when offloaded."""
 _HOST_BYTES_PER_S = 20e9
+_FLOPS_PER_BYTE = 240
+"""A GPU's products do so much while its memory moves one byte."""
 
 
 def step_seconds(worker: Worker, split: Split, device: Device, network: float) -> float:
     """`network` is the Gbit/s between nodes, for each worker."""
     layout = worker.layout
     link, card = device.link * 1e9 / 8, network * _LINK_SHARE * 1e9 / 8
-    across = link
-    if layout.holders_in_node < layout.holders:  # a ring enters a node once, over all their cards
-        across = min(link, layout.holders_in_node * card)
     # Each collective carries about as much as is prefetched at once.
-    hops = (layout.holders - 1) / (worker.weight_width * min(worker.prefetched, worker.parameters))
-    per_byte = 1 / across + hops * _HOP_S
+    carried = worker.weight_width * min(worker.prefetched, worker.parameters)
 
+    def seconds_per_byte(ring: Layout) -> float:
+        across = link
+        if ring.holders_in_node < ring.holders:  # it enters a node once, over all their cards
+            across = min(link, ring.holders_in_node * card)
+        return 1 / across + (ring.holders - 1) / carried * _HOP_S
+
+    per_byte = seconds_per_byte(layout)
+    expert_cost = seconds_per_byte(layout.of_experts) / per_byte
     forward, backward = _arithmetic(worker, split.size, device)
     total = 0.0
     for span, size in layer_traffic(worker, split.size):
         speed = link if span <= layout.node_size else min(link, card)
         total += split.accumulation * size / speed
-    for count, sent in replica_traffic(worker, split):
+    for count, sent in replica_traffic(worker, split, expert_cost):
         in_node = sent.within_node / link / 2
         for computing, size in (forward, sent.forward), (backward, sent.backward):
             total += count * _together(computing, size * per_byte + in_node, worker)
@@ -73,6 +79,7 @@ def _arithmetic(worker: Worker, rows: int, device: Device) -> tuple[float, float
         if worker.precision == "fp8":
             factor += _fp8_share(worker) * (1 / _FP8_SPEEDUP - 1 + _FP8_WIDTH * narrowness)
         seconds *= factor
+        seconds += rows * worker.stretch * _sorting_flops(worker) / _speed(worker, device)
         seconds = max(seconds, _LAYER_HOST_S * worker.layers)
     else:
         seconds += _LAYER_CPU_S * worker.layers
@@ -81,6 +88,17 @@ def _arithmetic(worker: Worker, rows: int, device: Device) -> tuple[float, float
     share = (1 if worker.recomputes_last_projection else 1 - arch.ffn / layer) / 3
     again = share * worker.recomputed_layers / worker.layers
     return seconds / 3, seconds * (2 / 3 + again)
+
+
+def _sorting_flops(worker: Worker) -> float:
+    """A token's moves to its experts and back, as the arithmetic that would take as long.
+
+    Spread experts also run a second time, unless their whole layer does.
+    """
+    arch, (parts, _, spread) = worker.arch, worker.layout.parallel
+    moved = 2 * worker.expert_rows * (2 * arch.hidden + 8 * arch.ffn / parts) * _FLOPS_PER_BYTE
+    again = moved / 3 + 6 * arch.hidden * arch.active_ffn / parts if spread > 1 else 0
+    return moved * worker.layers + again * (worker.layers - worker.recomputed_layers)
 
 
 def _fp8_share(worker: Worker) -> float:
@@ -97,7 +115,7 @@ def _speed(worker: Worker, device: Device) -> float:
 
 
 def _update(worker: Worker, split: Split, device: Device) -> float:
-    values = worker.parameters / (worker.layout.holders if worker.stage else 1)
+    values = worker.updated
     is_offloaded = worker.train.offload and worker.device != "cpu"
     seconds = values / _UPDATED_PER_S[is_offloaded or worker.device == "cpu"]
     if is_offloaded:  # each micro-batch's gradients are added to those on the host
@@ -113,7 +131,9 @@ def _muon_flops(worker: Worker) -> float:
     for weight in worker.arch.weights.values():
         if weight.optimizer == "matrix":
             short, long = sorted(weight.matrix_shape)
-            each.append(weight.stacked * short**2 * (8 * long + 28 * short))
+            flops = weight.stacked * short**2 * (8 * long + 28 * short)
+            parts = worker.layout.parallel.expert if weight.experts else 1
+            each += [flops / parts] * parts
     return max(sum(each) / worker.layout.workers, *each, 0)
 
 
@@ -126,36 +146,47 @@ class Passes(NamedTuple):
     """Weights that are gathered from the node's own copy, in either pass."""
 
 
-def _passes(worker: Worker, is_first: bool, is_last: bool) -> Passes:
-    holders = worker.layout.holders
-    share = (holders - 1) / holders
-    gradients = 4 * worker.parameters * share
+def _passes(worker: Worker, is_first: bool, is_last: bool, expert_cost: float) -> Passes:
+    layout, experts, sizes = worker.layout, worker.layout.of_experts, worker.sizes
+
+    def in_rings(values: int, ring: int, expert_ring: int, cost: float) -> float:
+        """Of these values, which include the experts', a ring sends all but a worker's share."""
+        return (values - sizes.experts) * (1 - 1 / ring) + cost * sizes.experts * (
+            1 - 1 / expert_ring
+        )
+
+    rings = layout.holders, experts.holders, expert_cost
+    values = in_rings(worker.parameters, *rings)
     if not worker.stage:
-        return Passes(0, 2 * gradients if is_last else 0)
-    reduced = gradients if is_last or worker.stage > 1 else 0
-    weights = worker.weight_width * worker.parameters * share if is_first else 0
+        return Passes(0, 8 * values if is_last else 0)
+    reduced = 4 * values if is_last or worker.stage > 1 else 0
+    weights = worker.weight_width * values if is_first else 0
     if worker.stage < 3:
         return Passes(weights, reduced)
-    freed = worker.weight_width * worker.sizes.freed
     # The last layers' weights stay for the backward pass, which would prefetch them at once.
-    again = worker.weight_width * max(0, worker.sizes.freed - worker.prefetched)
+    again = 1 - worker.prefetched / max(sizes.freed, worker.prefetched)
     if not worker.gathers_in_node:
-        return Passes(weights or freed * share, again * share + reduced)
-    in_node = worker.layout.holders_in_node
-    gathered = again if is_first else freed + again
-    return Passes(weights, reduced, gathered * (in_node - 1) / in_node)
+        freed = worker.weight_width * in_rings(sizes.freed, *rings)
+        return Passes(weights or freed, again * freed + reduced)
+    in_node = in_rings(sizes.freed, layout.holders_in_node, experts.holders_in_node, 1)
+    return Passes(weights, reduced, worker.weight_width * in_node * (again + (not is_first)))
 
 
-def replica_traffic(worker: Worker, split: Split) -> list[tuple[int, Passes]]:
-    """How many of a step's micro-batches send what: the first, those between, and the last."""
+def replica_traffic(
+    worker: Worker, split: Split, expert_cost: float = 1
+) -> list[tuple[int, Passes]]:
+    """How many of a step's micro-batches send what: the first, those between, and the last.
+
+    A byte of experts counts as `expert_cost`, since their holders have fewer cards in a node.
+    """
     kinds = [(1, True, False), (split.accumulation - 2, False, False), (1, False, True)]
     kinds = [(1, True, True)] if split.accumulation == 1 else kinds
-    return [(count, _passes(worker, is_first, is_last)) for count, is_first, is_last in kinds]
+    return [(count, _passes(worker, first, last, expert_cost)) for count, first, last in kinds]
 
 
 def layer_traffic(worker: Worker, rows: int) -> list[tuple[int, float]]:
     """For each axis: the consecutive workers that it spans, and what one micro-batch sends."""
-    arch, layers, (tensor, context) = worker.arch, worker.layers, worker.layout.parallel
+    arch, layers, (tensor, context, expert) = worker.arch, worker.layers, worker.layout.parallel
     sublayers = 2 * layers + (arch.decoder_layers if arch.encoder_layers else 0)
     again = (
         sublayers / layers - (not worker.recomputes_last_projection)
@@ -166,6 +197,7 @@ def layer_traffic(worker: Worker, rows: int) -> list[tuple[int, float]]:
     return [
         (tensor, unit * sums * arch.hidden * 2 * (tensor - 1) / tensor),
         (tensor * context, unit * passes * worker.attended_width * (context - 1) / context),
+        (tensor * expert, unit * passes * 2 * arch.hidden * (expert - 1)),
     ]
 
 
@@ -175,7 +207,9 @@ def bytes_sent(worker: Worker, split: Split) -> int:
     for count, sent in replica_traffic(worker, split):
         total += count * sum(sent)
     if worker.train.optimizer == "muon" and worker.layout.workers > 1:
-        total += 8 * worker.sizes.matrices / worker.layout.holders  # to each owner, and back
+        total += (
+            8 * worker.unspread.sizes.matrices / worker.layout.holders
+        )  # to each owner, and back
     return int(total)
 
 

@@ -45,7 +45,8 @@ def task_of(
     if compiled:
         own = replace(own, widths=COMPILED_WIDTHS)
     if mesh and isinstance(own, TokenLoss):
-        own = replace(own, row=mesh.context)
+        # Workers that share experts must have equally many tokens, whatever their rows hold.
+        own = replace(own, row=mesh.context, widths=1 if mesh.experts.size > 1 else own.widths)
     if teacher and teacher.runs:
         model = with_weights(teacher.arch, imported.weights(teacher.folder), dtype).place(device)
     task: Task = Distillation(own, model, teacher.settings) if teacher else own

@@ -72,7 +72,9 @@ class Trainer:
         self._peak_flops = float(self.all_reduce(speed))
         held = dtype if worker.stage else torch.float32
         recomputed, fp8 = worker.recomputed_layers, self.precision == "fp8"
-        build = builder(job.arch, held, self.compiled, recomputed, self.mesh.tensor, fp8)
+        build = builder(
+            job.arch, held, self.compiled, recomputed, self.mesh.tensor, fp8, self.mesh.experts
+        )
         self.engine = Engine(build, worker, self.mesh, device, _frozen_at_first(job))
         self._aids = Aids(job.arch.dropout, job.arch.rope_base)
         self._span = 0.0
