@@ -18,7 +18,6 @@ aten = torch.ops.aten
 _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm)
 _HOST = torch.device("cpu")
 _SMALL = 64
-"""A tensor of no more values is a few figures, and no part of the model."""
 
 
 class Counts(TorchDispatchMode):
@@ -30,6 +29,8 @@ class Counts(TorchDispatchMode):
         self.held = self.peak = 0
         self.phase = "model"
         """What the FLOPs are put down to."""
+        self.filled = 1.0
+        """The mean share of a grouped product's rows that belong to an expert."""
         self.fakes_host_memory = False
         """Whether large tensors on the host lose their values too, as an offloaded optimizer's."""
         self._sizes: dict[int, int] = {}
@@ -60,7 +61,7 @@ class Counts(TorchDispatchMode):
         to_host = kwargs.get("device") == _HOST
         if op is aten._to_copy.default and first.is_meta and to_host:
             self._count_copy(first, blocks=not kwargs.get("non_blocking"))
-            if first.numel() <= _SMALL and not self.fakes_host_memory:
+            if _are_figures(first) and not self.fakes_host_memory:
                 return torch.ones(first.shape, dtype=kwargs.get("dtype") or first.dtype)
         is_faked = to_host and (self.fakes_host_memory or (first is not None and first.is_meta))
         if is_faked:
@@ -99,6 +100,9 @@ class Counts(TorchDispatchMode):
             flops = flop_registry[op.overloadpacket](*operands, out_val=result)
             self.totals["flops", self.phase] += flops
             self.totals["flops", "fp8"] += flops if op.overloadpacket is aten._scaled_mm else 0
+        elif op is aten._grouped_mm.default:
+            flops = 2 * args[0].numel() * args[1].shape[-1]
+            self.totals["flops", self.phase] += round(flops * self.filled)
         elif op is aten._scaled_dot_product_efficient_attention.default:
             self.totals["dense mask", ""] += 1
         elif op.namespace == "_c10d_functional" and isinstance(args[-1], str):
@@ -118,7 +122,7 @@ class Counts(TorchDispatchMode):
         rounds = 2 if name == "allreduce" else 1
         self.totals["sent", name] += rounds * sent.nbytes * (workers - 1) // workers
         self.totals["collective", name] += 1
-        if "reduce" in name and sent.numel() > _SMALL and self.phase == "model":
+        if "reduce" in name and not _are_figures(sent) and self.phase == "model":
             self.totals["summed in", str(sent.dtype).removeprefix("torch.")] += 1
 
     def _is_host(self, tensor: Tensor) -> bool:
@@ -135,6 +139,11 @@ class Counts(TorchDispatchMode):
     def _forget(self, key: int) -> None:
         self.held -= max(0, self._sizes.pop(key))
         self._values.pop(key, None)
+
+
+def _are_figures(tensor: Tensor) -> bool:
+    """Whether it is a few values or a step's metrics, and no part of the model."""
+    return tensor.numel() <= _SMALL or tensor.dtype == torch.float64
 
 
 def _key(tensor: Tensor) -> int:

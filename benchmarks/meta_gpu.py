@@ -75,6 +75,28 @@ def _patch_torch(memory: int) -> None:
     functions.dropout = _dropout
 
 
+def fuse_rms_norm() -> None:
+    """For blocks that are not compiled. On `meta` it would keep two copies of its input in fp32."""
+    functions: Any = F
+    functions.rms_norm = lambda x, _, weight, eps: _RmsNorm.apply(x, weight)
+
+
+class _RmsNorm(torch.autograd.Function):
+    """It keeps what a GPU's kernel keeps."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(
+            x.contiguous(), weight, x.new_empty(x.shape[:-1], dtype=torch.float32)
+        )
+        return x.new_empty(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight, _ = ctx.saved_tensors
+        return torch.empty_like(x), torch.empty_like(weight)
+
+
 def _as_cpu(kind: str) -> str:
     return "cpu" if kind == "meta" else kind
 

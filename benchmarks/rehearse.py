@@ -48,7 +48,11 @@ def rehearse(recipe: str, keys: list[str], device: str = "h100", node_size: int 
         workers = asked.cluster.workers
         context = LocalContext(world_size=workers, local_world_size=min(workers, node_size))
         counts = Counts()
+        if job.arch.experts:
+            rows = jobs.worker(asked, "cuda", "bf16", node_size).expert_rows
+            counts.filled = job.arch.active_experts / rows
         meta_gpu.install(0, workers, GPUS[device].memory, counts.waited)
+        meta_gpu.fuse_rms_norm()
         with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"), counts:
             warnings.simplefilter("ignore")
             return _third_step(job, context, counts)

@@ -1,4 +1,4 @@
-"""Whether a recipe's model, rows and experts can be split in the way that its `cluster` keys ask."""
+"""Whether a recipe's model, rows and experts can be split as its `cluster` keys ask."""
 
 from collections.abc import Iterator
 

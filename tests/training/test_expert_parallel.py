@@ -90,14 +90,13 @@ def test_lamb_sees_each_expert_whole(new_run, pool):
         assert spread.weights()[name] == approx(weight, abs=1e-4)
 
 
-def test_a_run_with_short_rows_and_benchmarks_reports_a_lone_worker_s_figures(commands):
+def test_a_run_with_idle_workers_and_benchmarks_has_a_lone_worker_s_figures(commands, text):
     """With one expert for each worker and token, a worker often gets no token at all."""
-    texts = commands.file([{"text": f"The class {n} is an object."} for n in range(60)])
     pairs = [{"sentence_good": f"It is {10**n} names.", "sentence_bad": "It is."} for n in range(5)]
-    usual = SHAPE | {"model.active_experts": 1, "data.input": texts, "data.mask_documents": True}
+    usual = SHAPE | text | {"model.active_experts": 1, "data.mask_documents": True}
     usual |= {
         "train.steps": 3,
-        "train.batch_size": 3,
+        "train.batch_size": 1,
         "train.benchmarks.blimp": commands.file(pairs),
     }
     split = {"cluster.workers": 4, "cluster.expert_parallel": 4, "cluster.context_parallel": 2}

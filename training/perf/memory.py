@@ -200,8 +200,9 @@ class Worker:
         state = self.state(accumulation)
         kept = rows * self._activations()
         # The peak is at the loss, in the backward pass, at its end, or in the update.
+        in_a_layer = self._reduced() + rows * self.stretch * self._mixture()[1]
         passing = self._gathered() + max(
-            kept + self._logits(rows), kept + self._reduced(), self._reduced_last()
+            kept + self._logits(rows), kept + in_a_layer, self._reduced_last()
         )
         buffers = max(0, max(passing, self._updated()) - kept)
         if self.device == "cpu":  # the heap keeps the room for all of these
@@ -269,10 +270,9 @@ class Worker:
                 self.attended_width - (arch.query_width + 2 * arch.key_width) // parts
             )
         ffn = (3 if arch.gated else 1) * width + operand + (mask if arch.ffn_dropout else 0)
-        inner, passing = ffn * arch.ffn // parts, 0
-        if arch.experts:
-            inner, passing = self._mixture(inner, width)
-        layer = attention + sublayer + inner
+        layer = (
+            attention + sublayer + (self._mixture()[0] if arch.experts else ffn * arch.ffn // parts)
+        )
         whole = self.layers - self.recomputed_layers
         crossing = arch.decoder_layers if arch.encoder_layers else 0
         kept = whole * layer + min(whole, crossing) * attention
@@ -282,27 +282,23 @@ class Worker:
         again = layer + (attention if crossing else 0) if self.recomputed_layers else 0
         last_mask = 0 if self.recomputes_last_projection else mask
         inputs = self.recomputed_layers * (width + last_mask) * arch.hidden
-        per_token = inputs + max(kept, again) + layer // 2 + passing  # one layer's gradients
+        per_token = inputs + max(kept, again) + layer // 2  # and one layer's gradients
         if arch.gives_logits:  # with what is made of them, their gradient, and the loss's copy
             per_token += 4 * 4 * arch.vocab_size
         return per_token * self.stretch
 
-    def _mixture(self, neurons: int, width: int) -> tuple[int, int]:
-        """What a mixture keeps for each token, and what it needs beside that in its backward pass.
-
-        `neurons` is what a dense layer would keep.
-        """
+    def _mixture(self) -> tuple[int, int]:
+        """What a mixture keeps for each token, and what its backward pass needs beside that."""
         arch, (parts, _, spread) = self.arch, self.layout.parallel
-        # For each choice, it also has its input, its neurons before their gate, and its indices.
-        rows = self.expert_rows * (neurons + width * (arch.hidden + arch.ffn // parts) + 32)
+        width = 4 if self.device == "cpu" or self.precision == "fp32" else 2
+        # For each choice: its input, five values for each neuron, and its indices.
+        rows = self.expert_rows * (width * (arch.hidden + 5 * arch.ffn // parts) + 32)
         if spread == 1 or self.device == "cpu":
             return rows + 4 * arch.experts, 0
         gathered = spread * (width * arch.hidden + 12 * arch.active_experts)
-        collected = spread * arch.active_experts * width * arch.hidden
-        return (
-            gathered + 4 * arch.experts,
-            rows + collected + self.expert_rows * width * arch.hidden,
-        )
+        return gathered + 4 * arch.experts, rows + spread * (
+            arch.active_experts + 2
+        ) * width * arch.hidden
 
     def _logits(self, rows: int) -> int:
         """One chunk of logits in several types, and the sum of the token table's gradient."""

@@ -114,13 +114,16 @@ class Evaluator:
         def run(batch: Arrays) -> Tensor:
             return trainer.forward(likelihood.score, tensors(batch, torch.device("cpu")))
 
-        own = questions[mesh.data.rank :: mesh.data.size]
+        # Workers that share experts must have equally many tokens, so they take the same questions.
+        rank, size, group = mesh.of_experts.data
+        own = questions[rank::size]
         batches = batches_of(own)
         # ZeRO gathers weights in each forward pass, so all replicas must make equally many.
         most = trainer.all_reduce(torch.tensor(len(batches)), op=dist.ReduceOp.MAX)
         for filler in batches_of(questions[:1])[:1] * (int(most) - len(batches)):
             run(filler)
-        return Tally(*self._summed(tally(own, batches, run)))
+        counts = torch.tensor(tally(own, batches, run), dtype=torch.float64)
+        return Tally(*trainer.all_reduce(counts, group).tolist())
 
     def _summed(self, values: Any) -> list[float]:
         own = torch.tensor(values, dtype=torch.float64)
