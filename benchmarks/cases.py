@@ -66,6 +66,11 @@ _CPU_CASES = {
     "distill": ["distilbert", *_SMALL, "model.layers=2"],
     "distilbert": ["distilbert", "data.seq_len=128", "train.batch_size=16"],
 }
+_WIDE = [
+    *("model.layers=2", "tokenizer.vocab_size=8192", "data.mask_documents=false"),
+    *("data.seq_len=4096", "train.batch_size=16", "train.micro_batch_size=4"),
+    *("train.activation_checkpointing=false", "train.zero=2"),
+]
 _GPU_CASES = {
     **{name: [*_CPU_CASES[name], *_BASE] for name in _PRETRAINED},
     # The published speeds of this model, such as llm.c's, are without dropout.
@@ -77,11 +82,15 @@ _GPU_CASES = {
     ],
     "gpt2-xl": ["gpt2-xl", "train.batch_size=32", "train.micro_batch_size=4"],
     "llama-135m": ["llama-135m", "train.batch_size=32", "train.micro_batch_size=16"],
-    "llama-wide": [
-        *("llama-8b", "model.layers=2", "tokenizer.vocab_size=8192", "data.mask_documents=false"),
-        *("data.seq_len=4096", "train.batch_size=16", "train.micro_batch_size=4"),
-        *("train.activation_checkpointing=false", "train.zero=2"),
+    "llama-wide": ["llama-8b", *_WIDE],
+    "llama-long": [
+        "llama-8b",
+        *_WIDE,
+        "data.seq_len=32768",
+        "train.batch_size=2",
+        "train.micro_batch_size=1",
     ],
+    "qwen3-moe-wide": ["qwen3-30b-a3b", *_WIDE],
     "modernbert-base": [*_MODERNBERT, "train.batch_size=64", "train.micro_batch_size=32"],
     "t5-base": ["t5-base", "train.batch_size=64", "train.micro_batch_size=32"],
     "distilbert": ["distilbert", "train.batch_size=32"],

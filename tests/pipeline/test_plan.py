@@ -58,10 +58,12 @@ def test_zero_3_sends_half_as_much_again_as_plain_data_parallelism():
         ("gpt2-xl", 1, "rtx4090", {"offload": True}),
         ("gpt3-6.7b", 64, "h100", {"activation_checkpointing": False}),
         ("gpt3-175b", 1024, "h100", {"zero": 3, "tensor_parallel": 2, "idle_share": 0}),
+        ("llama-8b data.seq_len=131072", 8, "h100", {"context_parallel": 2, "offload": False}),
+        ("qwen3-30b-a3b", 64, "h100", {"expert_parallel": 2, "offload": False}),
     ],
 )
 def test_pasting_the_recommendation_gives_its_row(name, workers, device, wanted):
-    keys = [f"cluster.workers={workers}", "train.gather_within_node=true"]
+    name, *keys = *name.split(), f"cluster.workers={workers}", "train.gather_within_node=true"
     figures = planned(name, keys, device, network=400)
     assert wanted.items() <= figures["recommended"].items()
     advice = re.search("Recommended: (.*)", describe(figures))[1].split()

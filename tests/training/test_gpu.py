@@ -5,20 +5,24 @@ Without a GPU they are skipped, unless LACUNA_REHEARSE_GPU=1 has them rehearsed 
 
 import os
 import warnings
+from contextlib import contextmanager
 
 import pytest
 import torch
 import torch.nn.functional as F
 from pytest import approx
 
-from tests.support import ROOT
+from tests.support import ROOT, small_recipe
 from tests.training.commands import column, examples
 from tests.training.placed import WIDE, assert_is_as_in_fp32
 from tests.training.reference import plain_loop
 from training.families import FAMILIES
 from training.kernels import dropout, flash, fp8, vocabulary
 from training.kernels.attention import attention
+from training.model.context import Context
+from training.parallel import tokens
 from training.parallel.tensor import ALONE, TensorGroup
+from training.parallel.tokens import TokenGroup
 
 HAS_GPU = torch.cuda.is_available()
 pytestmark = pytest.mark.skipif(
@@ -56,6 +60,100 @@ def test_compiled_llama_with_documents_follows_fp32(new_run, gpu, pool, precisio
     assert run.column("loss") == approx(exact.column("loss"), abs=0.05)
     assert run.column("grad_norm") == approx(exact.column("grad_norm"), rel=0.2)
     assert run.column("valid_loss")[-1] == approx(exact.column("valid_loss")[-1], abs=0.05)
+
+
+@pytest.fixture
+def twins(monkeypatch):
+    """Lets one device be each of two workers in turn, whose peer has the same tokens."""
+
+    def move(x, how, size, rank):
+        if how == "gather":
+            return torch.cat([x] * size)
+        return x.chunk(size)[int(rank)].clone() if how == "scatter" else x.clone()
+
+    monkeypatch.setattr(tokens, "_move", move)
+    return [TokenGroup(rank, 2, str(rank)) for rank in range(2)]
+
+
+def both_passes(function, x, weights, context, device=DEVICE, dtype=torch.bfloat16):
+    """A sublayer's output, and the gradients of its input and weights. A wait for a GPU raises."""
+    x, *own = (each.to(device, dtype).detach().requires_grad_() for each in (x, *weights.values()))
+
+    def passes():
+        output, _ = function(x, dict(zip(weights, own, strict=True)), context)
+        return output.detach(), *torch.autograd.grad(output, [x, *own], x.detach().sin())
+
+    passes()  # compiling may wait
+    with never_waiting():
+        return passes()
+
+
+@contextmanager
+def never_waiting():
+    if HAS_GPU:
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if HAS_GPU:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def sublayer_of_a_mixture(number):
+    """Compiled, with random weights, an input and a context."""
+    torch.manual_seed(0)
+    shape = WIDE | {"model.heads": 4, "model.kv_heads": 1, "model.ffn": 32}
+    arch = small_recipe("qwen3_moe", shape).architecture()
+    sublayer = arch.layer("decoder", 0).sublayers[number]
+    weights = {k: w.mean + torch.randn(w.shape) / 8 for k, w in sublayer.weights(arch).items()}
+    context = Context(arch, arch.layer("decoder", 0), causal=True)
+    return sublayer.__call__, torch.randn(2, 48, arch.hidden), weights, context
+
+
+def test_spread_experts_add_up_to_the_whole_without_a_wait(twins):
+    mixture, x, weights, context = sublayer_of_a_mixture(1)
+    whole = both_passes(mixture, x, weights, context)
+    found = []
+    for group in twins:
+        own = {k: w.chunk(2)[group.rank] if w.dim() == 3 else w for k, w in weights.items()}
+        spread = context._replace(experts=group, recomputes_experts=True)
+        found.append(both_passes(prepared(mixture), x, own, spread))
+    # An expert has had both workers' tokens.
+    joined = [
+        torch.cat(two) / 2 if two[0].shape != w.shape else sum(two)
+        for *two, w in zip(*found, whole, strict=True)
+    ]
+    assert_near(joined, [each.cpu().float() for each in whole], 0.03)
+
+
+@pytest.mark.parametrize("has_documents", [False, True])
+def test_attention_over_a_split_row_is_that_of_a_cpu(twins, has_documents):
+    attend, x, weights, context = sublayer_of_a_mixture(0)
+    starts = torch.tensor([0, 7, 60, 96, 192], dtype=torch.int32)
+    numbers = torch.searchsorted(starts, torch.arange(192).int(), right=True).view(2, 96)
+
+    def on(device):
+        parts = (each.to(device) for each in (numbers, starts, torch.empty(96)))
+        documents = flash.Documents(*parts) if has_documents else None
+        return context._replace(row=twins[1], documents=documents)
+
+    expected = both_passes(attend, x, weights, on("cpu"), "cpu", torch.float32)
+    assert_near(both_passes(prepared(attend), x, weights, on(DEVICE)), expected, 0.03)
+
+
+def moved_by_a_group_of_one(context, device):
+    def move(x):
+        for how in ("gather", "exchange", "scatter"):
+            x = tokens._Move.apply(2 * x, how, 1, name)
+        return x
+
+    name, x = torch.distributed.new_group().group_name, torch.ones(4, 3, device=device)
+    output = prepared(move)(x.requires_grad_())
+    return [each.unique().tolist() for each in (output, *torch.autograd.grad(output.sum(), x))]
+
+
+def test_the_collectives_of_rows_and_experts_compile_and_run(gpu):
+    assert gpu.call(moved_by_a_group_of_one) == [[[8], [8]]]
 
 
 @needs_fp8
@@ -133,9 +231,17 @@ def test_fp8_follows_a_plain_loop_and_resumes(plain_run, gpu, family, zero):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("tensor_parallel", [1, 2])
-def test_two_gpus_follow_a_plain_loop(plain_run, pool, tensor_parallel):
-    run = plain_run("bart", WIDE, precision="bf16", zero=3, steps=6).split(tensor_parallel)
+@pytest.mark.parametrize(
+    ("family", "parallel"),
+    [
+        ("bart", {}),
+        ("bart", {"tensor": 2}),
+        ("modernbert", {"context": 2}),
+        ("qwen3_moe", {"context": 2, "expert": 2}),
+    ],
+)
+def test_two_gpus_follow_a_plain_loop(plain_run, pool, family, parallel):
+    run = plain_run(family, WIDE, precision="bf16", zero=3, steps=6).split(**parallel)
     losses = run.train(pool(2, on_gpus=True)).column("loss")
     assert losses == approx(plain_loop(run)[0], abs=0.05)
 
@@ -211,8 +317,9 @@ def watched(context, device, job):
     return {event.name for event in profile.events()}, lines
 
 
-def test_a_step_uses_fused_kernels_and_waits_only_for_the_norm(new_run, gpu):
-    run = new_run("gpt2", WIDE, precision="bf16", micro_batch_size=4)
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_moe"])
+def test_a_step_uses_fused_kernels_and_waits_only_for_the_norm(new_run, gpu, family):
+    run = new_run(family, WIDE, precision="bf16", micro_batch_size=4)
     [(operators, waits)] = gpu.call(watched, run.job)
     assert "aten::_fused_adamw_" in operators
     if not HAS_GPU:

@@ -95,6 +95,7 @@ def test_each_count_sees_its_fault():
         "bert-large train.zero=2 cluster.workers=8 train.offload=true",
         "gpt2-large train.zero=3 cluster.workers=16 train.gather_within_node=true",
         "llama-8b train.precision=fp8 data.seq_len=512 cluster.workers=8 cluster.tensor_parallel=2",
+        "llama-8b data.seq_len=16384 cluster.workers=16 cluster.context_parallel=16",
     ],
 )
 def test_the_plan_is_near_the_rehearsal(words):
@@ -104,6 +105,17 @@ def test_the_plan_is_near_the_rehearsal(words):
     assert option["bytes_sent_per_step"] == approx(found["sent_bytes"], rel=0.15)
     assert (found["device_syncs"], found["dense_masks"], found["compiled"]) == (1, 0, True)
     assert (found["fp8_flops"] > 0.5 * found["model_flops"]) == ("train.precision=fp8" in words)
+
+
+def test_spread_experts_are_planned_and_their_number_adds_no_operation_or_wait():
+    words = ["qwen3-30b-a3b", "model.layers=3", "train.batch_size=64", "train.micro_batch_size=2"]
+    words += ["cluster.workers=16", "cluster.expert_parallel=4", "train.optimizer=muon"]
+    many, few = (apart(rehearsed, [*words, f"model.experts={count}"]) for count in (128, 32))
+    option = planned(words)
+    assert option["memory_bytes"] == approx(many["peak_bytes"], rel=0.15)
+    assert option["bytes_sent_per_step"] == approx(many["sent_bytes"], rel=0.15)
+    assert (many["device_syncs"], many["gradients_summed_in"]) == (1, ["float32"])
+    assert many["tensor_ops"] <= 1.1 * few["tensor_ops"]  # ZeRO's buckets fill sooner
 
 
 def kernels_of_a_compiled_step():
