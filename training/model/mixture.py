@@ -48,7 +48,8 @@ class Mixture(Sublayer):
         # Every expert-parallel worker gets all their tokens. Sending each only to its experts'
         # workers would need the counts on the host, which would wait for the device in each layer.
         own = autocast(group.fan_out(x)).flatten(0, -2), group.fan_out(gates), chosen
-        inputs = *map(context.experts.gather, own), weights, context
+        tokens, gates, chosen = map(context.experts.gather, own)
+        inputs = tokens, gates, chosen, weights, context
         if context.recomputes_experts and has_fixed_sizes(x):
             outputs = checkpoint(_mixed, *inputs, use_reentrant=False, preserve_rng_state=False)
         else:
