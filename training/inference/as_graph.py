@@ -3,6 +3,7 @@
 import logging
 import os
 import warnings
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,9 @@ class _OneText(torch.nn.Module):
         model.config.use_cache = model.config.use_mems_eval = False
         if arch.decoder_layers and not arch.encoder_layers:
             model.config.pad_token_id = None  # so that it reads its last token
+        for module in model.modules():
+            if hasattr(module, "gate_up_proj") and hasattr(module, "num_experts"):
+                module.forward = partial(_all_experts, module)
 
     def forward(self, input_ids: Tensor, token_type_ids: Tensor) -> Tensor:
         model, arch = self.model, self._arch
@@ -42,6 +46,14 @@ class _OneText(torch.nn.Module):
             return model.classification_head(states[:, -1])
         segments = {"token_type_ids": token_type_ids} if arch.takes_segments else {}
         return model(input_ids=input_ids, **segments).logits
+
+
+def _all_experts(experts: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """A graph cannot loop over the chosen experts, so all compute, and the others weigh nothing."""
+    gate, up = (states @ experts.gate_up_proj.transpose(1, 2)).chunk(2, -1)
+    outputs = (experts.act_fn(gate) * up) @ experts.down_proj.transpose(1, 2)
+    is_chosen = chosen == torch.arange(experts.num_experts)[:, None, None]
+    return (outputs * (is_chosen * weights).sum(2, keepdim=True)).sum(0)
 
 
 def write(name: str, folder: str) -> None:
