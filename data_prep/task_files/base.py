@@ -69,7 +69,7 @@ class TaskFile:
         return HEADER if is_header and len(filled) > 1 else None
 
     def label_names(self, field: str) -> list[str]:
-        """The names that the `datasets` library stored for a Parquet column's numbers."""
+        """The names that the `datasets` library stored for a column's numbers."""
         batch: Any = next((r.stored[0] for r in self.records if r.stored and not r.member), None)
         with suppress(KeyError, TypeError, ValueError, AttributeError):  # it has no such names
             features = json.loads(batch.schema.metadata[b"huggingface"])["info"]["features"]

@@ -23,6 +23,8 @@ from data_prep.settings import DataSettings, TokenizerSettings
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.decoder import Decoder
 from data_prep.tokenizer.train import train_draft
+from pipeline.resolve import defaults
+from pipeline.resolve.run import ResolvedRun
 from tests.support import prepare, small_recipe, tree_bytes, words, write_jsonl
 
 BOS, PAD, EOS = 0, 1, 2
@@ -195,6 +197,18 @@ def test_folders_of_save_to_disk_give_their_text_or_their_ids(tmp_path, some, id
         assert [record.text for record in read(folder, None, format="auto")] == some
     with pytest.raises(InputError, match=r"has the splits 'train', 'test'\. Name one"):
         sources.valid_files(DataSettings(valid=str(tmp_path / "two")), "out")
+
+
+def test_a_task_reads_such_a_folder_with_the_names_of_its_labels(commands, tmp_path):
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"text": ["Fine.", "Dull."] * 9, "label": [1, 0] * 9})
+    rows = rows.cast_column("label", datasets.ClassLabel(names=["bad", "good"]))
+    datasets.DatasetDict(train=rows, test=rows.select([0])).save_to_disk(tmp_path / "rows")
+    keys = {"model.init": commands.model("bert"), "data.train": tmp_path / "rows"}
+    keys |= {"data.seq_len": 32, "out": tmp_path / "run"}
+    resolved = ResolvedRun(defaults.derive(defaults.task_tree("classify", words(keys))))
+    assert resolved.recipe.imported.head.labels == ("bad", "good")
 
 
 def cut(count, suffix=".bin"):

@@ -8,6 +8,8 @@ import pytest
 import transformers
 from pytest import approx
 
+from data_prep.cleaning import Cleaning
+from data_prep.settings import DataSettings
 from tests.training.commands import examples
 from tests.training.without_deepspeed import one_pass
 
@@ -44,6 +46,10 @@ def test_any_batch_gives_the_models_outputs(commands, family, task, stock, outpu
         real = inputs["attention_mask"].numpy() > 0 if found[0].shape[1] > 2 else ...
         for name, array in zip(outputs, found, strict=True):
             assert array[real] == approx(expected[name].detach().numpy()[real], abs=1e-3)
+    if task == "classify":  # the folder serves as a rule
+        rule, scores = {"name": "classifier", "model": str(to), "label": "object"}, []
+        Cleaning(DataSettings(filters=[rule]))(TEXTS[0], scored=scores.append)
+        assert scores[0].score == approx(expected.logits.softmax(1)[0, 1].item(), abs=1e-4)
 
 
 def test_eight_bits_make_a_smaller_file_that_chooses_alike(commands):
