@@ -61,7 +61,7 @@ def test_a_run_goes_on_with_longer_rows_on_split_workers(commands, corpus):
     assert split["benchmarks"] == approx(alone["benchmarks"])
 
 
-@pytest.mark.parametrize("family", ["qwen3", "modernbert"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "roberta"])
 def test_a_teacher_s_rows_are_split_too(commands, text, family):
     teacher, keys = commands.model(family, **FOUR), text | {"distill.hidden": 1, "train.steps": 2}
     alone, split = commands.distill(teacher, keys), commands.distill(teacher, keys | TWO)
