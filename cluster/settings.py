@@ -79,7 +79,7 @@ class ClusterSettings(BaseModel):
     def group_keys(self) -> str:
         """The keys from which `group_size` follows, for a message."""
         keys = [f"cluster.{key}={size}" for key, size in self._sizes.items() if size > 1]
-        return keys[0] if len(keys) == 1 else f"the {self.group_size} of {' with '.join(keys)}"
+        return keys[0] if len(keys) == 1 else f"{self.group_size}, for {' with '.join(keys)}"
 
     @property
     def fewest_workers(self) -> int:
