@@ -10,7 +10,7 @@ import numpy as np
 from data_prep.errors import InputError
 from data_prep.filters import FILTERS, language
 from data_prep.filters.addresses import MaskAddresses
-from data_prep.filters.base import Score, UsersRule, Verdict
+from data_prep.filters.base import Rule, Score, UsersRule, Verdict
 from data_prep.filters.basic import OVERLAP, is_blank, ngram_hashes, overlaps
 from data_prep.filters.classifier import Classifier
 from data_prep.io import storage
@@ -58,6 +58,11 @@ def loaded_by_rules(data: DataSettings, work: str | None = None) -> Iterator[str
             yield read_text(rule.needed_file)
 
 
+def edits_held_out(rule: Rule) -> bool:
+    """Whether its edits may hide something, and so are made in the held-out text too."""
+    return isinstance(rule, MaskAddresses | UsersRule)
+
+
 class Cleaning:
     """All that the settings do to one document. Duplicates are found later."""
 
@@ -99,9 +104,9 @@ class Cleaning:
         return other
 
     def for_held_out(self) -> "Cleaning":
-        """One that drops only other languages, and makes the edits that may hide something."""
+        """One that drops only other languages, and has only the rules that edit such text."""
         other = copy.copy(self)
-        other._rules = [r for r in self._rules if isinstance(r, MaskAddresses | UsersRule)]
+        other._rules = list(filter(edits_held_out, self._rules))
         other._filters, other._evaluation, other._rules_drop = [], None, False
         return other
 

@@ -18,7 +18,7 @@ from data_prep.io import storage
 from data_prep.io.run_paths import RunPaths
 from data_prep.io.secrets import hidden_url
 from data_prep.objectives.base import Objective
-from data_prep.readers.base import Reading
+from data_prep.readers.base import Reading, Record
 from data_prep.readers.sources import Source, expand
 from data_prep.settings import DataSettings
 from data_prep.steps import Step, WorkDir
@@ -181,14 +181,11 @@ class Corpus:
         return self._like.plan_sampling(self._listing.sizes())
 
     def _sample(self, number: int) -> None:
-        sources, decoder = (
-            (source for _, source in self._listing.part(number)),
-            self._cleaner.decoder,
-        )
-        records = (
-            r for each in sources for r in each.records(Reading(each.url, self._data, decoder))
-        )
-        self._like.sample(number, records, self._cleaner.clean.without_models())
+        def read(source: Source) -> Iterator[Record]:
+            return source.records(Reading(source.url, self._data, self._cleaner.decoder))
+
+        sources = [source for _, source in self._listing.part(number)]
+        self._like.sample(number, sources, read, self._cleaner.clean.without_models())
 
     def _plan_reading(self) -> dict[str, Any]:
         if self._data.like:
@@ -310,6 +307,7 @@ class Corpus:
             accounts=totals.rows(),
             unfiltered=self._unfiltered,
             chosen=bool(self._data.like),
+            held_apart=True,
         ).save(self._run.tokens)
         self._work.forget_files()
 

@@ -99,6 +99,8 @@ class Index:
     """The share of the documents that are also stored without filters, to be held out."""
     chosen: bool = False
     """Whether `data.like` has left its verdicts in such a `.copies` file."""
+    held_apart: bool = False
+    """Whether each entry may hold out text of its own. Runs on older tokens have learnt it."""
 
     def entries_of(self, files: np.ndarray) -> np.ndarray:
         firsts, entries = np.array(self.entries).T

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from data_prep.filters.likeness import PASSAGE_CHARS
 from data_prep.io import ranges, storage
 from data_prep.io.run_paths import RunPaths
 from data_prep.readers.base import Record
+from data_prep.readers.reading import WHOLE
 from data_prep.readers.sources import Source, expand, is_document
 from data_prep.settings import DataSettings
 from data_prep.steps import Step, WorkDir
@@ -69,16 +71,16 @@ def _passages(records: Iterable[Record], repairs: bool) -> list[str]:
     return [t[at : at + PASSAGE_CHARS] for t in texts for at in range(0, len(t), PASSAGE_CHARS)]
 
 
-def _start_of(records: Iterable[Record]) -> Iterator[Record]:
+def _start_of(records: Iterable[Record], most: int = _MOST_READ_CHARS) -> Iterator[Record]:
     chars = 0
     for record in filter(is_document, records):
         yield record
-        if (chars := chars + len(record.text)) >= _MOST_READ_CHARS:
+        if (chars := chars + len(record.text)) >= most:
             return
 
 
-def _hash(text: str) -> int:
-    return zlib.crc32(text.encode(errors="replace"))
+def _hash(text: str, salt: int = 0) -> int:
+    return zlib.crc32(text.encode(errors="replace"), salt)
 
 
 def passage_of(text: str) -> str:
@@ -110,12 +112,24 @@ class Like:
         quotas = {str(part): math.ceil(PASSAGES * (sizes[part] or 1) / total) for part in parts}
         return {"items": parts, "quotas": quotas}
 
-    def sample(self, part: int, records: Iterable[Record], clean: cleaning.Cleaning) -> None:
+    def sample(
+        self,
+        part: int,
+        sources: list[Source],
+        read: Callable[[Source], Iterator[Record]],
+        clean: cleaning.Cleaning,
+    ) -> None:
         """Store passages of the documents with the lowest hashes, of those that cleaning keeps."""
+        records, salt = _start_of(chain.from_iterable(map(read, sources))), 0
+        if first := next(records, None):
+            records = chain([first], records)
+        else:  # a file that cannot be split, such as one row group, is all in its first part
+            whole = read(sources[0]._replace(span=WHOLE))
+            records, salt = _start_of(whole, _MOST_READ_CHARS // 4), part
         quota = self._work.plan("sample")["quotas"][str(part)]
         held: list[tuple[int, str]] = []
-        for record in _start_of(records):
-            key = -_hash(record.text)
+        for record in records:
+            key = -_hash(record.text, salt)
             if len(held) < quota or key > held[0][0]:
                 text, reason = clean(record.text, record.url, record.language)
                 if not reason:
@@ -126,6 +140,11 @@ class Like:
     def learn(self) -> None:
         urls = [self._work / f"sample-{part}" for part in self._work.plan("sample")["items"]]
         sample = [text for url in urls for text in storage.read_json(url)]
+        if not sample:
+            raise InputError(
+                "data.like has no text of the corpus to learn from: the other cleaning keys drop "
+                "every document of its sample. Loosen them."
+            )
         weights = likeness.learn(storage.read_json(self._work / "examples"), sample, self._share)
         storage.write(self._work / "likeness", weights.tobytes())
 

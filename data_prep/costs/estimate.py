@@ -10,8 +10,6 @@ from data_prep.settings import DataSettings
 _COMPRESSION = 2.7
 _MAIN_TEXT = 0.05
 """Its share of a web page, very roughly."""
-_TEXT_FOR_IDS = 2
-"""An id of two bytes stands for about four."""
 
 
 def bytes_per_token(vocab_size: int) -> float:
@@ -20,13 +18,14 @@ def bytes_per_token(vocab_size: int) -> float:
 
 
 def tokens(files: Iterable[Source], vocab_size: int) -> int:
-    return round(sum(map(text_bytes, files)) / bytes_per_token(vocab_size))
+    return round(sum(text_bytes(file, vocab_size) for file in files) / bytes_per_token(vocab_size))
 
 
-def text_bytes(file: Source) -> float:
+def text_bytes(file: Source, vocab_size: int) -> float:
+    """The vocabulary tells how wide the ids of a `.bin` file are."""
     unpacked = file.size * (_COMPRESSION if is_packed(file.url) else 1)
     if extension(file.url) == ".bin":
-        return unpacked * _TEXT_FOR_IDS
+        return unpacked / _id_bytes(vocab_size) * bytes_per_token(vocab_size)
     return unpacked * (_MAIN_TEXT if is_page(file.url) else 1)
 
 
@@ -36,6 +35,9 @@ def rows(tokens: int, objective: Objective, seq_len: int) -> int:
 
 def row_bytes(objective: Objective, data: DataSettings, vocab_size: int) -> int:
     """The bytes that one row takes, over all of its stored copies."""
-    width = 2 if vocab_size <= 1 << 16 else 4
     numbers = sum(objective.stored_widths(data.seq_len).values())
-    return width * numbers * objective.stored_copies(data)
+    return _id_bytes(vocab_size) * numbers * objective.stored_copies(data)
+
+
+def _id_bytes(vocab_size: int) -> int:
+    return 2 if vocab_size <= 1 << 16 else 4

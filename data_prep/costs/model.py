@@ -83,7 +83,8 @@ def _measure(file: Source, reading: Reading, clean: Cleaning) -> np.ndarray:
         if totals[3] > _SECONDS_FOR_EACH and totals[0] > _LEAST_BYTES and is_between_chunks:
             if has_chunks:
                 return totals * max(1, file.size * files.expansion(file.url) / position)
-            return totals * max(1, estimate.text_bytes(file) / totals[0])
+            pieces = reading.decoder.size if reading.decoder else 0
+            return totals * max(1, estimate.text_bytes(file, pieces) / totals[0])
         position = reading.position()
         if not record.problem:
             text, reason = clean(record.text, record.url, record.language)

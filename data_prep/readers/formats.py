@@ -63,7 +63,11 @@ def _name(url: str) -> str:
 
 def named(url: str) -> str | None:
     """The format that a file's name stands for, if it is one that is read."""
-    return "arrow" if _SAVED.fullmatch(_name(url)) else _NAMED.get(extension(url))
+    return "arrow" if is_saved_shard(url) else _NAMED.get(extension(url))
+
+
+def is_saved_shard(url: str) -> bool:
+    return bool(_SAVED.fullmatch(_name(url)))
 
 
 def may_hold_ids(url: str) -> bool:

@@ -14,8 +14,8 @@ from data_prep.errors import InputError, as_input_error
 from data_prep.filters.basic import is_blank
 from data_prep.io import storage
 from data_prep.io.scratch import DiskDict, DiskList
-from data_prep.readers import folders, formats
-from data_prep.readers.base import NoIdsError, NoTextError, Reading, Record, listing
+from data_prep.readers import folders, formats, saved
+from data_prep.readers.base import NoIdsError, NoTextError, Reading, Record
 from data_prep.readers.reading import WHOLE, Span, lines_before, records
 from data_prep.settings import DataSettings
 
@@ -187,8 +187,6 @@ def expand(
         kind = storage.kind(pattern)
         if wants_ids and (file := _megatron(pattern, kind)):
             return [file]
-        if kind == "directory" and key not in ("", "data.exclude"):
-            pattern = _saved_split(pattern, key, note)
         if kind == "file" and data and formats.extension(pattern) == ".paths":
             return DiskList(Source(*file[:3]) for file in folders.files_on_list(pattern, data))
         if kind == "file":
@@ -197,6 +195,8 @@ def expand(
         if not kind and not glob.has_magic(pattern):
             raise InputError(f"{key}: {pattern} does not exist")
         listed, outputs = folders.list_files(pattern, out, note)
+        if any(formats.is_saved_shard(file.url) for file in listed):
+            listed = DiskList(saved.own_files(listed, key, note))
     if outputs and not listed:
         raise InputError(
             f"{key}: {pattern} holds only files that Lacuna wrote or would write, such as "
@@ -251,26 +251,11 @@ def expand(
 def _megatron(path: str, kind: str | None) -> Source | None:
     """The `.bin` file that a path names: itself, by its index, or without either ending."""
     stem = re.sub(r"\.(bin|idx)$", "", path)
-    may_name_one = not kind or (kind == "file" and stem != path)
+    may_name_one = kind != "file" or stem != path  # Megatron keeps its caches in a folder NAME
     if not (may_name_one and all(storage.exists(stem + end) for end in (".bin", ".idx"))):
         return None
     url, size, stamp, *_ = folders.look_up(f"{stem}.bin")
     return Source(url, size, stamp + folders.look_up(f"{stem}.idx").stamp)
-
-
-def _saved_split(folder: str, key: str, note: Callable[[str], None]) -> str:
-    """The folder itself, unless `datasets` has saved several splits there."""
-    listed = storage.join(folder, "dataset_dict.json")
-    stored = storage.read_json(listed) if storage.exists(listed) else None
-    named = stored.get("splits", ()) if isinstance(stored, dict) else ()
-    splits = [n for n in map(str, named) if storage.exists(storage.join(folder, n, "state.json"))]
-    if len(splits) < 2:
-        return folder
-    if key not in ("data.input", "data.train") or "train" not in splits:
-        example = storage.join(folder, splits[-1])
-        raise InputError(f"{key}: {folder} has the splits {listing(splits)}. Name one: {example}")
-    note(f"Of the splits {listing(splits)} in {folder}, only 'train' is read.")
-    return storage.join(folder, "train")
 
 
 def _first(

@@ -36,6 +36,8 @@ TokenFile = dict[str, Any]
 Splits = dict[str, list[Windows]]
 """The windows of each part of each split. No row or shard holds text of two parts."""
 SPLITS = ("train", "valid")
+_MOST_SEARCHED = 1 << 25
+"""One process searches so many tokens for copies of the end that a small source holds out."""
 _TOO_SMALL = "the corpus is too small: it has {} tokens{}. Add more text."
 
 
@@ -204,8 +206,10 @@ class Sharding:
         files += self.work_dir.plan("select")["valid"]
         splits, holdout = self._splits(files, seq_len)
         copies = []
-        if holdout == "tail":
-            [train], [valid] = splits.values()
+        is_small = _total(files, "tokens") <= _MOST_SEARCHED and len(splits["train"]) == 1
+        if holdout == "tail" or (self._rules.cuts_documents and is_small):
+            [train], [valid, *more] = splits.values()
+            valid = self._windows_of(files, "valid", seq_len) if more else valid
             copies = withheld.copies_of_tail(train, valid)
             splits["train"] = [train.without(copies)]
         names = [

@@ -17,8 +17,8 @@ MAX_GROWTH = 4
 _FEW_DOCUMENTS = 100_000
 _SURE_DOCUMENTS = 30
 """Where so many are expected to be held out, chance takes neither none nor far too much."""
-_SPARE_DOCUMENTS = 10
-"""A source with so many can spare a whole one."""
+_SPARE_SHARES = 4
+"""A source can spare a whole document that is at most so many times what it should hold out."""
 _WHOLE = 1 << 32
 
 
@@ -35,6 +35,11 @@ class Rules(NamedTuple):
     """Whether each entry has held-out rows of its own."""
     rates: list[float] | None = None
     """For each entry of `data.input`, how many times over its text is taken."""
+
+    @property
+    def cuts_documents(self) -> bool:
+        """Whether only the end of some document is held out."""
+        return any(most < _WHOLE for _, _, most in self.instead)
 
     def held(self, documents: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """How many of each document's last tokens are held out."""
@@ -83,7 +88,7 @@ def make_rules(folder: str, index: Index, share: float, weights: list[float] | N
     for entry, outcome, *counts in index.accounts:
         read[entry] += counts if outcome != BAD else 0
         sizes[entry] += counts[1] if outcome == KEPT else 0
-    is_apart = 1 < count <= MOST_PARTS
+    is_apart = index.held_apart and 1 < count <= MOST_PARTS
     rules = Rules(0, int(share * 2**64), [], 0 < share <= index.unfiltered, is_apart)
     if share and is_apart:
         rules = rules._replace(instead=list(_instead(folder, index, rules, share, read)))
@@ -125,7 +130,8 @@ def _instead(
             continue
         key = own["hash"].min()
         copies = own["tokens"][own["hash"] == key]
-        can_spare = count >= _SPARE_DOCUMENTS and not is_too_much(int(copies.sum()), total, share)
+        size = int(copies.sum())
+        can_spare = size <= _SPARE_SHARES * share * total and not is_too_much(size, total, share)
         yield entry, int(key), _WHOLE if can_spare else int(copies[0] * min(0.5, share * count))
 
 

@@ -25,10 +25,14 @@ class Decoder:
     def __init__(self, pipeline: Tokenizer, vocabulary: Vocabulary) -> None:
         self.size = vocabulary.size
         borders = special_tokens(pipeline).keys() - {vocabulary.unk, vocabulary.mask}
-        self.is_border = np.isin(np.arange(self.size), [vocabulary.eos, *borders])
+        padding = vocabulary.eos if vocabulary.pad is None else vocabulary.pad  # it may be `unk`
+        self.is_border = np.isin(np.arange(self.size), [vocabulary.eos, padding, *borders])
         """For each id, whether it is a start, end or padding token, and so parts documents."""
         pieces = _pieces(pipeline, self.size)
         self._pieces = pa.array(pieces, pa.large_binary())
+        self.bytes = np.array(list(map(len, pieces)))
+        """For each id, the bytes of its text. A special token has none."""
+        self.bytes[list(special_tokens(pipeline))] = 0
         # A character counts at its first byte.
         self._chars = np.array([sum(b & 0xC0 != 0x80 for b in piece) for piece in pieces], np.int32)
         probe = pipeline.encode("a", add_special_tokens=False).ids

@@ -185,7 +185,8 @@ def _comparable(key: str, value: Any) -> object:
     if key == "objective.noiser":
         return re.split(r"[/.]", value.replace(".py:", ":"))[-1]
     if key == "data.filters":
-        return [r | {k: basename(r[k]) for k in ("name", "file") if k in r} for r in value]
+        paths = ("name", "file", "model")
+        return [r | {k: basename(r[k].rstrip("/")) for k in paths if k in r} for r in value]
     entries = [value] if isinstance(value, str) else value
     pairs = ((e, None) if isinstance(e, str) else (e["path"], e["weight"]) for e in entries)
     return [(storage.public(path), weight) for path, weight in pairs]

@@ -55,7 +55,8 @@ def decided(
         chosen.choose({"data.holdout": source.recipe().data.holdout})
         if recipe.model.size:
             chosen.choose({"data.seq_len": source.recipe().data.seq_len})
-    text_bytes = sum(map(estimate.text_bytes, files))
+    pieces = chosen.recipe.expected_vocabulary.size
+    text_bytes = sum(estimate.text_bytes(file, pieces) for file in files)
 
     def rows_of(recipe: Recipe) -> int | None:
         return choices.expected_rows(recipe, text_bytes) if text_bytes else rows
@@ -87,7 +88,7 @@ def _with_shards(recipe: Recipe, run: RunFolder, facts: Facts, pace: Pace) -> Ch
 
 def _with_its_vocabulary(recipe: Recipe) -> Recipe:
     """That of a tokenizer which exists already, since the size and the FLOPs depend on it."""
-    if budget.is_wanted(recipe) and not recipe.imported:
+    if (budget.is_wanted(recipe) or recipe.data.format == "tokens") and not recipe.imported:
         with suppress(InputError):  # a later check names the cause
             return with_vocabulary(recipe)
     return recipe

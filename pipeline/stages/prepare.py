@@ -118,6 +118,8 @@ def make_phase_shards(resolved: ResolvedRun, options: Sequence[str]) -> None:
                 scored_like=run.shards,
             )
             folder.manifest = _run_job(job, options)
+            for note in () if job.prepared else corpus_stats.notes(folder.manifest, folder):
+                display.note(note)
         tokens.setdefault(text, folder.tokens)
 
 

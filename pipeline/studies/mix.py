@@ -72,7 +72,8 @@ def mix(
     # The text's size may have set the run's length, and weights change the size of a pass.
     repeats = choices.passes(run, sum(rows.values())) > 1
     if repeats and not asked.was_given("train.steps", "train.tokens"):
-        keys.append(word("train.tokens", ladder.tokens(run)))
+        keys += [word("train.tokens", ladder.tokens(run))]
+        keys += [word("train.batch_size", run.train.batch_size)]
     losses = _losses(trials)
     return {
         "weights": list(weights),
@@ -136,6 +137,8 @@ def _prepared(study: Study, asked: Recipe) -> tuple[Trial, Recipe]:
     # One copy serves, since a trial reads the same rows of a source in each pass.
     keys = {"objective.online": True} if asked.objective.noisy else {"data.noised_copies": 1}
     words = [word(key, value) for key, value in keys.items()]
+    mixes_later = any(phase.input or phase.weights for phase in asked.train.phases)
+    words += [word("train.phases", None)] * mixes_later
     text = study.trial({"data.source_share": "1"}, words)
     text.label = "The text"
     display.note(f"Preparing the text in {text.out}.")
@@ -143,6 +146,7 @@ def _prepared(study: Study, asked: Recipe) -> tuple[Trial, Recipe]:
     if text.error:
         raise text.error
     run = preview(text.load())[0]
+    run = run.changed("train", phases=asked.train.phases) if mixes_later else run
     return text, run.model_copy(update={"vocabulary": text.folder.manifest.vocabulary})
 
 

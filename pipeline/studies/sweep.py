@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import product
 from typing import Any
 
+from data_prep.cleaning import edits_held_out
 from data_prep.corpus.unfiltered import FILTERING
 from data_prep.errors import InputError
 from data_prep.io.secrets import hidden
@@ -116,7 +117,8 @@ def _to_be_comparable(recipes: list[Recipe]) -> list[str]:
 
     def text(recipe: Recipe) -> dict[str, Any]:
         keys = recipe.data.model_dump(include=set(_OF_THE_HOLDOUT) - FILTERING)
-        return keys | {"input": recipe.data.paths}
+        editing = [rule for rule in recipe.data.rules if edits_held_out(rule)]
+        return keys | {"input": recipe.data.paths, "filters": [r.model_dump() for r in editing]}
 
     first = recipes[0]
     if not (first.data.valid or all(each.data.holdout for each in recipes)):

@@ -3,15 +3,18 @@
 import json
 import random
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from data_prep.corpus import build
+from data_prep.corpus.clean_tokens import Index
 from data_prep.shards.manifest import Manifest, part_names
+from data_prep.shards.selection import make_rules
 from data_prep.tokenizer.folder import load_pipeline
 from pipeline.run.folder import RunFolder
-from tests.support import prepare, small_recipe, write_jsonl
+from tests.support import ROOT, prepare, small_recipe, write_jsonl
 from training.data.order import Rows, held_out_samples
 
 WORDS = ["the", "class", "of", "an", "object", "is", "name", "that", "each", "function", "value"]
@@ -113,6 +116,28 @@ def test_copies_are_held_out_alike_with_data_like(made, sources, tmp_path, dedup
     keys = {"input": copies, "holdout": 0.3, "dedup": dedup}
     filtered = made("filtered", like=sources[1], like_share=0.5, min_chars=300, **keys)
     assert filtered.manifest.valid == made("plain", **keys).manifest.valid != []
+
+
+def test_a_passage_of_a_held_out_end_is_not_trained_on(made, tmp_path):
+    licence = text("licence") * 2
+    books = [write_jsonl(tmp_path / "a.jsonl", [licence + text("c0") + licence])]
+    books.append(write_jsonl(tmp_path / "b.jsonl", [text("c0").replace("c0", "d0")]))
+    train, held = texts_of(made("run", input=books, holdout=0.05))
+    assert "licencex0" in marks(held["a.jsonl"]) and marks(train).isdisjoint(marks(held["a.jsonl"]))
+
+
+def test_a_source_of_a_few_large_documents_holds_out_only_its_share(made, sources):
+    run = made("run", input=sources, holdout=0.01)
+    rows = run.manifest.parts["valid"]
+    assert len(marks(texts_of(run)[1]["b.jsonl"])) < 3 and rows["b.jsonl"] < rows["c.jsonl"]
+
+
+def test_tokens_of_version_2_hold_out_what_they_did(made, sources):
+    run = made("run", input=sources)
+    index = replace(Index.find(run.tokens), held_apart=False)
+    assert not make_rules(run.tokens, index, 0.03, None).instead
+    assert make_rules(run.tokens, Index.find(run.tokens), 0.03, None).instead
+    assert not Index.find(str(next(ROOT.glob("tests/formats/**/tokens")))).held_apart
 
 
 def test_shards_of_version_4_have_one_loss_on_their_first_rows(made, sources):

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from data_prep.corpus import build, clean_tokens
+from data_prep.corpus import build, clean_tokens, like
 from data_prep.corpus.clean_tokens import Index
 from data_prep.errors import InputError
 from data_prep.filters import likeness
@@ -63,6 +63,17 @@ def test_the_documents_like_the_examples_are_kept(tmp_path, recipe, pieces, voca
         (True, True)
     ] * 3
     assert near[2]["score"] < near[3]["score"] == near[3]["threshold"]
+
+
+def test_a_file_whose_later_parts_are_empty_is_learnt_from(tmp_path, recipe, pieces, monkeypatch):
+    monkeypatch.setattr(sources, "PART_BYTES", 400)
+    monkeypatch.setattr(build, "_GATHERED_BYTES", 400)
+    monkeypatch.setattr(like, "SAMPLED_PARTS", 2)
+    recipe()
+    rows = ",\n".join((tmp_path / "a.jsonl").read_text().splitlines())
+    (tmp_path / "all.json").write_text(f"[{rows}]")
+    prepare(recipe(input=tmp_path / "all.json"), pieces)
+    assert kept_texts(tmp_path / "run")["number"].tolist() == list(range(1, 61))
 
 
 def test_the_share_is_exact_and_of_what_other_cleaning_has_left(tmp_path, recipe, pieces):

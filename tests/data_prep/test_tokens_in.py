@@ -14,6 +14,7 @@ import pytest
 import sentencepiece
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
+from data_prep.costs import estimate
 from data_prep.errors import InputError
 from data_prep.objectives.base import Vocabulary
 from data_prep.readers import bins, sources
@@ -197,6 +198,31 @@ def test_folders_of_save_to_disk_give_their_text_or_their_ids(tmp_path, some, id
         assert [record.text for record in read(folder, None, format="auto")] == some
     with pytest.raises(InputError, match=r"has the splits 'train', 'test'\. Name one"):
         sources.valid_files(DataSettings(valid=str(tmp_path / "two")), "out")
+
+    rows.select([1, 2]).save_to_disk(tmp_path / "one", num_shards=2)  # the three shards stay
+    for both in (tmp_path, tmp_path / "*"):
+        assert [record.text for record in read(both, None, format="auto")] == [*some[1:3], *some]
+    (tmp_path / "one/data-00001-of-00002.arrow").unlink()
+    with pytest.raises(InputError, match=r"state\.json lists data-00001-of-00002\.arrow"):
+        read(tmp_path / "one", decoder)
+
+
+def test_megatron_s_name_is_taken_beside_its_folder_of_caches(tmp_path, ids, decoder):
+    megatron(tmp_path / "a.bin", ids)
+    (tmp_path / "a/cache").mkdir(parents=True)
+    assert [record.ids.tolist() for record in read(tmp_path / "a", decoder)] == ids
+
+
+def test_padding_is_left_out_where_it_is_the_unknown_token(tmp_path, pieces):
+    vocabulary = Vocabulary(600, (), EOS, BOS, pad=3, unk=3)
+    decoder = Decoder(tokenizers.from_pieces(pieces).pipeline, vocabulary)
+    parquet(tmp_path / "a.parquet", [[400, 401, 3, 3]])
+    assert [record.ids.tolist() for record in read(tmp_path / "a.parquet", decoder)] == [[400, 401]]
+
+
+@pytest.mark.parametrize(("vocab_size", "width"), [(50_257, 2), (128_256, 4)])
+def test_the_tokens_of_a_file_of_ids_are_foreseen(vocab_size, width):
+    assert estimate.tokens([sources.Source("a.bin", 1000 * width, "")], vocab_size) == 1000
 
 
 def test_a_task_reads_such_a_folder_with_the_names_of_its_labels(commands, tmp_path):

@@ -105,7 +105,8 @@ def test_the_search_nears_the_best_weights_of_another_law(passes):
 
 def test_mix_favours_the_source_that_is_like_the_target_and_prepares_once(commands, keys):
     write_jsonl(Path("target.jsonl"), digits(3, 1))
-    keys |= {"data.valid": "target.jsonl", "train.steps": 24, "model.hidden": 12}
+    keys |= {"data.valid": "target.jsonl", "train.steps": 26, "model.hidden": 12}
+    keys |= {"train.phases": [{"from_step": 25, "weights": [1, 3]}]}
     command = ["mix", "gpt2-tiny", *words(keys), "--trials", "6", "--size", "0.5"]
     with (
         mock.patch.object(Corpus, "begin", autospec=True, side_effect=Corpus.begin) as read,

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from data_prep.tokenizer.folder import load_pipeline
+from data_prep.tokenizer.decoder import Decoder
 from training.data.loader import Loader
 from training.data.order import Sample
 from training.eval.benchmarks import ZERO_SHOT, Tally
@@ -90,10 +90,10 @@ class Evaluator:
         """The bytes of text in all replicas' targets, for each held-out sample."""
         sizes = [0.0] * len(loader.samples)
         if self._counts_bytes:
-            decode = load_pipeline(str(self._job.tokenizer)).decode
+            of_id = Decoder.load(str(self._job.tokenizer)).bytes
             for number, sample in enumerate(loader.samples):
                 for (inputs,), _ in loader.held_out(sample, self._mesh.replica):
-                    sizes[number] += len(decode(inputs["targets"].tolist()).encode())
+                    sizes[number] += int(of_id[inputs["targets"].tolist()].sum())
             sizes = self._summed(sizes)
         return torch.tensor(sizes, dtype=torch.float64)
 
