@@ -17,11 +17,14 @@ from training.families import FAMILIES
 from training.model.initial import initial_weight
 
 _PRETRAINED = [name for name in FAMILIES if name != "distilbert"]
+_UNAIDED = [
+    *("train.optimizer=adamw", "train.locality_share=0", "train.matching_head=false"),
+    "train.softmax_stride=1",
+]
 _SMALL = [
     *("model.layers=4", "model.hidden=256", "model.heads=4", "tokenizer.vocab_size=50000"),
-    *("data.seq_len=128", "train.batch_size=16", "train.optimizer=adamw", "model.dropout=0.1"),
-    *("model.ffn=null", "train.locality_share=0", "train.matching_head=false"),
-    "train.softmax_stride=1",
+    *("data.seq_len=128", "train.batch_size=16", "model.dropout=0.1", "model.ffn=null"),
+    *_UNAIDED,
 ]
 _BASE = [
     *("model.layers=12", "model.hidden=768", "model.heads=12"),
@@ -57,6 +60,7 @@ _CPU_CASES = {
     },
     **dict.fromkeys(_CONFIGS, _FOREIGN),
     "deberta-v2": [*_FOREIGN, "objective.name=masked"],
+    "qwen3-moe-tiny": ["qwen3-moe-tiny", *_UNAIDED],
     "gpt2-small": ["gpt2-small", "train.batch_size=2"],
     "bert-base": ["bert-base", "data.seq_len=512", "train.batch_size=4"],
     "bart-base": ["bart-base", "train.batch_size=4"],
