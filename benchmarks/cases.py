@@ -60,7 +60,7 @@ _CPU_CASES = {
     },
     **dict.fromkeys(_CONFIGS, _FOREIGN),
     "deberta-v2": [*_FOREIGN, "objective.name=masked"],
-    "qwen3-moe-tiny": ["qwen3-moe-tiny", *_UNAIDED],
+    "qwen3-moe-tiny": ["qwen3-moe-tiny", "train.batch_size=16", *_UNAIDED],
     "gpt2-small": ["gpt2-small", "train.batch_size=2"],
     "bert-base": ["bert-base", "data.seq_len=512", "train.batch_size=4"],
     "bart-base": ["bart-base", "train.batch_size=4"],

@@ -141,6 +141,16 @@ def test_flops_and_sizes_count_the_active_experts():
     assert arch.flops(12, 1) * IDS.numel() == approx(counter.get_total_flops(), rel=1e-3)
 
 
+def test_a_budget_counts_the_active_parameters_and_a_size_all(commands):
+    def planned(*keys):
+        return commands.json("plan", "qwen3-moe-tiny", *keys, "--device", "cpu")
+
+    few, many = (planned("train.budget=1e13", f"model.experts={n}") for n in (6, 60))
+    assert many["parameters"] > 2 * few["parameters"]
+    assert many["steps"] == approx(few["steps"], rel=0.05)
+    assert planned("model.size=20M")["parameters"] == approx(20e6, rel=0.1)
+
+
 def test_a_dense_model_becomes_a_mixture_that_teaches_it_again(commands, start, text):
     dense, still = commands.model("qwen3"), {"train.lr": 0, "train.steps": 2}
     before = start("qwen3-tiny", still | {"model.init": dense})
