@@ -132,9 +132,9 @@ class ModelSettings(Settings):
     """Attention heads."""
     ffn: int | None = Field(None, ge=1, le=8 * MAX_WIDTH)
     """The width of the feed-forward layer, or of each expert; four times `hidden` when null."""
-    experts: int | None = Field(None, ge=1, le=4096)
+    experts: int | None = Field(None, ge=1, le=1023)  # the most that a GPU's grouped product takes
     """A mixture's experts in each layer; 8 when null."""
-    active_experts: int | None = Field(None, ge=1, le=4096)
+    active_experts: int | None = Field(None, ge=1, le=1023)
     """Those of them that each token goes through; 2 when null."""
     dropout: float = Field(0.1, ge=0, lt=1)
     """Every dropout in the model."""

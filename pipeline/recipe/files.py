@@ -18,6 +18,7 @@ from data_prep.io import storage
 from data_prep.io.run_paths import RECIPE
 from pipeline import display
 from pipeline.recipe import migration
+from training.families import FAMILIES
 from training.settings import EXPERT_KEYS
 
 Tree = dict[str, Any]
@@ -139,8 +140,9 @@ def without_inherited_tuning(tree: Tree, given: Tree) -> Tree:
     family = section_of(given, "model").get("family")
     if family not in (None, section_of(tree, "model").get("family")):
         outdated = {"train_mask", "pair_weight"}
+        own = FAMILIES[family].own_keys if family in list(FAMILIES) else ()
         model = section_of(tree, "model").items()
-        tree = tree | {"model": {k: v for k, v in model if k not in EXPERT_KEYS}}
+        tree = tree | {"model": {k: v for k, v in model if k in own or k not in EXPERT_KEYS}}
     if not (outdated and isinstance(tree.get("objective"), dict)):
         return tree
     return tree | {"objective": {k: v for k, v in tree["objective"].items() if k not in outdated}}

@@ -28,6 +28,7 @@ from tests.training.reference import (
 from tests.training.without_deepspeed import one_pass
 from training.data.order import Rows
 from training.families import FAMILIES
+from training.kernels import grouped
 from training.model.context import Context
 from training.model.mixture import Mixture
 from training.tasks.base import tensors
@@ -128,6 +129,25 @@ def test_a_gpu_needs_no_value_and_the_same_operations_for_any_number_of_experts(
 
     assert operations(16) == operations(128)
     assert operations(16).count("aten::_grouped_mm") == 6
+
+
+@pytest.mark.parametrize("masks", [False, True])
+def test_an_expert_without_tokens_gets_no_gradient(monkeypatch, masks):
+    monkeypatch.setattr(grouped, "_leaves_empty_groups", lambda _: masks)
+    x, weight = torch.randn(5, 8), torch.randn(4, 8, 8, requires_grad=True)
+    grouped.grouped_linear(x, weight, torch.tensor([0, 2, 2, 5]).int()).sum().backward()
+    sums = [0 * x[0], x[:2].sum(0), 0 * x[0], x[2:].sum(0)]
+    assert_close(weight.grad, torch.stack(sums)[:, None].expand(4, 8, 8))
+
+
+def test_a_user_s_experts_hold_when_the_command_names_the_family(tmp_path):
+    (file := tmp_path / "my.yaml").write_text("extends: qwen3-tiny\nmodel: {experts: 32}")
+    assert load(str(file), ["model.family=qwen3_moe"]).architecture().experts == 32
+
+
+def test_a_lone_copy_of_a_dense_layer_is_refused(commands):
+    keys = f"model.init={commands.model('qwen3')}", "model.active_experts=1"
+    assert "could then not learn" in commands("plan", "qwen3-moe-tiny", *keys, status=2).stderr
 
 
 def test_flops_and_sizes_count_the_active_experts():

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from data_prep.errors import InputError
 from data_prep.objectives.base import Vocabulary
 from training.families.base import Config
 from training.families.llama import Llama, llama_classes
@@ -53,6 +54,11 @@ class Qwen3Moe(Llama):
 
     def from_dense(self, dense: Architecture, model: ModelSettings) -> Architecture:
         experts, active = _counts(model)
+        if active == 1 < experts:
+            raise InputError(
+                "a dense model needs model.active_experts=2 or more to become a mixture. A lone "
+                "expert must have the gate 1 to keep the loss, and its router could then not learn."
+            )
         return replace(dense, experts=experts, active_experts=active, normalizes_gates=True)
 
     def laid_out(self, mapping: WeightMapping, arch: Architecture) -> WeightMapping:

@@ -55,7 +55,16 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, ends = ctx.saved_tensors
         grad, is_usual = grad.contiguous(), ctx.is_usual
-        return _product(grad, weight, ends, is_usual), _product(grad.T, x, ends, is_usual), None
+        of_weight = _product(grad.T, x, ends, is_usual)
+        if _leaves_empty_groups(x):
+            is_empty = ends == F.pad(ends, (1, 0))[:-1]
+            of_weight = of_weight.masked_fill_(is_empty[:, None, None], 0)
+        return _product(grad, weight, ends, is_usual), of_weight, None
+
+
+def _leaves_empty_groups(x: Tensor) -> bool:
+    """Blackwell's kernel has been reported not to write the product of a group without rows."""
+    return x.is_cuda and torch.cuda.get_device_capability(x.device)[0] > 9
 
 
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:

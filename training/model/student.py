@@ -20,7 +20,7 @@ def like_teacher(student: Architecture, teacher: Architecture) -> Architecture:
     """A family's usual architecture, with what the teacher's weights and tokenizer fix."""
     if isinstance(teacher, ForeignArchitecture):
         return replace(student, vocab_size=teacher.vocab_size)
-    has_its_routers = student.experts == teacher.experts
+    has_its_routers = student.experts == teacher.experts and student.active_experts > 1
     return replace(
         student,
         vocab_size=teacher.vocab_size,
