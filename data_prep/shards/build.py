@@ -205,13 +205,8 @@ class Sharding:
             beyond.update(result["beyond_kept"])
         files += self.work_dir.plan("select")["valid"]
         splits, holdout = self._splits(files, seq_len)
-        copies = []
-        is_small = _total(files, "tokens") <= _MOST_SEARCHED and len(splits["train"]) == 1
-        if holdout == "tail" or (self._rules.cuts_documents and is_small):
-            [train], [valid, *more] = splits.values()
-            valid = self._windows_of(files, "valid", seq_len) if more else valid
-            copies = withheld.copies_of_tail(train, valid)
-            splits["train"] = [train.without(copies)]
+        copies = self._copies_of_ends(files, splits, holdout)
+        splits["train"] = [part.without(copies) for part in splits["train"]]
         names = [
             f"{split}-{copy:03d}-{number:06d}.tar"
             for split, count in (("train", self._copies), ("valid", 1))
@@ -219,6 +214,18 @@ class Sharding:
             for number in range(sum(part.shards for part in splits[split]))
         ]
         return {"items": names, "files": files, "skipped": copies, "beyond_kept": beyond}
+
+    def _copies_of_ends(self, files: list[TokenFile], splits: Splits, holdout: str) -> list[int]:
+        """The training rows that repeat the held-out end of the text, or of a small source."""
+        (train, *apart), valid, cut = splits["train"], splits["valid"], self._rules.cut_entries
+        if holdout == "tail":
+            return withheld.copies_of_tails(train, valid, train.rows)
+        if apart or not cut or _total(files, "tokens") > _MOST_SEARCHED:
+            return []
+        stats = CorpusStats(self._index.accounts)
+        sizes = self.weights or [stats.summary(n)["kept"]["tokens"] for n in range(len(valid))]
+        rows = train.rows * sum(sizes[entry] for entry in cut) / sum(sizes)
+        return withheld.copies_of_tails(train, [valid[entry] for entry in cut], rows)
 
     def _names(self, split: str) -> list[str]:
         """Those of a split's parts. It has none if its text is pooled."""

@@ -37,9 +37,9 @@ class Rules(NamedTuple):
     """For each entry of `data.input`, how many times over its text is taken."""
 
     @property
-    def cuts_documents(self) -> bool:
-        """Whether only the end of some document is held out."""
-        return any(most < _WHOLE for _, _, most in self.instead)
+    def cut_entries(self) -> list[int]:
+        """Those that hold out only the end of a document."""
+        return [entry for entry, _, most in self.instead if most < _WHOLE]
 
     def held(self, documents: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """How many of each document's last tokens are held out."""

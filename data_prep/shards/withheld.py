@@ -162,18 +162,18 @@ def without(
     return kept, left.astype(lengths.dtype)
 
 
-def copies_of_tail(train: Windows, tail: Windows) -> list[int]:
-    """The training rows that share a passage with the held-out end of the text.
+def copies_of_tails(train: Windows, tails: list[Windows], own_rows: float) -> list[int]:
+    """The training rows that share a passage with the held-out ends of texts that have `own_rows`.
 
     None are named if that is nearly all: a text that only repeats itself has nothing to hold out.
     """
-    if not tail.rows:
+    stretches = (ids for tail in tails if tail.rows for ids, _ in tail.stretches())
+    if not (held := [hashes(ids, np.array([len(ids)])) for ids in stretches]):
         return []
-    held = [hashes(ids, np.array([len(ids)])) for ids, _ in tail.stretches()]
     known = np.unique(np.concatenate(held))
     found = {
         row
         for ids, rows in train.stretches()
         for row in np.unique(rows[shared(ids, np.array([len(ids)]), known)]).tolist()
     }
-    return sorted(found) if len(found) <= _MOST_COPIES * train.rows else []
+    return sorted(found) if len(found) <= _MOST_COPIES * own_rows else []

@@ -142,8 +142,8 @@ def assert_follows_a_plain_loop(run, first, **options):
     kind = PlainMuon if train.optimizer == "muon" else torch.optim.AdamW
     optimizer = kind(groups, train.lr, (train.beta1, train.beta2), train.eps, train.weight_decay)
     if kind is PlainMuon:
-        inside = [m for m in model.base_model.modules() if isinstance(m, torch.nn.Linear)]
-        optimizer.take([module.weight for module in inside], train)
+        inside = model.base_model.named_modules()
+        optimizer.take({n: m.weight for n, m in inside if isinstance(m, torch.nn.Linear)}, train)
     rows, losses = Rows(job.shards, run.manifest, job.objective, job.seed), []
     for step in range(train.steps):
         loss = their_loss(model, job, [rows.train(5 * step + row) for row in range(5)])
