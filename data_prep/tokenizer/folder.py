@@ -44,6 +44,7 @@ class Draft:
     """Those that Lacuna does not use but keeps, by their keys in the config: `cls_token`, ..."""
     markers: list[str] = field(default_factory=list)
     """Its special tokens without a role, which are found in a text."""
+    chat_template: str | None = None
 
     def plain(self) -> Tokenizer:
         """A copy that neither pads nor cuts."""
@@ -104,7 +105,7 @@ def from_path(path: str) -> Draft:
         return from_path(run.show(run.tokenizer))
     with scratch.folder() as copy:
         for name in names:
-            if name.endswith((".json", ".txt", ".model")):
+            if name.endswith((".json", ".txt", ".model", ".jinja")):
                 Path(copy, name).write_bytes(storage.read(storage.join(path, name)))
         draft = _from_transformers(copy, path)
     if PIECES in names:
@@ -157,11 +158,13 @@ def _from_transformers(name: str, shown: str) -> Draft:
     stored = vocabulary(name).special if os.path.isdir(name) and describe(name) else ()
     as_text = {pipeline.id_to_token(index) or "" for index in stored}.difference(listed)
     markers = published.markers_of(pipeline, listed, {*tokens.values(), *roles.values(), *as_text})
+    template = loaded.chat_template
     return Draft(
         published.with_markers(pipeline, markers),
         {role: token for role, token in roles.items() if token},
         other_roles=_other_roles(tokens),
         markers=markers,
+        chat_template=template.get("default") if isinstance(template, dict) else template,
     )
 
 
@@ -211,7 +214,7 @@ def with_roles(
 
 def save(draft: Draft, objective: Objective, folder: str, origin: str) -> None:
     """Store a tokenizer for pretraining. `origin` is the cache key of what it was made from."""
-    _write(draft, fitted(draft, objective), objective.pairs, folder, origin)
+    write(draft, fitted(draft, objective), objective.pairs, folder, origin)
 
 
 def store(
@@ -221,10 +224,10 @@ def store(
 
     Such a model takes no prompts, so `transformers` is told to read typed special tokens as text.
     """
-    _write(draft, tokenizer, segments, folder, origin, **more, split_special_tokens=True)
+    write(draft, tokenizer, segments, folder, origin, **more, split_special_tokens=True)
 
 
-def _write(
+def write(
     draft: Draft, tokenizer: Fitted, segments: bool, folder: str, origin: str, **more: Any
 ) -> None:
     inputs = ["input_ids", *(["token_type_ids"] if segments else []), "attention_mask"]
