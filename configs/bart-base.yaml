@@ -1,5 +1,6 @@
 # BART at 139M parameters (Lewis et al., 2020).
 # The paper gives the noise, and the steps and batch of its large model; the rest is RoBERTa's.
+# The paper keeps 8,000 rows a step. Here the last tenth has longer ones, to train every position.
 data: {seq_len: 512, noised_copies: 4}
 tokenizer: {vocab_size: 50265, algorithm: byte_bpe}
 model: {family: bart, layers: 6, hidden: 768, heads: 12, max_positions: 1024}

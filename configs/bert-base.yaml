@@ -1,4 +1,5 @@
 # BERT at 110M parameters (Devlin et al., 2019).
+# Its tokenizer is a cased SentencePiece model, where the paper's is WordPiece.
 data: {seq_len: 128, noised_copies: 10}
 tokenizer: {vocab_size: 30522}
 model: {family: bert, layers: 12, hidden: 768, heads: 12}

@@ -1,4 +1,5 @@
 # DistilBERT at 67M parameters, a student of a BERT of base size (Sanh et al., 2019).
+# Every token is as likely to be masked, where the paper favours rare ones.
 data: {seq_len: 512}
 tokenizer: {vocab_size: 30522}
 model: {family: distilbert, layers: 6, hidden: 768, heads: 12}

@@ -1,4 +1,5 @@
 # GPT-1 at 117M parameters (Radford et al., 2018).
+# Its tokenizer is SentencePiece's BPE, without the paper's lower-casing and spaCy's words.
 data: {seq_len: 512, noised_copies: 1}
 tokenizer: {vocab_size: 40478, algorithm: bpe}
 model: {family: gpt1, layers: 12, hidden: 768, heads: 12, max_positions: 512}

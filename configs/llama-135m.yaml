@@ -1,4 +1,6 @@
 # A Llama of SmolLM2's shape, at 135M parameters, for 2T tokens (Ben Allal et al., 2025).
+# It has one phase, on the mix that you give it. Its first weights have a spread of 0.02, and less
+# in the output projections, where SmolLM2's have 0.042.
 data: {seq_len: 2048, noised_copies: 1}
 tokenizer: {vocab_size: 49152, algorithm: byte_bpe}
 model:

@@ -1,5 +1,6 @@
 # Llama 3 at 8B parameters, for 15T tokens (Grattafiori et al., 2024).
 # The paper gives this size's rate. The schedule and the last batch size are its largest model's.
+# Unlike the paper, it keeps one batch size, and has no last stage of long rows.
 data: {seq_len: 8192, noised_copies: 1, mask_documents: true}
 tokenizer: {vocab_size: 128256, algorithm: byte_bpe}
 model:

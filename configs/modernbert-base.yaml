@@ -1,4 +1,7 @@
 # ModernBERT at 150M parameters, for 2T tokens (Warner et al., 2024).
+# It takes AdamW and a linear decay, for the paper's StableAdamW and decay by the square root.
+# Its rate falls throughout the phase of long rows, where the authors hold 3e-4 for most of it.
+# It has no dropout, and its batch does not grow.
 data: {seq_len: 1024, mask_documents: true}
 tokenizer: {vocab_size: 50368, algorithm: byte_bpe}
 model:

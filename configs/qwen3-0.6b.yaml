@@ -1,5 +1,6 @@
 # Qwen3 at 0.6B parameters (Yang et al., 2025), for 1T tokens.
 # The paper gives the shape and the first stage's length, but no rate or batch size.
+# It trains in three stages on 36T tokens, and this recipe in one.
 extends: llama-135m
 data: {seq_len: 4096}
 tokenizer: {vocab_size: 151936}

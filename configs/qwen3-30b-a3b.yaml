@@ -1,5 +1,7 @@
 # Qwen3 with 30B parameters, of which 3B are active for a token (Yang et al., 2025), for 15T tokens.
 # The paper gives the shape and the first stage's length, but no rate or batch size.
+# It trains in three stages on 36T tokens, and this recipe in one. It balances the experts over
+# the global batch, and this recipe over each row.
 extends: llama-8b
 data: {seq_len: 4096}
 tokenizer: {vocab_size: 151936}
