@@ -1,6 +1,6 @@
 # GPT-3 at 6.7B parameters, for 300B tokens (Brown et al., 2020).
 # The paper gives no width for its bands; this is GPT-Neo's.
-# Its batch ramps take 4B to 12B tokens by size. This recipe and gpt3-175b take those two ends.
+# The paper's batch ramps take 4B to 12B tokens by size. This recipe and gpt3-175b take those ends.
 extends: gpt2-small
 data: {seq_len: 2048}
 model: {family: gpt3, layers: 32, hidden: 4096, heads: 32, max_positions: 2048, window: 256}
