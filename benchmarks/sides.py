@@ -33,7 +33,7 @@ class Turn(NamedTuple):
     """Lacuna's line of metrics; empty for a peer."""
 
 
-class _Turns:
+class Turns:
     """Reports the time of the step just taken, and waits for the next turn."""
 
     def __init__(self, pipe: Connection) -> None:
@@ -63,7 +63,7 @@ def run_worker(recipe: Recipe, on_step: Callable[[Record], None]) -> None:
 
 
 def lacuna(recipe: Recipe, pipe: Connection) -> None:
-    run_worker(recipe, _Turns(pipe).next)
+    run_worker(recipe, Turns(pipe).next)
 
 
 def _model_and_batches(recipe: Recipe) -> tuple[Any, Rows, Callable[..., Any]]:
@@ -87,7 +87,7 @@ def plain_distillation(recipe: Recipe, pipe: Connection, mode: str) -> None:
 
     assert recipe.imported_teacher
     train = recipe.train
-    turns = _Turns(pipe)
+    turns = Turns(pipe)
     device = machine.device().type
     student, rows, collate = _model_and_batches(recipe)
     config = FAMILIES["bert"].config(recipe.imported_teacher)
@@ -114,7 +114,7 @@ def trainer(recipe: Recipe, pipe: Connection, mode: str) -> None:
     import transformers
 
     train = recipe.train
-    turns = _Turns(pipe)
+    turns = Turns(pipe)
     model, rows, collate = _model_and_batches(recipe)
     precision = "fp32" if mode == "defaults" else train.precision
 

@@ -30,7 +30,7 @@ _Side = Callable[[Recipe, Connection], None]
 
 
 @contextmanager
-def _running(side: _Side, recipe: Recipe, environment: dict[str, str]) -> Iterator[Connection]:
+def running(side: _Side, recipe: Recipe, environment: dict[str, str]) -> Iterator[Connection]:
     """Start a side in a process of its own, with these variables, and yield the pipe to it."""
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("spawn").Process(target=side, args=(recipe, theirs))
@@ -47,7 +47,7 @@ def _running(side: _Side, recipe: Recipe, environment: dict[str, str]) -> Iterat
         process.join()
 
 
-def _step(side: Connection) -> Turn:
+def step(side: Connection) -> Turn:
     side.send(None)
     return side.recv()
 
@@ -73,14 +73,14 @@ def _peer(recipe: Recipe, mode: str) -> tuple[_Side, Recipe, dict[str, str]]:
 
 def measure(recipe: Recipe, steps: int, peer_modes: list[str]) -> Iterator[dict[str, Any]]:
     """A report for each peer. All are against the same steps of Lacuna's."""
-    with _running(sides.lacuna, recipe, ALLOCATOR) as ours:
+    with running(sides.lacuna, recipe, ALLOCATOR) as ours:
         with ExitStack() as stack:
-            pipes = [ours, *(stack.enter_context(_running(*_peer(recipe, m))) for m in peer_modes)]
+            pipes = [ours, *(stack.enter_context(running(*_peer(recipe, m))) for m in peer_modes)]
             for pipe in pipes:
                 pipe.recv()  # each side's first step
-            rounds = [list(map(_step, pipes)) for _ in range(_WARM_UP + steps)][_WARM_UP:]
+            rounds = [list(map(step, pipes)) for _ in range(_WARM_UP + steps)][_WARM_UP:]
         # Taking turns gives the loader time that it does not have in a run, so these go unbroken.
-        records = [_step(ours).record for _ in range(2 + steps // 4)]
+        records = [step(ours).record for _ in range(2 + steps // 4)]
         peak = _peak_flops(recipe.train.precision)
 
     our_turns, *their_turns = zip(*rounds, strict=True)

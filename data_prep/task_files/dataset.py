@@ -13,10 +13,10 @@ from data_prep.errors import InputError, as_input_error
 from data_prep.readers.base import Record, listing
 from data_prep.readers.sources import expand
 from data_prep.settings import DataSettings
-from data_prep.task_files import classify, questions, tag, writing
+from data_prep.task_files import chat, classify, questions, tag, writing
 from data_prep.task_files.base import BAD, EMPTY, TOTAL, Entry, LeftOut, Note, Reader, TaskFile
 from data_prep.task_files.fields import Fields, get
-from data_prep.tasks.base import EMBED, TASKS, Example, Head, Task
+from data_prep.tasks.base import CHAT, EMBED, TASKS, Example, Head, Task
 from data_prep.tasks.labels import ASK_FOR_NAMES, Labels, by_number, matched, numbers_to, rename
 from data_prep.tasks.settings import TaskSettings
 
@@ -27,6 +27,7 @@ READERS: dict[str, type[Reader]] = {
     "choice": questions.Choice,
     "summarize": writing.Summarize,
     "translate": writing.Translate,
+    CHAT: chat.Chat,
     EMBED: classify.Embed,
 }
 _REASONS = {EMPTY: "with an empty text", TOTAL: "row of totals", BAD: "bad record(s)"}

@@ -8,6 +8,8 @@ Style = Literal["segments", "doubled", "ending", "closed", "delimited"]
 """One of the templates in `layout.py`."""
 EMBED = "embed"
 """The task of giving a vector for a text. Only a teacher can teach it, and it has no weights."""
+CHAT = "chat"
+"""The task of answering in a conversation. Its model gets no head, and stays a language model."""
 
 
 @dataclass
@@ -22,7 +24,7 @@ class Example:
     options: list[str] = field(default_factory=list)
     label: Any = None
     """A name or several, the tags, each answer's [text, start], an option's index, or a target
-    text or several. None if it has no gold label."""
+    text or several; for `chat`, the messages. None if it has no gold label."""
     id: Any = None
     keys: list[str] = field(default_factory=list)
     """What the file calls each of the `options`, if it names them."""
@@ -104,6 +106,7 @@ TASKS = {
     "choice": Task(384, 8, ("accuracy",)),
     "summarize": Task(512, 8, _ROUGE, scoring_len=1024, writes=True),
     "translate": Task(128, 32, ("bleu",), writes=True, translates=True),
+    CHAT: Task(1024, 32, ()),
     EMBED: Task(128, 32, ()),
 }
 WITH_LABELS = tuple(name for name in TASKS if name != EMBED)

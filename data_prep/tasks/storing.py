@@ -22,14 +22,14 @@ class Split(NamedTuple):
     rows: list[Row]
     unlabelled: list[Row]
     """Those of the `rows` whose target a teacher has yet to give."""
-    cut: int
-    """How many examples lost tokens."""
+    own_counts: dict[str, int]
+    """Those of its task. `cut` is how many examples lost tokens."""
 
     @property
     def counts(self) -> dict[str, int]:
         rows = len(self.rows)
         tokens = sum(len(row["original"]) for row in self.rows)
-        return {"documents": len(self.examples), "cut": self.cut, "tokens": tokens, "rows": rows}
+        return {"documents": len(self.examples), **self.own_counts, "tokens": tokens, "rows": rows}
 
 
 def write(folder: str, train: Split, valid: Split, vocabulary: Vocabulary, seed: int) -> Manifest:

@@ -83,6 +83,12 @@ class Chat:
         self.stops = list(dict.fromkeys([self.end, self.end if eos is None else eos]))
         """The ids at which generation stops."""
 
+    @property
+    def markers_of_turns(self) -> list[int]:
+        """The ids of those that the template puts around a question and its answer."""
+        text = self._text([_QUESTION, self._blank])
+        return sorted({self.end, *map(int, self._closing.findall(text))})
+
     def encode(self, messages: Messages) -> Conversation:
         """Raises `ValueError` if the template refuses the conversation."""
         text = self._text(messages)

@@ -53,13 +53,20 @@ def _inspect_run(name: str, count: int, as_json: bool) -> None:
 
 def _inspect_file(task: str, file: str, overrides: list[str], count: int, as_json: bool) -> None:
     from data_prep.task_files import dataset
+    from data_prep.tasks.base import CHAT
     from pipeline.recipe.file_keys import file_settings
     from pipeline.resolve.defaults import check_task
 
     check_task(task)
-    data, settings = file_settings(task, file, overrides)
+    models = [word for word in overrides if task == CHAT and word.startswith("model.init=")]
+    data, settings = file_settings(task, file, [word for word in overrides if word not in models])
     read = dataset.read_dataset(file, "FILE", data, settings, display.note, labelled=False)
     result, text = dataset.inspect(read, count)
+    if task == CHAT:
+        from pipeline.report.conversations import as_tokens
+
+        model = models[-1].partition("=")[2] if models else None
+        result, text = as_tokens(result, text, read.examples, model, data)
     # A URL in a row is the user's text, so it is not hidden.
     answer(result, as_json, "\n".join([hidden(text), *map(repr, result["rows"])]))
     if as_json:

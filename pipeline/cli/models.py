@@ -96,7 +96,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a model on a file."""
-    from data_prep.tasks.base import WITH_LABELS
+    from data_prep.tasks.base import CHAT, WITH_LABELS
     from pipeline.resolve import defaults
     from pipeline.stages.export import at_steps
     from training.eval import tasks
@@ -109,8 +109,8 @@ def evaluate(
     )
     if task not in ZERO_SHOT and posed != BenchmarkSettings(file=file, shots=None):
         raise InputError(f"eval {task} takes no shots and no prompt. A benchmark, as arc, does.")
-    if predictions and task == "lm":
-        raise InputError("eval lm makes no predictions. `lacuna generate` does.")
+    if predictions and task in ("lm", CHAT):
+        raise InputError(f"eval {task} makes no predictions. `lacuna generate` does.")
     for read in posed.files if predictions else ():
         tasks.check_output(str(predictions), read)
     with (

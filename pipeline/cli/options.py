@@ -8,7 +8,7 @@ from typer import Argument, Option
 from data_prep.io.secrets import hidden_in
 from pipeline import process
 
-TASKS = "classify, tag, qa, choice, summarize or translate"
+TASKS = "classify, tag, qa, choice, summarize, translate or chat"
 RecipeName = Annotated[
     str, Argument(metavar="RECIPE", help="A YAML file, or a shipped recipe's name.")
 ]

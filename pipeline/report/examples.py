@@ -16,7 +16,8 @@ from tokenizers.decoders import DecodeStream
 from data_prep.io import ownership, storage
 from data_prep.io.secrets import hidden
 from data_prep.objectives.base import IGNORED
-from data_prep.tasks.base import TASKS, Head
+from data_prep.tasks.base import CHAT, TASKS, Head
+from data_prep.tasks.chat import conversations_in
 from data_prep.tokenizer.folder import SOURCE, load_pipeline
 from pipeline.recipe.schema import Recipe
 from pipeline.report import corpus_stats
@@ -71,12 +72,22 @@ def _needs_users_code(recipe: Recipe) -> bool:
 def _noised_examples(run: RunFolder, recipe: Recipe, count: int) -> list[Example]:
     noise = None if recipe.task.name else recipe.objective
     rows = Rows(run.shards, run.manifest, noise, recipe.seed)
+    first = map(rows.train, range(min(count, rows.per_pass)))
+    if recipe.task.name == CHAT:
+        conversations = itertools.chain.from_iterable(map(conversations_in, first))
+        return [_of_conversation(*each) for each in itertools.islice(conversations, count)]
     found = []
-    for row in map(rows.train, range(min(count, rows.per_pass))):
+    for row in first:
         given, target = noise.input_and_target(row) if noise else (row["original"], row["target"])
         arrays = {"original": row["original"], "input": given, "target": target}
         found.append({name: array.tolist() for name, array in arrays.items()})
     return found
+
+
+def _of_conversation(ids: np.ndarray, is_target: np.ndarray) -> Example:
+    """Its `target` is what `transformers` takes as labels."""
+    target = np.where(is_target, ids.astype(int), IGNORED)
+    return {"original": ids.tolist(), "input": ids.tolist(), "target": target.tolist()}
 
 
 def marked(run: RunFolder, found: list[Example]) -> list[dict[str, Spans]]:
@@ -177,6 +188,8 @@ def show(run: RunFolder, found: list[Example]) -> None:
         console.print(f"{_counts(vars(manifest))} from {files:,} file(s)")
     for split, counts in manifest.splits.items():
         cut = f", {counts['cut']:,} cut to length" if "cut" in counts else ""
+        if "targets" in counts:
+            cut += f", {counts['left_out']:,} more left out, {counts['targets']:,} targets"
         console.print(f"{split}: {_counts(counts)}, {counts['rows']:,} sequences{cut}")
     console.print(f"{len(manifest.train)} copies in {len(manifest.shards)} shards")
 

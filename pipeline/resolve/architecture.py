@@ -8,7 +8,7 @@ from posixpath import dirname
 from data_prep.errors import InputError
 from data_prep.io import storage
 from data_prep.objectives.base import Vocabulary
-from data_prep.tasks.base import EMBED, TASKS
+from data_prep.tasks.base import CHAT, EMBED, TASKS
 from pipeline.recipe.schema import Recipe, check_lengths
 from pipeline.resolve import foreign
 from pipeline.resolve.defaults import Describe, describer
@@ -223,7 +223,7 @@ def _check_teacher(recipe: Recipe, teacher: Architecture, arch: Architecture) ->
     task = recipe.task.name
     known = teacher.head and teacher.head.task
     writes_untuned = task and TASKS[task].writes and teacher.encoder_layers and not known
-    if known != task and not writes_untuned:
+    if known != (None if task == CHAT else task) and not writes_untuned:
         state = f"fine-tuned for {known}" if known else "not fine-tuned"
         way_out = "Give examples of that in data.train" if known else "Fine-tune it first"
         raise InputError(

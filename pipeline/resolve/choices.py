@@ -7,7 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 from data_prep.costs import estimate
-from data_prep.tasks.base import TASKS
+from data_prep.tasks.base import CHAT, TASKS
 from pipeline.recipe.files import LENGTH_KEYS, section_of, shipped_keys
 from pipeline.recipe.phases import reached, with_steps
 from pipeline.recipe.schema import Recipe, validate
@@ -35,6 +35,7 @@ _MOST_BYTES_A_TOKEN = 4.5
 _EVALUATIONS = 10
 _MOST_STEPS_APART = 1000
 _FEWEST_STEPS = 200
+_STEPS_A_PASS = 100
 _FEWEST_BATCH_TOKENS = 4096
 _USUAL_WEIGHT = 0.1
 """The root mean square up to which a trained matrix takes the usual rate."""
@@ -200,7 +201,10 @@ def _starts_trained(recipe: Recipe) -> bool:
 def _choose_length(chosen: Choices, rows: int | None, base: TrainSettings) -> None:
     task = chosen.recipe.task.name
     if task:
-        chosen.choose({"train.batch_size": TASKS[task].batch_size})
+        size = TASKS[task].batch_size
+        if task == CHAT and rows:  # a row holds several conversations
+            size = min(size, math.ceil(rows / _STEPS_A_PASS))
+        chosen.choose({"train.batch_size": size})
     has_budget = chosen.recipe.train.budget
     if rows and (has_budget or not chosen.recipe.was_given(*LENGTHS)):
         (_choose_passes_of_task if task and not has_budget else _fit_to_corpus)(chosen, rows)
@@ -310,10 +314,11 @@ def _choose_tuning(chosen: Choices, facts: Facts) -> None:
     if facts.lacks_head and not recipe.task.name:
         why = "a new head learns alone at first, or it would wreck the layers below it"
         chosen.choose({"train.head_steps": min(math.ceil(steps / 2), _FEWEST_STEPS)}, why)
-    if not recipe.task.name:  # else evaluating a large model would take longer than training it
+    has_long_rows = recipe.task.name in (None, CHAT)
+    if has_long_rows:  # else evaluating a large model would take longer than training it
         rows = max(64, steps * recipe.train.batch_size // (2 * _EVALUATIONS))
         chosen.choose({"train.eval_examples": min(recipe.train.eval_examples, rows)})
-    teacher = recipe.imported_teacher if recipe.task.name else None
+    teacher = None if has_long_rows else recipe.imported_teacher
     compares_layers = teacher and recipe.distill.cosine and not teacher.relative
     if compares_layers and not recipe.was_given(*_WEIGHTS_OF_LOSS):
         chosen.choose({"distill.hidden": 20.0}, "the student follows its teacher layer by layer")

@@ -7,7 +7,7 @@ from functools import cache
 from math import gcd
 
 from data_prep.errors import InputError
-from data_prep.tasks.base import EMBED, TASKS, WITH_LABELS, Head
+from data_prep.tasks.base import CHAT, EMBED, TASKS, WITH_LABELS, Head
 from pipeline.recipe.files import (
     SHAPE_KEYS,
     Tree,
@@ -17,7 +17,7 @@ from pipeline.recipe.files import (
     section_of,
 )
 from pipeline.recipe.schema import NO_TEACHER, Recipe, from_tree, with_sections
-from pipeline.resolve import request
+from pipeline.resolve import chat, request
 from pipeline.run.folder import RunFolder
 from training.checkpoint import imported
 from training.checkpoint.imported import Described
@@ -142,7 +142,7 @@ def _fill_in(tree: Tree, given_weights: Tree, describe: Describe | None) -> None
             raise InputError("model.init is not set. Name the model that is to be fine-tuned.")
 
     family, arch = describe(init, "init") if init else describe(str(teacher), "teacher")
-    if foreign.is_foreign(family) and task.get("name"):
+    if foreign.is_foreign(family) and task.get("name") not in (None, CHAT):
         read_own(str(init or teacher))  # it says why no family of ours takes the model
     if init or foreign.is_foreign(model.get("family", family)):
         model.setdefault("family", family)
@@ -150,8 +150,10 @@ def _fill_in(tree: Tree, given_weights: Tree, describe: Describe | None) -> None
         _fill_in_student(model, family, arch)
     defaults: dict[str, Tree]
     if task.get("name"):
+        taught = describe(teacher, "teacher").arch if teacher else arch
+        positions = min(arch.positions, taught.positions)
         defaults = {
-            "data": {"seq_len": min(TASKS[task["name"]].seq_len, arch.positions), "holdout": 0.1},
+            "data": {"seq_len": min(TASKS[task["name"]].seq_len, positions), "holdout": 0.1},
             "train": {"checkpoint_every": 500, "keep_checkpoints": 2, "max_spikes": 0},
         }
     else:
@@ -172,10 +174,18 @@ def _fill_in_task(tree: Tree, taught: Head | None) -> None:
     data = tree["data"]
     if taught and (data.get("train") or data.get("unlabelled") or taught.task == EMBED):
         tree["task"]["name"] = taught.task
+    elif data.get("train") and _chats(tree.get("teacher")):
+        tree["task"]["name"] = CHAT
     elif data.get("train"):
         raise InputError("data.train needs a task. Use `lacuna finetune`, or set task.name.")
     elif data.get("unlabelled"):
         tree["task"]["name"] = EMBED
+
+
+def _chats(model: str | None) -> bool:
+    with suppress(InputError):  # an earlier stage of a chain has no model yet
+        return bool(model and chat.tokenizer_of(model).chat_template)
+    return False
 
 
 def _fill_in_embedding(tree: Tree, given_weights: Tree) -> None:

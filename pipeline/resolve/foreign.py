@@ -5,6 +5,7 @@ from typing import Any
 
 from data_prep.errors import InputError
 from data_prep.objectives.base import Vocabulary
+from data_prep.tasks.base import CHAT
 from pipeline.recipe.files import SHAPE_KEYS, section_of
 from pipeline.recipe.schema import Recipe, validate
 from pipeline.run.folder import RunFolder
@@ -69,10 +70,10 @@ def architecture(
 
 def fitted(recipe: Recipe, arch: ForeignArchitecture, run: RunFolder) -> Recipe:
     """The recipe with this model's family, objective and dropout, and without the aids."""
-    if recipe.task.name:
+    if recipe.task.name not in (None, CHAT):
         raise InputError(
             f"{arch.class_name} cannot {recipe.task.name}: a task needs one of Lacuna's own "
-            "families. model.family=transformers pretrains and distils language models."
+            "families. model.family=transformers is for language models, and for chat."
         )
     if recipe.data.mask_documents and recipe.was_given("data.mask_documents"):
         raise InputError(f"data.mask_documents does not work for {arch.class_name}")

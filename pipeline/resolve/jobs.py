@@ -6,7 +6,7 @@ from typing import Any
 from data_prep.io.run_paths import RunPaths
 from data_prep.objectives.base import Vocabulary
 from data_prep.shards.manifest import Manifest
-from data_prep.tasks.base import TASKS
+from data_prep.tasks.base import CHAT, TASKS
 from data_prep.tasks.storing import TEACHER
 from pipeline.recipe.phases import in_phase, reached
 from pipeline.recipe.schema import Recipe
@@ -41,6 +41,7 @@ def train_job(recipe: Recipe, run: RunPaths, manifest: Manifest, resume: int = 0
         teacher=teacher_of(recipe, is_stored=TEACHER in manifest.splits["train"]),
         frozen_steps=frozen_steps,
         mask_documents=recipe.data.mask_documents,
+        is_chat=recipe.task.name == CHAT,
         parallel=recipe.parallelism,
         mix=Mix(recipe.data.weights, share) if (share := recipe.data.source_share) else None,
         hang_timeout=recipe.cluster.hang_timeout,

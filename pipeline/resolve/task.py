@@ -11,12 +11,14 @@ from data_prep.errors import InputError
 from data_prep.task_files.inheriting import Start
 from data_prep.task_files.splits import Splits
 from data_prep.tasks import layout
-from data_prep.tasks.base import EMBED, TASKS, Example
+from data_prep.tasks.base import CHAT, EMBED, TASKS, Example
+from data_prep.tasks.chat import ChatEncoder
 from data_prep.tasks.rows import Encoder
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.train import train_up_to
 from pipeline import display
 from pipeline.recipe.schema import Recipe
+from pipeline.resolve import chat
 from pipeline.run.folder import RunFolder
 from training.checkpoint import imported
 from training.export.importing import read_config, read_file
@@ -25,14 +27,14 @@ from training.export.importing import read_config, read_file
 class TaskInput(NamedTuple):
     splits: Splits
     draft: tokenizers.Draft
-    """The tokenizer as `tokenizer.path` has it."""
-    encoder: Encoder
+    """The tokenizer as `tokenizer.path` has it; for a chat model, with its template."""
+    encoder: Encoder | ChatEncoder
 
 
 def read(recipe: Recipe) -> Splits:
     """The head that the recipe's model gets, and each split's examples."""
     known = (*recipe.family.task_classes, *recipe.family.writes)
-    if recipe.task.name not in (*known, EMBED):
+    if recipe.task.name not in (*known, EMBED, CHAT):
         raise InputError(
             f"a {recipe.model.family} model cannot {recipe.task.name}. It can: {', '.join(known)}."
         )
@@ -50,6 +52,9 @@ def read(recipe: Recipe) -> Splits:
 def gather(recipe: Recipe, run: RunFolder) -> tuple[Recipe, TaskInput | None]:
     """The recipe with its head; and the examples, unless the run has them as shards."""
     assert recipe.imported
+    if recipe.task.name == CHAT:
+        recipe = recipe.model_copy(update={"imported": chat.language_model(recipe)})
+        return recipe, None if run.has_shards else _conversations(recipe)
     stored = imported.describe(run.init)
     data = None
     if run.has_shards and stored and stored.arch.head:
@@ -61,14 +66,21 @@ def gather(recipe: Recipe, run: RunFolder) -> tuple[Recipe, TaskInput | None]:
     else:
         splits = read(recipe)
         head = splits.head
-        data = _with_tokenizer(recipe, splits)
+        draft, encoder = _tokenizer(recipe, splits)
+        data = TaskInput(splits, draft, encoder)
         display.note("\n".join(splits.understood))
         source_layers = _source_layers(recipe)
-        source = data.encoder.source
+        source = encoder.source
         source_vocab_size = source.get_vocab_size() if source else 0
     arch = recipe.family.exporter(recipe.imported).with_head(recipe.imported, head)
     arch = replace(arch, source_layers=source_layers, source_vocab_size=source_vocab_size)
     return recipe.model_copy(update={"imported": arch}), data
+
+
+def _conversations(recipe: Recipe) -> TaskInput:
+    encoder, splits = chat.encoder(recipe, display.note), read(recipe)
+    display.note("\n".join(splits.understood))
+    return TaskInput(splits, encoder.draft, encoder)
 
 
 def _source_layers(recipe: Recipe) -> int:
@@ -82,8 +94,8 @@ def _source_layers(recipe: Recipe) -> int:
     return recipe.family.source_layers if wanted is None else wanted
 
 
-def _with_tokenizer(recipe: Recipe, splits: Splits) -> TaskInput:
-    """The examples with the tokenizer that the recipe's model has for the task."""
+def _tokenizer(recipe: Recipe, splits: Splits) -> tuple[tokenizers.Draft, Encoder]:
+    """The tokenizer of the recipe's model, and what it becomes for the task."""
     arch, settings = recipe.imported, recipe.task
     assert arch
     task = TASKS[str(settings.name)]
@@ -105,4 +117,4 @@ def _with_tokenizer(recipe: Recipe, splits: Splits) -> TaskInput:
         texts = [example.text for example in splits.train]
         own = train_up_to(texts, settings.source_vocab_size)
         source = layout.for_task(own, "doubled", True, []).pipeline
-    return TaskInput(splits, draft, Encoder(arch, fitted, source, settings, recipe.data.seq_len))
+    return draft, Encoder(arch, fitted, source, settings, recipe.data.seq_len)

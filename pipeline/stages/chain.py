@@ -12,11 +12,12 @@ import yaml
 from data_prep.errors import InputError, RunError
 from data_prep.io import scratch, storage
 from data_prep.io.secrets import hidden_in
+from data_prep.tasks.base import CHAT
 from pipeline import display, process
 from pipeline.launch import preflight, preload
 from pipeline.recipe import layout
 from pipeline.recipe.files import VERSION, Tree, flatten, merged, nearest
-from pipeline.resolve import architecture, compatibility, defaults, facts, task
+from pipeline.resolve import architecture, chat, compatibility, defaults, facts, task
 from pipeline.run import outputs
 from pipeline.run.folder import RunFolder, RunState
 from training.checkpoint.imported import Described
@@ -90,7 +91,13 @@ def _plan(tree: Tree, run: RunFolder, planned: dict[str, Described]) -> Describe
         raise InputError(problem)
     arch = recipe.architecture()
     if recipe.task.name and not run.has_shards:
-        arch = recipe.family.exporter(arch).with_head(arch, task.read(recipe).head)
+        head = task.read(recipe).head
+        is_chat = head.task == CHAT
+        arch = (
+            chat.language_model(recipe)
+            if is_chat
+            else recipe.family.exporter(arch).with_head(arch, head)
+        )
     return Described(recipe.model.family, arch)
 
 

@@ -3,11 +3,12 @@
 import numpy as np
 
 from data_prep.errors import InputError
+from data_prep.tasks.base import CHAT
 from data_prep.tokenizer import extend
 from data_prep.tokenizer import folder as tokenizers
 from pipeline import display
 from pipeline.recipe.schema import Recipe
-from pipeline.resolve import jobs
+from pipeline.resolve import chat, jobs
 from pipeline.run.folder import RunFolder, is_made_by_muon
 from training.checkpoint import imported
 from training.checkpoint.imported import Described
@@ -56,6 +57,8 @@ def store_models(recipe: Recipe, run: RunFolder) -> None:
         if recipe.tokenizer.extend:
             old, new = tokenizers.from_path(source), tokenizers.load_pipeline(run.tokenizer)
             weights = with_new_pieces(arch, weights, extend.replaced(new, old.pipeline))
+        elif recipe.task.name == CHAT:
+            weights = with_new_pieces(arch, weights, chat.first_rows(recipe))
     elif start == "copied":
         weights = _from_teacher(recipe, arch, imported.weights(run.teacher))
     kept_usage = imported.usage(run.init) if stored else _usage(recipe, source, arch, start)
@@ -109,6 +112,8 @@ def _usage(recipe: Recipe, source: str, arch: Architecture, start: str) -> usage
     kept: usage.Usage = {"origin": load_quietly(source, usage.read_origin)._asdict()}
     if start != "random" and is_made_by_muon(source):
         kept[BY_MUON] = True
+    if recipe.task.name == CHAT:
+        return kept | chat.usage_of(recipe)
     if recipe.family.keeps_usage and start != "random" and not arch.head:
         kept |= load_quietly(source, usage.read)
     pooled = recipe.teacher if arch.embeds else source

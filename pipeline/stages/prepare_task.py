@@ -4,11 +4,15 @@ from dataclasses import replace
 
 from data_prep.io import storage
 from data_prep.shards.manifest import Manifest
+from data_prep.task_files.splits import Splits
 from data_prep.tasks import storing
 from data_prep.tasks.base import Example
+from data_prep.tasks.chat import ChatEncoder, Encoded
 from data_prep.tasks.labels import Labels
+from data_prep.tasks.rows import Encoder
 from data_prep.tasks.storing import TEACHER, Split
 from data_prep.tokenizer import folder as tokenizers
+from data_prep.tokenizer.folder import Draft
 from pipeline import display
 from pipeline.launch import ray_workers
 from pipeline.recipe.schema import Recipe
@@ -19,21 +23,40 @@ from pipeline.run.folder import RunFolder
 def encode(given: TaskInput) -> tuple[Split, Split]:
     """Each split's examples as rows. Nothing is written, since an example may still be refused."""
     splits, _, encoder = given
+    if isinstance(encoder, ChatEncoder):
+        train, valid = map(encoder.encode, (splits.train, splits.valid))
+        encoder.check(train, "data.train")
+        display.note(encoder.describe(train))
+        return _packed(encoder, train), _packed(encoder, valid)
 
     def encoded(examples: list[Example]) -> Split:
         parts = list(encoder.parts(examples, Labels(splits.head)))
         if parts:
             display.note(encoder.describe(parts[0].row, examples))
         unlabelled = [part.row for part in parts if examples[part.example].label is None]
-        return Split(examples, [part.row for part in parts], unlabelled, len(encoder.cut))
+        return Split(examples, [part.row for part in parts], unlabelled, {"cut": len(encoder.cut)})
 
     return encoded(splits.train), encoded(splits.valid)
 
 
+def _packed(encoder: ChatEncoder, encoded: Encoded) -> Split:
+    return Split(encoded.examples, encoder.rows(encoded.conversations), [], encoded.counts)
+
+
 def store(recipe: Recipe, run: RunFolder, given: TaskInput, train: Split, valid: Split) -> None:
     """Have the teacher label the rows, if there is one, and write the tokenizer and the shards."""
-    _teach(recipe, given, train, valid)
-    _, draft, encoder = given
+    splits, draft, encoder = given
+    fitted = encoder.tokenizer
+    if isinstance(encoder, ChatEncoder):
+        template = draft.chat_template
+        tokenizers.write(draft, fitted, False, run.tokenizer, "task", chat_template=template)
+    else:
+        _teach(recipe, splits, encoder, train, valid)
+        _store_tokenizer(recipe, run, draft, encoder)
+    run.manifest = storing.write(run.shards, train, valid, fitted.vocabulary, recipe.data_seed)
+
+
+def _store_tokenizer(recipe: Recipe, run: RunFolder, draft: Draft, encoder: Encoder) -> None:
     arch, fitted = recipe.architecture(), encoder.tokenizer
     config = {"padding_side": "left"} if arch.relative else {}  # its classes read the last position
     if recipe.family.layout in ("segments", "doubled"):
@@ -41,10 +64,9 @@ def store(recipe: Recipe, run: RunFolder, given: TaskInput, train: Split, valid:
     tokenizers.store(draft, fitted, arch.takes_segments, run.tokenizer, "task", **config)
     if encoder.source:
         storage.write(storage.join(run.tokenizer, tokenizers.SOURCE), encoder.source.to_str())
-    run.manifest = storing.write(run.shards, train, valid, fitted.vocabulary, recipe.data_seed)
 
 
-def _teach(recipe: Recipe, given: TaskInput, train: Split, valid: Split) -> None:
+def _teach(recipe: Recipe, splits: Splits, encoder: Encoder, train: Split, valid: Split) -> None:
     """Give the unlabelled rows their targets, and all rows the outputs that every pass needs."""
     arch, settings = recipe.imported_teacher, recipe.distill
     if not arch:
@@ -55,7 +77,6 @@ def _teach(recipe: Recipe, given: TaskInput, train: Split, valid: Split) -> None
     from training.inference.predict import Predictor, load_embedder  # they load torch
     from training.tasks.labelling import as_bits
 
-    splits, _, encoder = given
     unlabelled = train.unlabelled + valid.unlabelled
     rows = train.rows + valid.rows if stores_outputs else unlabelled
     name, work = str(recipe.teacher), 2 * arch.active_parameters * train.counts["tokens"]

@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from data_prep.settings import DataSettings
-from data_prep.tasks.base import EMBED
+from data_prep.tasks.base import CHAT, EMBED, Example
 from data_prep.tasks.settings import TaskSettings
 from data_prep.tasks.storing import validation_examples
 from pipeline import display
@@ -60,6 +60,8 @@ def _trial(recipe: Recipe, run: str) -> str:
     """A command that uses a run's model."""
     if recipe.task.name == EMBED:
         return f"lacuna embed {run} FILE --to vectors.npy"
+    if recipe.task.name == CHAT:
+        return f"lacuna generate {run} 'What is a llama?'"
     if recipe.task.name:
         return f"lacuna predict {run} FILE --to labelled.csv"
     text = "It is a <mask> of" if "mask" in recipe.objective.needs else "It is a"
@@ -113,7 +115,8 @@ def forget(recipe: Recipe, run: RunFolder) -> None:
 def _evaluate(recipe: Recipe, run: RunFolder) -> dict[str, Any]:
     """Compute the results that the run has not stored yet, then show and return all of them."""
     stored = run.results()
-    if run.has_shards and recipe.score_names and "scores" not in stored:
+    has_scores = recipe.score_names or recipe.task.name == CHAT
+    if run.has_shards and has_scores and "scores" not in stored:
         _score(recipe, run)
     if run.has_shards and recipe.teacher and "comparison" not in stored:
         from training.eval.student import compare  # it loads torch
@@ -133,15 +136,24 @@ def _evaluate(recipe: Recipe, run: RunFolder) -> dict[str, Any]:
 def _score(recipe: Recipe, run: RunFolder) -> None:
     examples = validation_examples(run.shards)
     if examples:
-        data = DataSettings.model_validate({"language": recipe.data.language})
-        task = TaskSettings.model_validate({"name": recipe.task.name})
-        evaluation = tasks.Evaluation(run.model, examples, data, task, display)
         tokens = run.manifest.splits["valid"]["tokens"]
         work = 2 * recipe.architecture().active_parameters * tokens
         with ray_workers.spreading(recipe.cluster, work) as spread:
-            scores = evaluation.score(evaluation.load(spread), run.predictions)
+            scores = _scores(recipe, run, examples, spread)
         export.add_scores(recipe, run, scores)
         SCORES.write_json(run.scores, scores)
+
+
+def _scores(recipe: Recipe, run: RunFolder, examples: list[Example], spread: Any) -> dict[str, Any]:
+    if recipe.task.name == CHAT:
+        from training.eval.chat import score_conversations  # it loads torch
+
+        data = DataSettings.model_validate({"seq_len": recipe.data.seq_len})
+        return score_conversations(run.model, examples, data, display, spread)
+    data = DataSettings.model_validate({"language": recipe.data.language})
+    task = TaskSettings.model_validate({"name": recipe.task.name})
+    evaluation = tasks.Evaluation(run.model, examples, data, task, display)
+    return evaluation.score(evaluation.load(spread), run.predictions)
 
 
 def _side_by_side(figures: dict[str, Any]) -> str:

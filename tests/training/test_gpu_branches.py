@@ -17,7 +17,7 @@ from training.model.aids import Aids
 from training.model.architecture import Architecture
 from training.model.stack import Transformer
 from training.tasks.base import tensors
-from training.tasks.pretrain import _documents, _documents_in
+from training.tasks.pretrain import _documents_in, documents_from
 
 SHAPE = {"vocab_size": 50, "hidden": 32, "heads": 4, "ffn": 48, "positions": 16, "dropout": 0}
 ARCH = Architecture(**SHAPE, decoder_layers=2, pre_norm=True, rope_base=100)
@@ -93,7 +93,7 @@ def test_the_forms_for_the_gpu_s_compiler_give_the_same_values(monkeypatch):
 
 def test_flash_attention_is_told_of_the_longest_document_and_of_no_empty_one():
     is_first = np.isin(np.arange(24), [3, 10, 14, 19]).reshape(2, 12)
-    documents = _documents_in(tensors(_documents(is_first, None), torch.device("cpu")))
+    documents = _documents_in(tensors(documents_from(is_first, None), torch.device("cpu")))
     q = torch.zeros(2, 4, 12, 8)
     with mock.patch.object(torch.ops.aten, "_flash_attention_forward") as kernel:
         kernel.return_value = [torch.zeros(24, 4, 8)]

@@ -172,10 +172,10 @@ def _as_in_training(model: Transformer, job: PrepJob, spread: Spread) -> _Sums:
         list(map(rows.train, range(start, min(start + size, rows.per_pass))))
         for start in range(0, rows.per_pass, size)
     )
-    return spread(OnModel(model, partial(_batch_loss, task)), batches)
+    return spread(OnModel(model, partial(batch_loss, task)), batches)
 
 
-def _batch_loss(task: Task, model: Transformer, rows: list[Row]) -> tuple[float, int]:
+def batch_loss(task: Task, model: Transformer, rows: list[Row]) -> tuple[float, int]:
     arrays, counts, _ = task.collate(rows, len(rows))
     return float(task.losses(model, tensors(arrays, model.device))[0]), counts[0]
 

@@ -16,7 +16,7 @@ from data_prep.readers.sources import expand
 from data_prep.settings import DataSettings
 from data_prep.task_files.base import LeftOut
 from data_prep.task_files.dataset import read_dataset
-from data_prep.tasks.base import TASKS, Example, Head
+from data_prep.tasks.base import CHAT, TASKS, Example, Head
 from data_prep.tasks.labels import ASK_FOR_NAMES, Labels, named
 from data_prep.tasks.settings import TaskSettings
 from training.eval.metrics import Scores, baseline, gives_one_answer, measure
@@ -45,6 +45,13 @@ def evaluate(
     spread: Spread = map,
 ) -> dict[str, Any]:
     """Read `data.input`, show what was understood of it, and score the model on it."""
+    if task.name == CHAT:
+        from training.eval.chat import score_conversations  # it loads torch
+
+        dataset = read_dataset(str(data.input), "FILE", data, task, reporter.note)
+        reporter.note(dataset.describe())
+        examples = dataset.examples[: data.max_documents]
+        return score_conversations(name, examples, data, reporter, spread)
     if predictions:
         check_output(predictions, str(data.input))
     evaluation = read_examples(name, "FILE", data, task, reporter, not predictions)

@@ -95,6 +95,8 @@ class TrainJob:
     """Its folder, without which the held-out loss is not given in bits per byte."""
     benchmarks: dict[str, list["Question"]] = field(default_factory=dict)
     mask_documents: bool = False
+    is_chat: bool = False
+    """Whether its rows hold conversations."""
     mix: Mix | None = None
     is_scored_first: bool = False
     """Whether it continues a model, which is then evaluated before the first step too."""
@@ -129,7 +131,7 @@ class TrainJob:
     @property
     def softmax_stride(self) -> int:
         """1 for the whole softmax, which a task and a student always take."""
-        return 1 if self.teacher or self.arch.head else self.train.softmax_stride
+        return 1 if self.teacher or not self.noise else self.train.softmax_stride
 
     @property
     def has_matching_head(self) -> bool:
@@ -150,7 +152,7 @@ class TrainJob:
     @property
     def noise(self) -> Objective | None:
         """The objective that made the stored rows; None for a task's, which take no noise."""
-        return None if self.arch.head else self.objective
+        return None if self.arch.head or self.is_chat else self.objective
 
 
 class WorkerContext(Protocol):

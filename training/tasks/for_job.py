@@ -12,6 +12,7 @@ from training.model.making import with_weights
 from training.model.mixture import BALANCE
 from training.parallel.mesh import Mesh
 from training.tasks.base import COMPILED_WIDTHS, Task, WithFurtherLosses
+from training.tasks.chat import Conversations
 from training.tasks.distill import Distillation
 from training.tasks.finetune import loss_of
 from training.tasks.labelling import Labelling
@@ -22,6 +23,8 @@ def task_without_teacher(
     job: TrainJob, vocabulary: Vocabulary, all_positions: bool
 ) -> Labelling | TokenLoss:
     arch = job.arch
+    if job.is_chat:
+        return Conversations(job.objective, vocabulary, job.seq_len)
     if not arch.head:
         loss = LOSSES[job.objective.loss]
         loss = MaskedLMAtAllPositions if all_positions and loss is MaskedLM else loss

@@ -18,13 +18,13 @@ from training.tasks import base
 from training.tasks.base import Arrays, Inputs, MicroBatch, padded, token_mask, width_of
 
 
-def _targets(labels: np.ndarray) -> Arrays:
+def targets_among(labels: np.ndarray) -> Arrays:
     """The `targets` among padded labels, and their `positions` in the flattened batch."""
     positions = np.flatnonzero(labels != IGNORED)
     return {"positions": positions, "targets": labels.ravel()[positions]}
 
 
-def _documents(is_first: np.ndarray, mask: np.ndarray | None) -> Arrays:
+def documents_from(is_first: np.ndarray, mask: np.ndarray | None) -> Arrays:
     """Where the documents lie, given the [batch, length] tokens that begin one within a row."""
     is_first[:, 0] = True
     if mask is not None:  # all of a row's padding is one document
@@ -98,9 +98,9 @@ class CausalLM(TokenLoss):
         labels = padded(targets, size, arrays["ids"].shape[1], IGNORED)
         for start in self.objective.opening(self.vocabulary):  # it is given, and not predicted
             labels[labels == start] = IGNORED
-        arrays |= _targets(self.row.own(labels))
+        arrays |= targets_among(self.row.own(labels))
         if self.mask_documents:  # without a start token, `bos` is the last document's end token
-            arrays |= _documents(arrays["ids"] == self.vocabulary.bos, arrays.get("mask"))
+            arrays |= documents_from(arrays["ids"] == self.vocabulary.bos, arrays.get("mask"))
         return MicroBatch(arrays, [len(arrays["targets"])], sum(map(len, inputs)))
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
@@ -122,7 +122,7 @@ class Seq2SeqLM(TokenLoss):
         arrays = self._ids(inputs, size) | self._ids(shifted, size, "decoder_")
         width = arrays["decoder_ids"].shape[1]
         arrays["decoder_positions"] = padded(positions, size, width, 0)
-        return self._batch(arrays | _targets(padded(targets, size, width, IGNORED)), rows)
+        return self._batch(arrays | targets_among(padded(targets, size, width, IGNORED)), rows)
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
         mask = inputs.get("mask")
@@ -143,7 +143,7 @@ class MaskedLM(TokenLoss):
         wanted = [np.append(0, np.flatnonzero(target[1:] != IGNORED) + 1) for target in targets]
         labels = [target[positions] for target, positions in zip(targets, wanted, strict=True)]
         slots = width_of(wanted, self.seq_len, self.widths)
-        arrays |= _targets(padded(labels, size, slots, IGNORED))
+        arrays |= targets_among(padded(labels, size, slots, IGNORED))
         arrays["wanted"] = padded(wanted, size, slots, 0)
         if self.objective.pairs:
             originals = [row["original"] for row in rows]
@@ -157,7 +157,7 @@ class MaskedLM(TokenLoss):
         if not self.mask_documents:
             return arrays
         follows_end = np.roll(arrays["ids"] == self.vocabulary.eos, 1, 1)
-        return arrays | _documents(follows_end, arrays.get("mask"))
+        return arrays | documents_from(follows_end, arrays.get("mask"))
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
         mask, segments, wanted = map(inputs.get, ("mask", "segments", "wanted"))
@@ -174,7 +174,7 @@ class MaskedLMAtAllPositions(MaskedLM):
         labels = self.row.own(padded(targets, size, width, IGNORED))
         others = self.row.own(token_mask(inputs, size, width)) & (labels == IGNORED)
         arrays["others"] = np.flatnonzero(others[: len(rows)])
-        return self._batch(arrays | _targets(labels), rows)
+        return self._batch(arrays | targets_among(labels), rows)
 
 
 class PermutationLM(TokenLoss):
@@ -198,7 +198,7 @@ class PermutationLM(TokenLoss):
         labels = np.take_along_axis(np.where(is_target, ids, IGNORED), wanted, 2)
         ends = ids == self.vocabulary.eos  # each document is a segment of XLNet's encoding
         arrays = {"ids": ids, "rank": rank, "segments": ends.cumsum(2) - ends, "wanted": wanted}
-        return self._batch(arrays | _targets(labels), rows)
+        return self._batch(arrays | targets_among(labels), rows)
 
     def states(self, model: Transformer, inputs: Inputs) -> Tensor:
         keep = self.objective.memory or inputs["ids"].shape[2]

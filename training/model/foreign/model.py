@@ -111,8 +111,10 @@ class Foreign(Model):
     ) -> Tensor:
         return states_at(self._states(ids, mask), wanted)
 
-    def decode(self, ids: Tensor, *_: Any, **__: Any) -> Tensor:
-        """Each row is one text from its start, and no token sees the padding after it."""
+    def decode(self, ids: Tensor, *_: Any, **options: Any) -> Tensor:
+        """No token sees the padding after it. `documents` need `probe.keeps_texts_apart`."""
+        if options.get("documents"):
+            return logits_of(call(self.network, ids, position_ids=options["positions"]))
         return self._states(ids)
 
     def _output(self, states: Tensor) -> Logits:

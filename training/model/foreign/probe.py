@@ -54,13 +54,36 @@ def probed(config: str, class_name: str, code: Code | None, is_masked: bool) -> 
         raise InputError(f"{class_name} does not run with this config: {cause}") from None
 
 
-def _probe(arch: ForeignArchitecture, is_masked: bool) -> ForeignArchitecture:
+@torch.no_grad()
+def keeps_texts_apart(arch: ForeignArchitecture) -> bool:
+    """Whether a text in a row sees nothing of the one before it, if its positions start anew."""
+    if arch.own_loss:  # which it would take across their border
+        return False
+    ids = torch.arange(arch.vocab_size - _LENGTH, arch.vocab_size)[None]
+    half = _LENGTH // 2
+    other = torch.cat([ids[:, half:], ids[:, half:]], 1)
+    positions = torch.arange(_LENGTH)[None] % half
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        network = _with_any_weights(arch).eval()
+    if not takes(network, "position_ids"):
+        return False
+    first, second = (logits_of(call(network, x, position_ids=positions)) for x in (ids, other))
+    return first[:, half:].equal(second[:, half:])
+
+
+def _with_any_weights(arch: ForeignArchitecture) -> Any:
     network = build(arch)
-    wider = build(replace(arch, vocab_size=arch.vocab_size + 1))
     values = STD * torch.randn(max(parameter.numel() for parameter in network.parameters()))
     for parameter in network.parameters():
         own = values[: parameter.numel()].view_as(parameter)
         parameter.data = own if parameter.ndim > 1 else 1 + own
+    return network
+
+
+def _probe(arch: ForeignArchitecture, is_masked: bool) -> ForeignArchitecture:
+    wider = build(replace(arch, vocab_size=arch.vocab_size + 1))
+    network = _with_any_weights(arch)
     layer_list, layers = _layers(network)
     called = set()
     for layer in layers:
