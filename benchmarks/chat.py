@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import machine, sides, speed
+from data_prep.tokenizer.chat import CHATML
 from pipeline.launch.capacity import ALLOCATOR
 from pipeline.recipe.schema import Recipe
 from pipeline.resolve import chat, defaults, task
@@ -28,6 +29,13 @@ from pipeline.stages.run import settle
 from training.data.order import Rows
 from training.distributed.precision import choose_precision
 from training.export.locate import located
+
+_MARKED_CHATML = CHATML.replace(
+    " + message['content'] + '<|im_end|>\\n' }}",
+    " }}{% set said = message['content'] + '<|im_end|>' %}{% if message['role'] == 'assistant' %}"
+    "{% generation %}{{ said }}{% endgeneration %}{% else %}{{ said }}{% endif %}{{ '\\n' }}",
+)
+"""It writes the same text. TRL needs the marks to find the assistant's tokens."""
 
 
 def trl(recipe: Recipe, pipe: Connection, options: dict[str, Any]) -> None:
@@ -55,11 +63,14 @@ def trl(recipe: Recipe, pipe: Connection, options: dict[str, Any]) -> None:
         disable_tqdm=True,
         **options,
     )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.tokenizer)
+    if isinstance(tokenizer.chat_template, str):
+        tokenizer.chat_template = tokenizer.chat_template.replace(CHATML, _MARKED_CHATML)
     trainer = SFTTrainer(
         model,
         settings,
         train_dataset=datasets.Dataset.from_dict({"messages": conversations}),
-        processing_class=transformers.AutoTokenizer.from_pretrained(run.tokenizer),
+        processing_class=tokenizer,
     )
     collate, counts = trainer.data_collator, deque[int]()
 
@@ -110,9 +121,8 @@ def measure(recipe: Recipe) -> dict[str, Any]:
         ours = math.ceil(rows.per_pass / size)
         steps = {name: pipe.recv().record.get("steps", ours) for name, pipe in pipes.items()}
         seconds, targets = dict.fromkeys(pipes, 0.0), dict.fromkeys(pipes, 0)
-        for _, name in sorted(
-            (n / steps[name], name) for name in pipes for n in range(steps[name])
-        ):
+        order = sorted((n / steps[side], side) for side in pipes for n in range(steps[side]))
+        for _, name in order:
             turn = speed.step(pipes[name])
             seconds[name] += turn.seconds
             is_ours = name == "lacuna"
