@@ -64,7 +64,7 @@ class ChatEncoder:
     @property
     def tokenizer(self) -> Fitted:
         draft = self.draft
-        end = draft.roles.get("eos") or draft.pipeline.id_to_token(self.chat.end)
+        end = draft.roles.get("eos") or str(draft.pipeline.id_to_token(self.chat.end))
         roles = dict.fromkeys(("bos", "eos"), end) | draft.roles
         fitted = tokenizers.with_roles(draft.plain(), roles, [], draft.markers)
         return fitted._replace(roles=draft.roles)

@@ -97,9 +97,11 @@ class Chat:
         if not spans:
             raise ValueError("the chat template leaves out what the assistant says")
         start, end = spans[-1]
-        if not (text[end:].strip() or text[:end].endswith(self._name(self.end))):
-            text = text[:end] + self._name(self.end)  # the template leaves its last turn open
-            spans[-1] = start, len(text)
+        if messages[-1]["role"] == ASSISTANT and not text[:end].endswith(self._name(self.end)):
+            # The template ends it with words of its own, or leaves it open.
+            tail, marker, rest = text[end:].partition(self._name(self.end))
+            ended = text[:end] + (tail if marker else tail.rstrip()) + self._name(self.end)
+            text, spans[-1] = ended + rest, (start, len(ended))
         encoding = self._pipeline.encode(text, add_special_tokens=False)
         firsts, lasts = np.array(encoding.offsets).T
         is_target = np.any([(lasts > start) & (firsts < end) for start, end in spans], 0)
@@ -132,9 +134,9 @@ class Chat:
 
     def _end_of_turn(self, eos: int | None) -> int:
         """The marker after the last answer, or else that which begins the user's next turn."""
-        for following in ([], [_QUESTION]):
+        for following, find in (([], self._closing.search), ([_QUESTION], self._closing.match)):
             text = self._text([_QUESTION, self._blank, *following])
-            if closing := self._closing.match(text.partition(self._blank["content"])[2]):
+            if closing := find(text.partition(self._blank["content"])[2]):
                 return int(closing[1])
         if eos is None:
             raise InputError("the chat template ends no turn, and the tokenizer has no end token")
@@ -181,8 +183,9 @@ class Chat:
                 for n, t in markers.items()
             ]
         )
-        true_id = np.arange(max(pipeline.get_vocab().values()) + 1, dtype=np.int32)
-        true_id[[pipeline.token_to_id(self._name(index)) for index in markers]] = list(markers)
+        known = pipeline.get_vocab()
+        true_id = np.arange(max(known.values()) + 1, dtype=np.int32)
+        true_id[[known[self._name(index)] for index in markers]] = list(markers)
         return pipeline, true_id
 
 

@@ -71,7 +71,7 @@ def first_rows(recipe: Recipe) -> dict[int, list[int]]:
     new = for_chat(tokenizer_of(str(recipe.tokenizer.path)))
     chat, roles = Chat(new), {old.pipeline.token_to_id(token) for token in old.roles.values()}
     line_end = old.pipeline.encode("a\n", add_special_tokens=False).ids[-1:]
-    eos = [old.pipeline.token_to_id(old.roles["eos"])] if "eos" in old.roles else []
+    eos = [old.pipeline.get_vocab()[old.roles["eos"]]] if "eos" in old.roles else []
     return {n: line_end + eos * (n == chat.end) for n in chat.markers_of_turns if n not in roles}
 
 

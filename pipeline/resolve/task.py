@@ -53,8 +53,8 @@ def gather(recipe: Recipe, run: RunFolder) -> tuple[Recipe, TaskInput | None]:
     """The recipe with its head; and the examples, unless the run has them as shards."""
     assert recipe.imported
     if recipe.task.name == CHAT:
-        recipe = recipe.model_copy(update={"imported": chat.language_model(recipe)})
-        return recipe, None if run.has_shards else _conversations(recipe)
+        plain = recipe.model_copy(update={"imported": chat.language_model(recipe)})
+        return plain, None if run.has_shards else _conversations(plain)
     stored = imported.describe(run.init)
     data = None
     if run.has_shards and stored and stored.arch.head:

@@ -175,6 +175,9 @@ def test_an_open_last_turn_is_ended(draft):
     encoder = ChatEncoder(replace(draft, chat_template=template), 512)
     assert encoder.chat.stops == list(map(draft.pipeline.token_to_id, (START, END)))
     assert encoder.shown(encoder.chat.encode(PLAIN))[1][0].endswith(f"So.{START}")
+    in_words = each_turn("{{ m.role + ':\\n' + m.content + ' Over.\\n' }}", asking="assistant:\n")
+    encoder = ChatEncoder(replace(draft, chat_template=in_words), 512)
+    assert encoder.shown(encoder.chat.encode(PLAIN))[1] == [f"So. Over.{END}"]
 
 
 def test_a_template_runs_in_a_sandbox_and_may_refuse(draft):
