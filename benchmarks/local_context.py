@@ -14,7 +14,6 @@ class LocalContext:
     world_size: int = 1
     local_world_size: int = 1
     host: str = "127.0.0.1"
-    stays: bool = False
 
     def report_progress(self) -> None:
         pass

@@ -27,6 +27,7 @@ from pipeline.resolve.defaults import load
 from pipeline.resolve.run import preview
 from pipeline.run.folder import RunFolder
 from training.job.train_job import TrainJob
+from training.kernels.limits import fp8_refusal
 from training.perf.devices import GPUS
 
 _MICRO_BATCHES = 3
@@ -40,7 +41,7 @@ def rehearse(recipe: str, keys: list[str], device: str = "h100", node_size: int 
         if asked.teacher or asked.task.name:
             raise InputError("only pretraining can be rehearsed, without a teacher or a task")
         if asked.train.precision == "fp8" and not GPUS[device].has_fp8:
-            raise InputError(f"train.precision=fp8: the {device} has no FP8")
+            raise InputError(fp8_refusal(f"the {device} has no FP8"))
         asked = in_phase(asked)
         few_rows = asked.changed("train", batch_size=2)
         run = RunFolder.at(out)

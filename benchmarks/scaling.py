@@ -152,6 +152,8 @@ def overhead(out: str) -> Iterator[Figures]:
 
 
 def _under_torchrun(out: str) -> None:
+    import torch.distributed as dist
+
     events: list[Any] = []
     context = LocalContext(
         emit=events.append,
@@ -161,6 +163,7 @@ def _under_torchrun(out: str) -> None:
         local_world_size=2,
     )
     entry.time_steps({"": _job(_scaled(out, 2, 2, _FEW_ROWS), 2 * _STEPS)}, context)
+    dist.destroy_process_group()
     if not context.rank:
         times = [step.step_s for step in timed.timed_steps(events)]
         Path(out, "times.json").write_text(json.dumps(times))

@@ -132,8 +132,6 @@ class Seat(NamedTuple):
 class WorkerContext:
     """A worker's rank and device, and its line to the driver."""
 
-    stays = True
-
     def __init__(self, seat: Seat, monitor: Any, attempt: int) -> None:
         self.rank, self.world_size, self.local_world_size = seat[:3]
         self.host: str = ray.util.get_node_ip_address()

@@ -18,9 +18,11 @@ from data_prep.readers.base import Reading
 from data_prep.readers.reading import records
 from data_prep.readers.sources import Source
 from data_prep.readers.text import open_text
-from data_prep.settings import DataSettings
+from data_prep.settings import CLEANING, DataSettings
 
 OTHER_LANGUAGE = "other_language"
+FILTERING = frozenset(CLEANING) - {"repair", "dedup", "languages", "language_threshold"}
+"""The keys that held-out text is spared."""
 _PLAIN = re.compile(r"[ -~\t\n]*")
 
 
@@ -105,9 +107,22 @@ class Cleaning:
 
     def for_held_out(self) -> "Cleaning":
         """One that drops only other languages, and has only the rules that edit such text."""
-        other = copy.copy(self)
-        other._rules = list(filter(edits_held_out, self._rules))
-        other._filters, other._evaluation, other._rules_drop = [], None, False
+        return self._editing(self.data, FILTERING, filter(edits_held_out, self._rules))
+
+    @classmethod
+    def for_valid(cls, data: DataSettings) -> "Cleaning":
+        """That of `data.valid`, which the user has chosen: it is only repaired and masked."""
+        masks = (rule for rule in data.rules if isinstance(rule, MaskAddresses))
+        return cls._editing(data, FILTERING | {"dedup", "languages"}, masks)
+
+    @classmethod
+    def _editing(
+        cls, data: DataSettings, spared: frozenset[str], rules: Iterable[Rule]
+    ) -> "Cleaning":
+        """One without the `spared` keys, whose rules drop nothing."""
+        defaults = DataSettings.model_validate({})
+        other = cls(data.model_copy(update={key: getattr(defaults, key) for key in spared}))
+        other._rules, other._rules_drop = list(rules), False
         return other
 
     def _apply_rules(

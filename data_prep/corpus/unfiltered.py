@@ -4,13 +4,12 @@ Which documents are held out is decided with the shards. So a filtered corpus st
 beside each piece, with all the documents that might be, as `Cleaning.for_held_out` leaves them.
 """
 
+from data_prep.cleaning import FILTERING
 from data_prep.corpus.pieces import Document
 from data_prep.filters.basic import is_blank
 from data_prep.filters.hashing import text_hash
-from data_prep.settings import CLEANING, DataSettings
+from data_prep.settings import DataSettings
 
-FILTERING = frozenset(CLEANING) - {"repair", "dedup", "languages", "language_threshold"}
-"""The keys that held-out text is spared."""
 SUFFIX = "-unfiltered"
 """Follows the name of the piece beside which one lies."""
 

@@ -23,7 +23,7 @@ from data_prep.io.run_paths import RunPaths
 from data_prep.readers.base import Reading, Record
 from data_prep.readers.reading import records
 from data_prep.readers.sources import Source, benchmark_files, checksum, valid_files
-from data_prep.settings import CLEANING, DataSettings
+from data_prep.settings import DataSettings
 from data_prep.shards.manifest import MOST_PARTS, VALID_TEXT, Manifest, part_names
 from data_prep.shards.windows import Windows
 from data_prep.steps import WorkDir
@@ -66,9 +66,7 @@ class Withheld:
 
         Returns the number of bad records in `data.valid`, which were skipped.
         """
-        masks = [rule for rule in self.data.filters if rule["name"] == "mask_addresses"]
-        keys = self.data.model_dump(exclude=set(CLEANING) - {"repair"}) | {"filters": masks}
-        cleaner = Cleaner(Cleaning(DataSettings.model_validate(keys)), 0, run.tokenizer)
+        cleaner = Cleaner(Cleaning.for_valid(self.data), 0, run.tokenizer)
         for name in storage.names(self.stored) if self.stored else ():
             if name.startswith(VALID_TEXT):
                 storage.copy(storage.join(str(self.stored), name), storage.join(run.shards, name))

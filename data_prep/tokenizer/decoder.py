@@ -16,6 +16,7 @@ from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.published import special_tokens
 
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_CONTINUING = bytes(range(0x80, 0xC0))
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _FROM_LETTERS = dict(enumerate(_UNPRINTABLE, 256))
 """Byte-level BPE spells these bytes as the characters from U+0100 on, and the rest as they are."""
@@ -30,11 +31,9 @@ class Decoder:
         """For each id, whether it is a start, end or padding token, and so parts documents."""
         pieces = _pieces(pipeline, self.size)
         self._pieces = pa.array(pieces, pa.large_binary())
-        self.bytes = np.array(list(map(len, pieces)))
+        self._chars, self.bytes = sizes(pieces)
         """For each id, the bytes of its text. A special token has none."""
         self.bytes[list(special_tokens(pipeline))] = 0
-        # A character counts at its first byte.
-        self._chars = np.array([sum(b & 0xC0 != 0x80 for b in piece) for piece in pieces], np.int32)
         probe = pipeline.encode("a", add_special_tokens=False).ids
         self._adds_space = b"".join(pieces[index] for index in probe).startswith(b" ")
 
@@ -57,6 +56,18 @@ class Decoder:
         return ends[1:] - surplus.repeat(lengths)
 
 
+def spelling(piece: str) -> bytes:
+    """The bytes for which a piece of SentencePiece's stands."""
+    byte = _BYTE.fullmatch(piece)
+    return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
+
+
+def sizes(pieces: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    """Each piece's count of characters and of bytes. A character counts at its first byte."""
+    chars = [len(piece.translate(None, _CONTINUING)) for piece in pieces]
+    return np.array(chars, np.int32), np.array(list(map(len, pieces)), np.int32)
+
+
 def _pieces(pipeline: Tokenizer, size: int) -> list[bytes]:
     described = json.loads(pipeline.to_str())
     in_bytes = '"ByteLevel"' in json.dumps([described["pre_tokenizer"], described["decoder"]])
@@ -72,7 +83,6 @@ def _pieces(pipeline: Tokenizer, size: int) -> list[bytes]:
         piece = piece.replace(ending, " ") if ending else piece
         if in_bytes:
             return piece.translate(_FROM_LETTERS).encode("latin-1", "replace")
-        byte = _BYTE.fullmatch(piece)
-        return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
+        return spelling(piece)
 
     return list(map(spelt, range(size)))

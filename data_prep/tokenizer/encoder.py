@@ -10,6 +10,7 @@ import sentencepiece
 
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.chunks import encode_in_chunks
+from data_prep.tokenizer.decoder import sizes, spelling
 from data_prep.tokenizer.published import special_tokens
 
 _CHUNK_CHARS = 8192
@@ -57,18 +58,8 @@ class Lossless:
 
     def __init__(self, pieces: bytes) -> None:
         self._model = sentencepiece.SentencePieceProcessor(model_proto=pieces)
-        self._chars = np.array(list(map(self._chars_of, range(len(self._model)))), np.int32)
-        self._bytes = np.array(list(map(self._bytes_of, range(len(self._model)))), np.int32)
-
-    def _chars_of(self, index: int) -> int:
-        piece = self._model.id_to_piece(index)
-        if self._model.is_byte(index):
-            return int(piece[1:-1], 16) & 0xC0 != 0x80  # a character counts at its first byte
-        return len(piece)
-
-    def _bytes_of(self, index: int) -> int:
-        piece = self._model.id_to_piece(index)
-        return 1 if self._model.is_byte(index) else len(piece.replace("▁", " ").encode())
+        names = map(self._model.id_to_piece, range(len(self._model)))
+        self._chars, self._bytes = sizes(list(map(spelling, names)))
 
     def encode(self, text: str) -> np.ndarray:
         parts = []

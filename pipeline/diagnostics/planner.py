@@ -14,6 +14,7 @@ from pipeline.recipe.phases import in_phase, reached
 from pipeline.recipe.schema import Recipe
 from pipeline.resolve import jobs
 from pipeline.resolve.hardware import Hardware
+from training.kernels.limits import fp8_refusal
 from training.parallel.split import Parallelism, Split
 from training.perf import timing
 from training.perf.memory import USABLE, Worker
@@ -50,7 +51,7 @@ class Planner:
                 f"--gpus-per-node is {node_size}"
             )
         if recipe.train.precision == "fp8" and not device.has_fp8:
-            raise InputError(f"train.precision=fp8: the {device.name} has no FP8. Use auto.")
+            raise InputError(fp8_refusal(f"the {device.name} has no FP8"))
         self.device, self.network, self.price = device, hardware.network, hardware.price
         self._recipe = recipe
         self._can_offload = device.kind != "cpu" and recipe.train.optimizer != "lamb"

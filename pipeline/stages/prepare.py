@@ -27,31 +27,32 @@ from pipeline.resolve import inputs
 from pipeline.resolve.run import ResolvedRun
 from pipeline.run.branch import copy_prepared
 from pipeline.run.folder import RunFolder
-from pipeline.stages import initialize, reuse
+from pipeline.stages import reuse
 
 # For the embedded workers, whose pieces then reuse each other's memory without page faults.
 _WORKER_ENVIRONMENT = capacity.ALLOCATOR | {"ARROW_DEFAULT_MEMORY_POOL": "system"}
 _NOTABLE_UNKNOWN_SHARE = 0.01
 
 
-def make_shards(resolved: ResolvedRun, options: Sequence[str]) -> None:
-    """Make the run's tokenizer and shards, or take them from `data.prepared` or a neighbour.
-
-    Its first weights are stored between the two, since they have a row for each piece.
-    """
-    recipe, run, sources = resolved.recipe, resolved.folder, resolved.corpus
-    data, objective = recipe.data, recipe.objective
-    valid_files(data, run.url)  # a wrong path must be named before a tokenizer is trained
-    reused = reuse.check(recipe, run) if data.prepared else None
+def store_tokenizer(resolved: ResolvedRun) -> reuse.Reuse | None:
+    """Make or take the run's tokenizer. Returns all that it can take from `data.prepared`."""
+    recipe, run = resolved.recipe, resolved.folder
+    valid_files(recipe.data, run.url)  # a wrong path must be named before a tokenizer is trained
+    reused = reuse.check(recipe, run) if recipe.data.prepared else None
     if reused:
         for warning in reused.warnings:
             display.note(f"Warning: {warning}")
         if not (run.has_trained and tokenizers.describe(run.tokenizer)):
-            tokenizers.save(reused.tokenizer, objective, run.tokenizer, "prepared")
+            tokenizers.save(reused.tokenizer, recipe.objective, run.tokenizer, "prepared")
     else:
-        make_tokenizer(recipe, run, sources, resolved.neighbours)
-    initialize.store_models(recipe, run)
+        make_tokenizer(recipe, run, resolved.corpus, resolved.neighbours)
+    return reused
 
+
+def make_shards(resolved: ResolvedRun, reused: reuse.Reuse | None, options: Sequence[str]) -> None:
+    """Make the run's shards, or take them from `data.prepared` or a neighbour."""
+    recipe, run, sources = resolved.recipe, resolved.folder, resolved.corpus
+    data, objective = recipe.data, recipe.objective
     if twin := next(reuse.twins(recipe, run, resolved.neighbours), None):
         copy_prepared(twin, run)
     elif reused and reused.manifest:

@@ -141,15 +141,15 @@ def _prepare(resolved: ResolvedRun, beam_options: Sequence[str], trains: bool = 
     """Make what training needs, and the choices that depend on the shards."""
     folder, recipe, given = resolved.folder, resolved.recipe, resolved.task_input
     rows = prepare_task.encode(given) if given else None
-    if given and rows:
-        initialize.store_models(recipe, folder)
-        prepare_task.store(recipe, folder, given, *rows)
-    elif folder.has_shards:
-        initialize.store_models(recipe, folder)
-    else:
-        from pipeline.stages.prepare import make_shards  # it loads Beam's side of the packages
+    if reads_corpus := not (rows or folder.has_shards):
+        from pipeline.stages import prepare as corpus  # it loads Beam's side of the packages
 
-        make_shards(resolved, beam_options)
+        reused = corpus.store_tokenizer(resolved)  # the first weights have a row for each piece
+    initialize.store_models(recipe, folder)
+    if reads_corpus:
+        corpus.make_shards(resolved, reused, beam_options)
+    elif given and rows:
+        prepare_task.store(recipe, folder, given, *rows)
     made = folder.manifest
     if recipe.task.name:
         display.note(prepare_task.describe(made, recipe.data.seq_len))

@@ -7,8 +7,7 @@ from contextlib import suppress
 from itertools import product
 from typing import Any
 
-from data_prep.cleaning import edits_held_out
-from data_prep.corpus.unfiltered import FILTERING
+from data_prep.cleaning import FILTERING, edits_held_out
 from data_prep.errors import InputError
 from data_prep.io.secrets import hidden
 from data_prep.settings import CLEANING, READING

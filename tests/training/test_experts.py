@@ -226,7 +226,7 @@ def test_a_run_that_took_it_as_a_foreign_model_goes_on(commands, start, publishe
     ("family", "key", "cause"),
     [
         (None, "model.active_experts=99", "must be at most model.experts"),
-        (None, "train.precision=fp8", "does not work for a mixture of experts"),
+        (None, "train.precision=fp8", "a mixture of experts have no FP8 kernel"),
         ("qwen3", "model.active_experts=99", "must be at most model.experts"),
         ("llama", "model.experts=4", "only a qwen3 can become a mixture"),
         ("qwen3_moe", "model.experts=4", "model.experts=4 cannot hold"),

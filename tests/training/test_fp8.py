@@ -164,11 +164,11 @@ def test_a_student_learns_in_fp8_from_a_teacher_of_any_width(commands, text):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        (["model.hidden=120"], "needs model.hidden to be a multiple of 16, and it is 120"),
-        (["model.head_size=8", "model.kv_heads=1"], "all heads' keys to be a multiple of 16"),
+        (["model.hidden=120"], "model.hidden must be a multiple of 16, and it is 120"),
+        (["model.head_size=8", "model.kv_heads=1"], "all heads' keys must be a multiple of 16"),
         (
             ["model.ffn=48", "cluster.workers=2", "cluster.tensor_parallel=2"],
-            "with cluster.tensor_parallel=2 needs model.ffn to be a multiple of 32",
+            "model.ffn must be a multiple of 32 with cluster.tensor_parallel=2",
         ),
     ],
 )

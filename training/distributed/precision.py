@@ -7,6 +7,7 @@ import torch
 from data_prep.errors import InputError
 from training.job.train_job import TrainJob
 from training.kernels import machine
+from training.kernels.limits import fp8_refusal
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -20,10 +21,8 @@ def choose_precision(wanted: str, device: torch.device) -> str:
     if wanted == "bf16" and device.type == "cuda" and not machine.has_bf16(device):
         raise InputError("train.precision=bf16: this GPU has no bf16. Use fp16 or auto.")
     if wanted == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        raise InputError(
-            "train.precision=fp8: this GPU has no FP8, which needs compute capability 8.9, as in "
-            "an L4 or an H100. Use auto."
-        )
+        needed = "compute capability 8.9, as in an L4 or an H100"
+        raise InputError(fp8_refusal(f"this GPU has no FP8, which needs {needed}"))
     return wanted
 
 

@@ -165,8 +165,6 @@ class WorkerContext(Protocol):
     gpu: int | None
     host: str
     """The address at which the others reach this worker."""
-    stays: bool
-    """Whether the same workers will be given another job."""
 
     def broadcast(self, value: Any, /) -> Any:
         """Give every worker what the first one passed."""

@@ -6,6 +6,10 @@ FP8_GRAIN = 16
 _MOST_KEYS = 1024
 
 
+def fp8_refusal(cause: str) -> str:
+    return f"train.precision=fp8 does not work here: {cause}. Use auto."
+
+
 def holds_scores(
     device: str, dropout: float, learns_in_bf16: bool, keys: int, learns_bias: bool
 ) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from data_prep.objectives.base import Vocabulary
 from data_prep.tasks.base import EMBED, Head
-from training.kernels.limits import FP8_GRAIN
+from training.kernels.limits import FP8_GRAIN, fp8_refusal
 from training.model import ends
 from training.model.attention import CrossAttention, SelfAttention
 from training.model.feedforward import FeedForward
@@ -313,10 +313,7 @@ class Architecture:
     def fp8_problem(self, workers: int) -> str | None:
         """A message, if one of so many tensor-parallel workers' parts does not suit FP8."""
         if self.experts:
-            return (
-                "train.precision=fp8 does not work for a mixture of experts, whose grouped "
-                "products have no FP8 kernel here. Use bf16."
-            )
+            return fp8_refusal("the grouped products of a mixture of experts have no FP8 kernel")
         widths = {
             "model.hidden": (self.hidden, 1),
             "model.ffn": (self.ffn, workers),
@@ -326,10 +323,8 @@ class Architecture:
         for name, (size, parts) in widths.items():
             if size % (FP8_GRAIN * parts):
                 split = f" with cluster.tensor_parallel={parts}" if parts > 1 else ""
-                return (
-                    f"train.precision=fp8{split} needs {name} to be a multiple of "
-                    f"{FP8_GRAIN * parts}, and it is {size}. Change that, or use bf16."
-                )
+                needed = f"a multiple of {FP8_GRAIN * parts}{split}"
+                return fp8_refusal(f"{name} must be {needed}, and it is {size}")
         return None
 
     def split_problem(self, workers: int) -> str | None:

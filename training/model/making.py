@@ -9,7 +9,7 @@ import torch
 
 from data_prep.errors import InputError
 from training.kernels.fp8 import convert
-from training.kernels.limits import FP8_GRAIN
+from training.kernels.limits import FP8_GRAIN, fp8_refusal
 from training.model.architecture import Architecture
 from training.model.base import Model
 from training.model.foreign.architecture import ForeignArchitecture
@@ -39,10 +39,8 @@ def builder(
     network = build(arch, dtype)
     layers = network.get_submodule(arch.layer_list) if arch.layer_list else None
     if fp8 and not (layers is not None and convert(layers, arch.hidden)):
-        raise InputError(
-            f"train.precision=fp8 does not work for {arch.class_name}, whose layers have no "
-            f"nn.Linear with sizes that are multiples of {FP8_GRAIN}. Use bf16."
-        )
+        needed = f"nn.Linear with sizes that are multiples of {FP8_GRAIN}"
+        raise InputError(fp8_refusal(f"the layers of {arch.class_name} have no {needed}"))
     return partial(Foreign, arch, network, compiled, recomputed_layers)
 
 

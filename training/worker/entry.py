@@ -48,11 +48,10 @@ def _joined(context: WorkerContext, hang_timeout: float) -> Iterator["torch.devi
     with _lasting_objects():
         from training.distributed.group import joined
 
-    with joined(context, hang_timeout, context.stays) as device:
+    with joined(context, hang_timeout, stays=True) as device:
         import_trainer()
         yield device
-        if context.stays:
-            _tidy_up()
+        _tidy_up()
 
 
 def work(job: TrainJob, context: WorkerContext) -> None:
@@ -63,9 +62,8 @@ def work(job: TrainJob, context: WorkerContext) -> None:
 
         trainer = Trainer(job, context, device)
         loop.run(trainer)
-        if context.stays:
-            trainer.engine.close()
-            del trainer
+        trainer.engine.close()
+        del trainer
 
 
 def _tidy_up() -> None:
