@@ -23,9 +23,11 @@ _servers: list[ForkServer] = []
 
 
 def start_for(words: list[str]) -> None:
-    """Start it before a command line is even read, if that is likely to train."""
+    """Start it before a command line is even read, if that is likely to train here."""
     trains = len(words) > 1 and words[0] in _TRAINING and not {"-h", "--help"} & set(words)
-    if trains and host.cores() > 1:  # on one core, it would hold up a refusal and gain nothing
+    is_here = not any(word.startswith("cluster.address=") for word in words)
+    # On one core, it would hold up a refusal and gain nothing.
+    if trains and is_here and host.cores() > 1:
         with suppress(OSError):  # a command that needs it meets the same error, and can report it
             start()
 

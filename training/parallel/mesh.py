@@ -1,7 +1,9 @@
 """The workers' ranks and process groups."""
 
+import itertools
 import math
 from datetime import timedelta
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -53,6 +55,7 @@ class Mesh:
                 f"cluster.tensor_parallel={tensor} needs that many workers on one node, and they "
                 f"were placed in groups of {layout.node_size}."
             )
+        self._numbers = itertools.count()
         ranks = torch.arange(layout.workers, device="cpu").view(-1, tensor)
         self.tensor = TensorGroup(*self._named(ranks))
         self.context = TokenGroup(*self._named(ranks.T.reshape(-1, context)))
@@ -90,7 +93,17 @@ class Mesh:
         return group.rank(), group.size(), group.group_name
 
     def _group(self, rows: torch.Tensor) -> Any:
-        return dist.new_subgroups_by_enumeration(rows.tolist(), self._timeout)[0]
+        ranks = tuple(map(tuple, rows.tolist()))
+        return _subgroup(dist.group.WORLD, next(self._numbers), ranks, self._timeout)
+
+
+@cache
+def _subgroup(world: Any, number: int, rows: tuple[tuple[int, ...]], timeout: timedelta) -> Any:
+    """This worker's row as a group, which no other `number` shares.
+
+    The world's later jobs take it over, since a group keeps its threads and buffers for good.
+    """
+    return dist.new_subgroups_by_enumeration(list(map(list, rows)), timeout)[0]
 
 
 def common_node_size(local_world_size: int, device: torch.device) -> int:
