@@ -419,6 +419,8 @@ class DistillSettings(Settings):
     """The most parts into which queries, keys and values are cut for those relations."""
     temperature: float = Field(2, ge=0.1, le=100)
     """T, by which both models' logits are divided."""
+    stored_logits: bool = True
+    """Compute a causal teacher's logits once and store them, unless a term needs its states."""
     positions: Literal["all", "targets"] = "all"
     """Where a masked model is compared with its teacher: at all tokens, or only the masked."""
     layers: Literal["spread", "lower"] = "spread"

@@ -38,6 +38,7 @@ class RunPaths:
     phase_data = _Part("phase-data")
     init = _Part("init")
     teacher = _Part("teacher")
+    logits = _Part("logits")
     checkpoints = _Part("checkpoints")
     metrics = _Part("metrics.jsonl")
     metrics_parts = _Part("metrics.jsonl.parts")

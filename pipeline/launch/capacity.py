@@ -103,7 +103,7 @@ def _check_gpus(recipe: Recipe) -> None:
 def _check_memory(recipe: Recipe, vocabulary: Vocabulary | None) -> None:
     workers = recipe.cluster.workers
     worker = jobs.worker(recipe, "cpu", "fp32", workers, vocabulary)
-    needed = workers * (memory.PROCESS + worker.state())
+    needed = workers * (memory.PROCESS + max(worker.state(), worker.teacher_bytes))
     if needed > host.memory():
         raise InputError(
             f"cluster.workers={workers} with {worker.arch.parameters:,} parameters at ZeRO "

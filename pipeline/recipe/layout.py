@@ -56,7 +56,7 @@ def _of_rows(recipe: Recipe, arch: Architecture, layout: Parallelism) -> str | N
     if recipe.teacher and recipe.distill.relations:
         return f"{key} does not work with distill.relations, which compares whole rows."
     models = {"model.heads": (arch, layout.tensor)}
-    if recipe.imported_teacher:  # which tensor parallelism leaves whole
+    if recipe.imported_teacher and not recipe.stores_logits:  # tensor parallelism leaves it whole
         models["the teacher's heads"] = recipe.imported_teacher, 1
     for name, (model, tensor) in models.items():
         if isinstance(model, ForeignArchitecture):

@@ -41,6 +41,8 @@ def add_later_keys(stored: dict[str, Any]) -> None:
     """Set, in place, the keys that a stored recipe is older than, so that it trains as it did."""
     if isinstance(stored.get("train"), dict):
         stored["train"].setdefault("max_spikes", "0")
+    if isinstance(stored.get("distill"), dict) and stored.get("teacher"):
+        stored["distill"].setdefault("stored_logits", "false")
 
 
 def state_of_unrecorded(run: RunPaths) -> dict[str, Any] | None:

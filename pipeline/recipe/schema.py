@@ -86,6 +86,14 @@ class Recipe(Settings):
         return TASKS[head.task].score_names(head) if head else ()
 
     @property
+    def stores_logits(self) -> bool:
+        """Whether the student learns from the stored logits of a causal teacher."""
+        teacher, distill = self.imported_teacher, self.distill
+        is_causal = teacher and not (teacher.encoder_layers or teacher.outputs or teacher.embeds)
+        is_enough = distill.soft and not distill.compares_states
+        return bool(is_causal and is_enough and distill.stored_logits)
+
+    @property
     def noiser(self) -> str | None:
         return getattr(self.objective, "noiser", None)
 

@@ -78,7 +78,9 @@ def with_shape(
     if teacher:
         _check_teacher(recipe, teacher, arch)
         recipe = foreign.with_teacher(recipe, teacher, arch)
-        projected = (recipe.distill.taught or teacher.embeds) and arch.hidden != teacher.hidden
+        recipe = recipe.model_copy(update={"imported_teacher": teacher})
+        is_live = recipe.distill.taught and not recipe.stores_logits
+        projected = (is_live or teacher.embeds) and arch.hidden != teacher.hidden
         arch = replace(arch, projection=teacher.hidden if projected else None)
     return check_lengths(recipe.model_copy(update={"imported": arch, "imported_teacher": teacher}))
 

@@ -80,6 +80,19 @@ def cost(recipe: Recipe, pace: Pace) -> float:
     return sum(steps) * (1 + evaluations * evaluation_steps(recipe) / train.steps)
 
 
+def _teaching(recipe: Recipe, facts: Facts, pace: Pace) -> float:
+    """The part of the budget that goes to the logits of the rows that the run reads first."""
+    if not (recipe.stores_logits and recipe.imported_teacher):
+        return 0
+    seq_len, phases = recipe.data.seq_len, reached(recipe)
+    ratio = recipe.imported_teacher.flops(seq_len, 1) / 3 / _flops_per_token(recipe)
+    of_row = cost(recipe, pace) * seq_len / sum(phase.tokens for phase in phases)
+    afforded = (recipe.train.budget_amount / of_row - facts.taught) / (1 + ratio)
+    copies = 1 if recipe.task.name else recipe.objective.stored_copies(recipe.data)
+    lacking = copies * (facts.rows or math.inf) - facts.taught
+    return max(0, min(afforded, lacking)) * ratio * of_row
+
+
 def for_training(recipe: Recipe, facts: Facts, pace: Pace) -> Choices:
     """Decide the keys of `train`, with the steps that the budget allows a model of this size."""
     if not is_wanted(recipe):
@@ -104,7 +117,7 @@ def for_training(recipe: Recipe, facts: Facts, pace: Pace) -> Choices:
         chosen.choose({"train.weight_decay": rounded(decay)})
     told = ("train.steps", "train.eval_every", *["train.warmup_steps"] * bool(recipe.model.size))
     others = [line for line in chosen.lines if not line.removeprefix("Chose ").startswith(told)]
-    chosen.lines = [*_reasons(chosen.recipe, passes, pace), *others]
+    chosen.lines = [*_reasons(chosen.recipe, passes, facts, pace), *others]
     return chosen
 
 
@@ -129,7 +142,8 @@ def _spent(recipe: Recipe, facts: Facts, pace: Pace) -> Choices:
         if count < 0.5 and train.budget_seconds:
             fewer = max(_FEWEST_HELD_OUT, round(2 * count * train.eval_examples))
             chosen.choose({"train.eval_examples": min(train.eval_examples, fewer)})
-        steps = round(train.steps * recipe.train.budget_amount / cost(chosen.recipe, pace))
+        left = recipe.train.budget_amount - _teaching(chosen.recipe, facts, pace)
+        steps = round(train.steps * left / cost(chosen.recipe, pace))
         if not 1 <= steps <= MAX_COUNT:
             raise InputError(
                 f"train.budget={recipe.train.budget} would give {steps:,} steps, and a run takes "
@@ -138,7 +152,7 @@ def _spent(recipe: Recipe, facts: Facts, pace: Pace) -> Choices:
     return chosen
 
 
-def _reasons(recipe: Recipe, passes: float, pace: Pace) -> list[str]:
+def _reasons(recipe: Recipe, passes: float, facts: Facts, pace: Pace) -> list[str]:
     def spelt(*keys: str) -> str:
         flat = recipe.flat()
         return " ".join(f"{key}={flat[key]}" for key in keys if not recipe.was_given(key))
@@ -157,7 +171,7 @@ def _reasons(recipe: Recipe, passes: float, pace: Pace) -> list[str]:
         keys = spelt("train.batch_size", "train.lr", "train.warmup_steps", "train.weight_decay")
         lines.append((keys, "they suit this width and these tokens"))
     if train.budget:
-        share = cost(recipe, pace) / train.budget_amount
+        share = (cost(recipe, pace) + _teaching(recipe, facts, pace)) / train.budget_amount
         why = f"they fill train.budget={train.budget}"
         if share < 0.9:
             why = f"more than these {passes:.1f} passes would only harm, so the run takes "

@@ -61,6 +61,8 @@ class Facts(NamedTuple):
     is_made_by_muon: bool = False
     held_out: int = 0
     """The rows of its held-out text or examples."""
+    taught: int = 0
+    """The rows for which it has a teacher's logits already."""
 
 
 class Choices:

@@ -35,6 +35,8 @@ from training.model.architecture import Architecture
 
 Describe = Callable[[str, str], Described]
 """Gives a MODEL's family and shape. Its second argument is the model's role: init or teacher."""
+_FOR_CAUSAL_TEACHERS = {"cosine": 0, "temperature": 1}
+"""No term needs the teacher's states, so its logits can be stored."""
 
 
 def describer(run: RunFolder, with_head: bool) -> Describe:
@@ -161,6 +163,9 @@ def _fill_in(tree: Tree, given_weights: Tree, describe: Describe | None) -> None
             "data": {"seq_len": min(128, arch.positions)},
             "objective": {"online": bool(arch.encoder_layers)},  # GPT has no noise
         }
+    if teacher and not arch.encoder_layers and not task.get("name"):
+        defaults["distill"] = _FOR_CAUSAL_TEACHERS
+        defaults["data"]["noised_copies"] = 1  # each copy would need logits of its own
     if teacher and family == "albert":  # a student learns no pairs
         defaults["objective"] = defaults.get("objective", {}) | {"name": "masked"}
     if family and family_of(family).dropout is not None:

@@ -19,6 +19,7 @@ from pipeline.resolve.size import sized
 from pipeline.run.folder import RunFolder
 from training.checkpoint import imported
 from training.checkpoint.checkpoints import Checkpoint
+from training.data.logits import StoredLogits
 
 _SAMPLED_MATRICES, _SAMPLED_VALUES = 16, 1 << 14
 
@@ -77,6 +78,8 @@ def _with_shards(recipe: Recipe, run: RunFolder, facts: Facts, pace: Pace) -> Ch
     if recipe.imported and not recipe.model.reset:
         facts = Facts(facts.rows, _weight_size(run), _lacks_head(run), run.starts_from_muon)
     facts = facts._replace(held_out=run.manifest.splits["valid"]["rows"])
+    if recipe.stores_logits:
+        facts = facts._replace(taught=StoredLogits(run.logits).rows)
     recipe = chosen.recipe.model_copy(update={"vocabulary": run.manifest.vocabulary})
     chosen = budget.for_training(sized(recipe, lambda _: facts.rows, pace), facts, pace)
     if chosen.recipe.train.budget_seconds and not pace.for_steps:

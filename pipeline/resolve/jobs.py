@@ -67,8 +67,9 @@ def whole_job(recipe: Recipe, run: RunFolder, manifest: Manifest, resume: int) -
 
 
 def teacher_of(recipe: Recipe, is_stored: bool = False) -> Teacher | None:
-    arch, folder = recipe.imported_teacher, RunPaths.at(recipe.out).teacher
-    return Teacher(folder, arch, recipe.distill, is_stored) if arch else None
+    arch, run = recipe.imported_teacher, RunPaths.at(recipe.out)
+    logits = run.logits if recipe.stores_logits else None
+    return Teacher(run.teacher, arch, recipe.distill, is_stored, logits) if arch else None
 
 
 def search(recipe: Recipe, vocabulary: Vocabulary) -> dict[str, Any] | None:

@@ -20,6 +20,7 @@ from pipeline.recipe.schema import Recipe
 from pipeline.run import events
 from pipeline.run.folder import RunFolder
 from training.checkpoint import checkpoints, imported
+from training.data import logits
 from training.settings import ResumeSettings
 from training.trackers import metrics
 
@@ -77,6 +78,7 @@ def copy(parent: RunFolder, run: RunFolder, recipe: Recipe) -> None:
     metrics.MetricsFile(run).start(step)
     imported.FOLDER.copy(parent.init, run.init)
     imported.FOLDER.copy(parent.teacher, run.teacher)
+    logits.FOLDER.copy(parent.logits, run.logits)
     for prepared in {phase.folder(parent) for phase in all_phases(recipe)}:
         if prepared.has_shards:
             copy_prepared(prepared, RunPaths.at(run.url + prepared.url.removeprefix(parent.url)))

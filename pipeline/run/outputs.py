@@ -10,6 +10,7 @@ from pipeline.recipe.schema import Recipe
 from pipeline.run import branch, events, resume_overrides
 from pipeline.run.folder import COMPARISON, SCORES, STATE, RunFolder
 from training.checkpoint import checkpoints, imported
+from training.data import logits
 from training.eval import tasks
 from training.export import huggingface
 from training.trackers import metrics
@@ -62,6 +63,8 @@ def check_stages(run: RunFolder, recipe: Recipe, is_finished: bool) -> None:
             kind.check(url)
     if is_finished:
         return
+    if recipe.stores_logits:
+        logits.FOLDER.check(run.logits)
     metrics.FILE.check(run.metrics)
     events.FILE.check(run.events)
     resume_overrides.FILE.check(run.resume_overrides)

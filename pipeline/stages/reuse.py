@@ -3,7 +3,7 @@
 The user names that run in `data.prepared`. A study's trials find it among their neighbours.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from data_prep.corpus.clean_tokens import Index
@@ -16,9 +16,11 @@ from data_prep.shards.manifest import FOLDER, Manifest
 from data_prep.shards.withheld import Withheld
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.extend import is_extension
+from pipeline import display
 from pipeline.recipe.schema import Recipe
-from pipeline.resolve import compatibility, inputs
+from pipeline.resolve import compatibility, inputs, jobs
 from pipeline.run.folder import RunFolder
+from training.data import logits
 
 
 class Reuse(NamedTuple):
@@ -90,6 +92,26 @@ def _withholds(data: DataSettings, other: RunFolder, can_shard: bool) -> bool:
 def copy_shards(manifest: Manifest, source: RunFolder, run: RunFolder) -> None:
     manifest.verify(source.shards)
     FOLDER.copy(source.shards, run.shards)
+
+
+def begin_logits(recipe: Recipe, run: RunFolder, neighbours: Sequence[RunFolder]) -> None:
+    """Make the folder of the teacher's logits, with what other students have for these shards."""
+    job = jobs.train_job(recipe, run, run.manifest)
+    logits.begin(run.logits, job)
+    if run.has_trained:
+        return
+    named = [RunFolder.at(recipe.data.prepared)] if recipe.data.prepared else []
+    for other in (*named, *neighbours):
+        differences = logits.differences(other.logits, job)
+        if differences is None or other.url == run.url or not other.has_shards:
+            continue
+        if other.manifest.digest != run.manifest.digest:
+            differences.append("shards")
+        if not differences:
+            logits.copy_parts(other.logits, run.logits)
+        if other in named:
+            why = f"do not serve: they differ in their {' and '.join(differences)}"
+            display.note(f"The logits of {other.shown} {why if differences else 'serve again'}.")
 
 
 def twins(recipe: Recipe, run: RunFolder, others: Iterable[RunFolder]) -> Iterator[RunFolder]:

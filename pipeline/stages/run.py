@@ -158,6 +158,8 @@ def _prepare(resolved: ResolvedRun, beam_options: Sequence[str], trains: bool = 
     if resolved.is_finished:
         return
 
+    if recipe.stores_logits:
+        reuse.begin_logits(recipe, folder, resolved.neighbours)
     if not (resolved.keeps_shards or resolved.has_trained):
         resolved.settle()
     if trains and resolved.recipe.is_open and resolved.recipe.train.budget_seconds:

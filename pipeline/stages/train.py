@@ -30,7 +30,14 @@ from training.checkpoint.coordinator import CheckpointCoordinator
 from training.checkpoint.reading import DamagedError
 from training.eval import questions
 from training.job import spikes
-from training.job.events import CheckpointPartSaved, Event, Note, Restored, StepFinished
+from training.job.events import (
+    CheckpointPartSaved,
+    Event,
+    LogitsStored,
+    Note,
+    Restored,
+    StepFinished,
+)
 from training.job.train_job import Question, WorkerContext
 from training.trackers import metrics
 from training.worker.entry import work
@@ -236,6 +243,11 @@ class SupervisedTraining:
         match event:
             case Note(text=text):
                 display.note(text)
+            case LogitsStored(rows=rows, total=total) if rows < total:
+                self.update(rows, total, f"storing the teacher's logits, row {rows:,}/{total:,}")
+            case LogitsStored(total=total):
+                self.update(0, None, "loading the student")
+                display.note(f"Stored the teacher's logits for {total:,} rows.")
             case Restored(zero=zero):
                 events.correct_start(self._run, zero)
             case StepFinished(record=record):

@@ -60,7 +60,7 @@ def run_with_bad_rows(context, device, job, bad):
     """The rows at these places of the run are the tokenizer's byte pieces, in a random order."""
     from training.data.order import Rows
 
-    noised, place_of = Rows._noised, Rows._train_place
+    noised, place_of = Rows._noised, Rows.train_place
 
     def place(self, position):
         return place_of(self, position)._replace(key=(position in bad, position))
@@ -71,7 +71,7 @@ def run_with_bad_rows(context, device, job, bad):
             stored = {name: rng.integers(10, 250, len(ids)) for name, ids in stored.items()}
         return noised(self, stored, is_bad, position)
 
-    with mock.patch.multiple(Rows, _noised=planted, _train_place=place):
+    with mock.patch.multiple(Rows, _noised=planted, train_place=place):
         return run_loop(context, device, job)
 
 

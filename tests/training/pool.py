@@ -90,7 +90,9 @@ class Pool:
 
 def run_loop(context, device, job):
     from training.worker import loop
+    from training.worker.logits import store_logits
     from training.worker.trainer import Trainer
 
+    assert store_logits(job, context, device)
     loop.run(Trainer(job, context, device))
     return [event.text for event in context.events if isinstance(event, Note)]

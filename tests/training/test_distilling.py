@@ -39,7 +39,8 @@ TERMS = ("soft", "hard", "cosine")
 def test_a_step_equals_a_plain_one(commands, text, family, kind, layers):
     folder = commands.model(family, **{"model.layers": 4})
     split = {"cluster.workers": 2, "train.micro_batch_size": 2, "train.lr": 0}
-    result = commands.distill(folder, text | split)
+    weights = {"distill.cosine": 1, "distill.temperature": 2} if family == "gpt2" else {}
+    result = commands.distill(folder, text | split | weights)
     student, report = getattr(transformers, kind).from_pretrained(
         result["model"], output_loading_info=True
     )
@@ -105,6 +106,7 @@ def test_tables_may_have_spare_rows(commands, text, more, workers):
     models[more].resize_token_embeddings(size + 63, mean_resizing=False)
     models[more].save_pretrained(folders[more])
     keys = {"model.init": folders["student"], "train.lr": 0}
+    keys |= {"distill.temperature": 2, "distill.stored_logits": False}
     keys |= {"cluster.workers": workers, "cluster.tensor_parallel": workers}
     result = commands.distill(folders["teacher"], text | keys)
 

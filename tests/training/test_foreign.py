@@ -270,7 +270,7 @@ def test_such_a_model_and_one_of_ours_teach_each_other(start, config, commands, 
     ours = {"model.family": "llama", "model.hidden": 24, "model.heads": 2}
     theirs = {"model.config": config("gemma2")}
     teacher = start(ours if is_taught else theirs).model
-    keys = {"teacher": teacher, "train.lr": 0, "train.steps": 1, "distill.temperature": 1}
+    keys = {"teacher": teacher, "train.lr": 0, "train.steps": 1, "distill.stored_logits": False}
     run = start(keys | (theirs if is_taught else ours), recipe="distill-tiny")
     job = jobs.train_job(run.recipe(), run, run.manifest)
     rows, total, count = Rows(job.shards, run.manifest, job.objective, job.seed), 0, 0

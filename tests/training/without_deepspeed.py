@@ -26,7 +26,8 @@ def one_pass(command, *arguments):
     def train_steps(resolved, _):
         folder = resolved.folder
         manifest = Manifest.load(folder.shards)
-        job = jobs.train_job(resolved.recipe, folder, manifest)
+        recipe = resolved.recipe.changed("distill", stored_logits=False)  # no worker stores any
+        job = jobs.train_job(recipe, folder, manifest)
         weights = first_weights(job.arch, job.seed)
         for name, weight in imported.weights(folder.init).items():
             weights[name][: len(weight)] = weight  # a task may add tokens

@@ -1,5 +1,7 @@
 """A run's `init/` or `teacher/` folder: a copy of a model, so that the original may go."""
 
+import hashlib
+import json
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -62,6 +64,14 @@ def describe(folder: str, source: str | None = None) -> Described | None:
 def usage(folder: str) -> dict[str, Any]:
     """The model's chat template and the like, which an export keeps. Version 2 has none."""
     return storage.read_json(storage.join(folder, _NAME)).get("usage", {})
+
+
+def digest(folder: str) -> str:
+    """Tells the model from any other, wherever it was copied from."""
+    shape = storage.read_json(storage.join(folder, _NAME))["architecture"]
+    files = Checkpoint.open(folder, 0).worker_files  # a header has a checksum of the weights
+    model = [shape, [(file.size, file.header_crc32) for file in files]]
+    return hashlib.sha256(json.dumps(model, sort_keys=True).encode()).hexdigest()
 
 
 def names(folder: str) -> list[str]:

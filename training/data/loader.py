@@ -14,10 +14,11 @@ from torch import Tensor
 
 from data_prep.objectives.base import Row
 from data_prep.shards.manifest import Manifest
-from training.data.order import MixedRows, Rows, Sample, held_out_samples
+from training.data.logits import StoredLogits
+from training.data.order import Place, Rows, Sample, held_out_samples, rows_of_phase
 from training.job.train_job import Phase, TrainJob
 from training.parallel.split import Split
-from training.tasks.base import Inputs, Task
+from training.tasks.base import LOGITS, Inputs, Task
 
 _PREFETCHED = 2
 _CACHED_TOKENS = 1 << 22
@@ -34,13 +35,19 @@ class Loader:
     """Reads the batches of one phase of a run."""
 
     def __init__(
-        self, job: TrainJob, phase: Phase, manifest: Manifest, task: Task, split: Split
+        self,
+        job: TrainJob,
+        phase: Phase,
+        manifest: Manifest,
+        task: Task,
+        split: Split,
+        logits: StoredLogits | None = None,
     ) -> None:
         self.phase, self.manifest, self.split = phase, manifest, split
-        self._job, self._task = job, task
-        stored = phase.shards, manifest, job.noise, job.seed, job.data_seed
-        self._rows = MixedRows(job.mix, *stored) if job.mix and job.noise else Rows(*stored)
-        self._valid_rows = Rows(*stored)  # each is read on its own thread
+        self._job, self._task, self._logits = job, task, logits
+        self._rows = rows_of_phase(job, phase, manifest)
+        # Each of the two is read on its own thread.
+        self._valid_rows = Rows(phase.shards, manifest, job.noise, job.seed, job.data_seed)
         self.samples = held_out_samples(manifest, job.train.eval_examples)
         cached = _CACHED_TOKENS // (split.size * manifest.seq_len)
         self._held_out = lru_cache(cached)(self._read_held_out)
@@ -51,6 +58,7 @@ class Loader:
         positions = self.split.positions(size, replica)
         own = [stored_at(row) for part in positions for row in part]
         rows = map(self._rows.train, own) if len(own) == size else self._rows.train_only(own)
+        rows = self._with_logits(rows, map(self._rows.train_place, own))
         return self._collate(rows, positions, self.split.size, pin)
 
     def held_out(self, sample: Sample, replica: int) -> Iterator[LocalBatch]:
@@ -64,7 +72,14 @@ class Loader:
     def _read_held_out(self, positions: range, size: int) -> LocalBatch:
         rows = self._valid_rows
         read = map(rows.valid, positions) if self.split.workers == 1 else rows.valid_only(positions)
+        read = self._with_logits(read, map(rows.valid_place, positions))
         return self._collate(read, [positions], size, False)
+
+    def _with_logits(self, rows: Iterator[Row], places: Iterable[Place]) -> Iterator[Row]:
+        if not self._logits:
+            return rows
+        logits = self._logits.read(list(places))
+        return (row | {LOGITS: words} for row, words in zip(rows, logits, strict=True))
 
     def _collate(
         self, read: Iterator[Row], positions: list[range], size: int, pin: bool
@@ -84,7 +99,7 @@ class Loader:
 
 def _hash(position: int, row: Row) -> np.ndarray:
     digest = hashlib.blake2b(str(position).encode(), digest_size=8)
-    for field in sorted(row):
+    for field in sorted(row.keys() - {LOGITS}):
         digest.update(field.encode() + row[field].astype("<i8", copy=False).tobytes())
     return np.frombuffer(digest.digest(), "<u4")
 

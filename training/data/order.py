@@ -20,10 +20,10 @@ from data_prep.io import ranges
 from data_prep.objectives.base import Objective, Row, Window
 from data_prep.shards.manifest import Manifest
 from data_prep.shards.tars import RowReader, Shard, read_block
-from training.job.train_job import Mix
+from training.job.train_job import Mix, Phase, TrainJob
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """Where a row is stored, and the key of its noise."""
 
     shard: Shard
@@ -58,22 +58,34 @@ class Rows:
         self._valid_starts = [0, *accumulate(shard.rows for shard in manifest.valid)]
 
     def train(self, position: int) -> Row:
-        return self._at(self._train_place(position))
+        return self.at(self.train_place(position))
 
     def valid(self, index: int) -> Row:
-        return self._at(self._valid_place(index))
+        return self.at(self.valid_place(index))
 
     def train_only(self, positions: Iterable[int]) -> Iterator[Row]:
         """Read the rows at these positions, and little else."""
-        return self._only(list(map(self._train_place, positions)))
+        return self._only(list(map(self.train_place, positions)))
 
     def valid_only(self, indexes: Iterable[int]) -> Iterator[Row]:
-        return self._only(list(map(self._valid_place, indexes)))
+        return self._only(list(map(self.valid_place, indexes)))
 
-    def _at(self, place: _Place) -> Row:
+    def at(self, place: Place) -> Row:
         return self._noised(self._block(place.shard, place.block)[place.row], *place.key)
 
-    def _only(self, places: list[_Place]) -> Iterator[Row]:
+    def blocks(self, positions: range) -> Iterator[tuple[Shard, int, Sequence[int]]]:
+        """The stored blocks that hold these positions, each with the numbers of those rows."""
+        every_copy = (len(self._manifest.train) + 1) * self.per_pass
+        position, stop = positions.start, min(positions.stop, positions.start + every_copy)
+        while position < stop:
+            epoch, index = divmod(position, self.per_pass)
+            shard, block, row = _find(*self._shards_of(epoch), index)
+            stored, order = self._rows_of(shard, block, epoch)
+            rows = order[row : row + stop - position]
+            yield shard, stored, rows
+            position += len(rows)
+
+    def _only(self, places: list[Place]) -> Iterator[Row]:
         wanted: dict[tuple[Shard, int], set[int]] = {}
         for shard, block, row, _ in places:
             wanted.setdefault((shard, block), set()).add(row)
@@ -110,14 +122,14 @@ class Rows:
             block = seeds.permuted(block, full, *key)
         return block, seeds.generator(*key, block).permutation(shard.rows_in(block)).tolist()
 
-    def _train_place(self, position: int) -> _Place:
+    def train_place(self, position: int) -> Place:
         epoch, index = divmod(position, self.per_pass)
         shard, block, row = _find(*self._shards_of(epoch), index)
         stored, order = self._rows_of(shard, block, epoch)
-        return _Place(shard, stored, order[row], (epoch, index))
+        return Place(shard, stored, order[row], (epoch, index))
 
-    def _valid_place(self, index: int) -> _Place:
-        return _Place(*_find(self._manifest.valid, self._valid_starts, index), ("valid", index))
+    def valid_place(self, index: int) -> Place:
+        return Place(*_find(self._manifest.valid, self._valid_starts, index), ("valid", index))
 
 
 class MixedRows(Rows):
@@ -152,9 +164,21 @@ class MixedRows(Rows):
                 self._sources.append(Rows(folder, own, objective, seed, data_seed))
                 self._weights.append(max(1, round(weight / sum(weights) * 2**40)))
 
-    def _train_place(self, position: int) -> _Place:
+    def train_place(self, position: int) -> Place:
         source, index = _drawn(position, self._weights)
-        return self._sources[source]._train_place(index)._replace(key=(source, index))
+        return self._sources[source].train_place(index)._replace(key=(source, index))
+
+    def blocks(self, positions: range) -> Iterator[tuple[Shard, int, Sequence[int]]]:
+        start, stop, left = positions.start, positions.stop, sum(self._weights)
+        for source, weight in zip(self._sources, self._weights, strict=True):
+            own = range(start * weight // left, stop * weight // left)
+            yield from source.blocks(own)
+            start, stop, left = start - own.start, stop - own.stop, left - weight
+
+
+def rows_of_phase(job: TrainJob, phase: Phase, manifest: Manifest) -> Rows:
+    stored = phase.shards, manifest, job.noise, job.seed, job.data_seed
+    return MixedRows(job.mix, *stored) if job.mix and job.noise else Rows(*stored)
 
 
 def _drawn(position: int, weights: list[int]) -> tuple[int, int]:

@@ -18,6 +18,13 @@ class Restored(NamedTuple):
     zero: int
 
 
+class LogitsStored(NamedTuple):
+    """The teacher's logits are in storage for so many of the rows that lacked them."""
+
+    rows: int
+    total: int
+
+
 class StepFinished(NamedTuple):
     """One optimizer step is done, with this line for `metrics.jsonl`."""
 
@@ -37,7 +44,7 @@ class CheckpointPartSaved(NamedTuple):
     """Whether it is saved only for being the best so far."""
 
 
-Event = Note | Restored | StepFinished | CheckpointPartSaved
+Event = Note | LogitsStored | Restored | StepFinished | CheckpointPartSaved
 
 
 class StepTimed(NamedTuple):

@@ -11,7 +11,7 @@ WARM_UP = 2
 
 def trial_job(job: TrainJob, batch_size: int, steps: int) -> TrainJob:
     """The job for a few timed steps. It starts from random weights, since any take as long."""
-    changes = {"batch_size": batch_size, "steps": WARM_UP + steps}
+    changes = {"batch_size": batch_size, "steps": WARM_UP + steps, "stop_at": None}
     return replace(job, train=job.train.model_copy(update=changes), init=None, run_flops=job.flops)
 
 

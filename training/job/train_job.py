@@ -1,6 +1,6 @@
 """All that a worker is told. It needs no torch, so the driver can make it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +10,7 @@ from data_prep.objectives.base import Objective
 from data_prep.tasks.settings import TaskSettings
 from training.job.best import Best, Ranking
 from training.model.architecture import Architecture
-from training.optim.schedule import Schedule, phase_at, position, rows_before
+from training.optim.schedule import Schedule, phase_at, position, rows_before, rows_of
 from training.parallel.split import Parallelism
 from training.settings import DistillSettings, TrainSettings
 
@@ -24,11 +24,14 @@ class Teacher(NamedTuple):
     settings: DistillSettings
     is_stored: bool = False
     """Whether the rows hold its head's outputs."""
+    logits: str | None = None
+    """The folder of its stored logits, if the student learns from those."""
 
     @property
     def runs(self) -> bool:
-        """Whether the workers compute with it."""
-        return self.settings.compares_states or bool(self.settings.soft and not self.is_stored)
+        """Whether the workers compute with it in each step."""
+        is_stored = self.is_stored or self.logits
+        return self.settings.compares_states or bool(self.settings.soft and not is_stored)
 
 
 class Scoring(NamedTuple):
@@ -142,6 +145,13 @@ class TrainJob:
         name, left_out = self.phase(step).shards_name, self.schedule.left_out
         first = rows_before(self._all_phases, step)
         return lambda row: position(left_out, name, first + row)
+
+    def positions_left(self) -> Iterator[tuple[Phase, range]]:
+        """Those that the steps after `resume` take, each with a phase that has their shards."""
+        phases = {phase.shards_name: phase for phase in self._all_phases}
+        steps = self.resume + 1, self.train.last_step
+        for name, start, stop in rows_of(self.schedule.left_out, self._all_phases, *steps):
+            yield phases[name], range(start, stop)
 
     @property
     def flops(self) -> float:

@@ -15,6 +15,7 @@ from torch import Tensor
 from training.kernels import machine
 from training.kernels.limits import CHUNK_LOGITS
 from training.kernels.linear import autocast, product, uses_onednn
+from training.kernels.top_logits import TopLogits
 from training.parallel.tensor import ALONE, TensorGroup
 
 VOCABULARY_GRAIN = {"cpu": 1, "cuda": 128}
@@ -139,7 +140,7 @@ def cross_entropy(
 
 def distillation(
     student: Logits,
-    teacher: Logits,
+    teacher: Logits | TopLogits,
     targets: Tensor,
     temperature: float,
     scales: Tensor,
@@ -151,8 +152,14 @@ def distillation(
     """
     group = student.group
     targets = student.own(targets)
-    student, teacher = student.ready(), teacher.part_for(group).ready()
-    soft_loss = _fused(_soft if group.size == 1 else _split_soft, compiled)
+    if isinstance(teacher, TopLogits):
+        columns = student.own(teacher.ids)
+        teacher = TopLogits(columns.clamp(min=0), teacher.log_q, teacher.weights * (columns >= 0))
+        soft_loss = _fused(_top_soft, compiled)
+    else:
+        teacher = teacher.part_for(group).ready()
+        soft_loss = _fused(_soft if group.size == 1 else _split_soft, compiled)
+    student = student.ready()
     shares = scales / scales.sum().clamp(min=1e-30)
 
     def chunk(rows: slice) -> tuple[Tensor, Tensor]:
@@ -160,7 +167,8 @@ def distillation(
         losses = ours.new_zeros(2, dtype=torch.float32)
         parts = 1 + ours.numel() // _CACHED_LOGITS if ours.is_cpu else 1
         for part in _slices(len(ours), parts):
-            soft, grad = soft_loss(ours[part], theirs[part], temperature, shares[0], group)
+            taught = theirs.of(part) if isinstance(theirs, TopLogits) else [theirs[part]]
+            soft, grad = soft_loss(ours[part], *taught, temperature, shares[0], group)
             losses[0] += soft
             count = len(known[part])
             if count:
@@ -291,6 +299,22 @@ def _soft(
     shifts = (q.amax(-1) / p.amax(-1)).log() - b.amax(-1) + a.amax(-1)
     loss = (b.sub_(a).mul_(q).sum(-1) + shifts).sum() * temperature**2
     return loss, p.sub_(q).mul_(share * temperature).to(ours.dtype)
+
+
+def _top_soft(
+    ours: Tensor,
+    columns: Tensor,
+    log_q: Tensor,
+    weights: Tensor,
+    temperature: float,
+    share: Tensor,
+    group: TensorGroup,
+) -> tuple[Tensor, Tensor]:
+    """`_split_soft` for `TopLogits`, whose `weights` are 0 where another worker has the piece."""
+    log_p = _log_softmax(ours.float() / temperature, group)
+    loss = (log_q - log_p.gather(1, columns)).mul_(weights).sum() * temperature**2
+    grad = log_p.exp_().scatter_add_(1, columns, -weights)
+    return loss, grad.mul_(share * temperature).to(ours.dtype)
 
 
 @cache

@@ -208,14 +208,13 @@ class Worker:
         if self.device == "cpu":  # the heap keeps the room for all of these
             buffers = PROCESS + self._gathered() + self._logits(rows) + self._reduced()
             buffers += self._updated()
+        buffers = max(buffers, self.teacher_bytes - state - kept)  # while its logits are stored
         return Peak(state, kept, buffers, self._offloaded())
 
     def state(self, accumulation: int = 1) -> int:
         """The weights, a teacher's too, their gradients and the optimizer's state."""
         count, holders, width = self.parameters, self.layout.holders, self.weight_width
-        held = 0
-        if self.teacher and self.teacher.runs:
-            held += self.teacher.arch.parameters * (4 if self.precision == "fp32" else 2)
+        held = self.teacher_bytes if self.teacher and self.teacher.runs else 0
         if not self.stage:
             return held + 8 * count + self.moment_bytes
         held += (width + 8) * self.updated + self.unspread.moment_bytes // holders
@@ -230,6 +229,13 @@ class Worker:
             shared = self.sizes.experts - self._own_experts
             held += width * shared // self.layout.of_experts.holders_in_node
         return held
+
+    @property
+    def teacher_bytes(self) -> int:
+        """Those of a teacher that it holds, in each step or only before the first."""
+        if not (self.teacher and (self.teacher.runs or self.teacher.logits)):
+            return 0
+        return self.teacher.arch.parameters * (4 if self.precision == "fp32" else 2)
 
     @property
     def moment_bytes(self) -> int:

@@ -18,6 +18,8 @@ Inputs = dict[str, Tensor]
 WIDTHS = 16
 """A batch is padded to one of so many widths, since each new shape needs new kernels."""
 COMPILED_WIDTHS = 4
+LOGITS = "logits"
+"""Under this name, the loader adds a teacher's stored logits to a row."""
 
 
 class MicroBatch(NamedTuple):

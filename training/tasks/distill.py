@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from data_prep.objectives.base import Row
 from data_prep.tasks.storing import TEACHER
-from training.kernels import vocabulary
+from training.kernels import top_logits, vocabulary
 from training.model.base import Trace
 from training.model.stack import Transformer
+from training.parallel.tokens import UNSHARED
 from training.settings import DistillSettings
-from training.tasks.base import Inputs, MicroBatch, at_positions, real_tokens
+from training.tasks.base import LOGITS, Arrays, Inputs, MicroBatch, at_positions, real_tokens
 from training.tasks.labelling import Labelling, as_floats, joined
 from training.tasks.pretrain import TokenLoss
 
@@ -42,7 +43,9 @@ class Distillation:
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
         arrays, (targets,), tokens = self.task.collate(rows, size)
         if not self.teacher:
-            if self.settings.taught:
+            if self.settings.taught and isinstance(self.task, TokenLoss):
+                arrays[LOGITS] = _stored_logits(self.task, rows, arrays)
+            elif self.settings.taught:
                 arrays[TEACHER] = as_floats(joined([row[TEACHER] for row in rows]))
             return MicroBatch(arrays, [targets] * len(self.terms), tokens)
         if "others" in arrays:
@@ -61,7 +64,10 @@ class Distillation:
             return self.task.losses(model, inputs)
         if not self.teacher:
             ours, _ = self._traced(model, inputs)
-            return self._of_labels(model, ours, inputs[TEACHER], inputs)
+            if TEACHER in inputs:
+                return self._of_labels(model, ours, inputs[TEACHER], inputs)
+            top = top_logits.unpacked(inputs[LOGITS], model.arch.vocab_size)
+            return self._of_tokens(model, ours, top, inputs)
         with torch.no_grad():
             theirs, their_trace = self._traced(self.teacher, inputs)
         ours, our_trace = self._traced(model, inputs)
@@ -71,10 +77,7 @@ class Distillation:
         else:
             # Tables may have spare rows beyond the tokenizer's pieces, and not the same number.
             taught = self.teacher.output(theirs).padded_to(model.arch.vocab_size)
-            targets, scales = inputs["targets"], inputs["scales"][:2]
-            soft, hard = vocabulary.distillation(
-                model.output(ours), taught, targets, settings.temperature, scales, model.compiles
-            )
+            soft, hard = self._of_tokens(model, ours, taught, inputs)
         cosine = soft.new_zeros(())
         if not (model.arch.gives_logits or self.teacher.arch.gives_logits):
             cosine = 1 - F.cosine_similarity(model.projected(ours).float(), theirs.float())
@@ -86,6 +89,18 @@ class Distillation:
             both = our_trace.projections, their_trace.projections
             sums.append(relation_loss(*both, inputs["compared"], settings.relation_heads))
         return torch.stack(sums)
+
+    def _of_tokens(
+        self,
+        model: Transformer,
+        states: Tensor,
+        taught: vocabulary.Logits | top_logits.TopLogits,
+        inputs: Inputs,
+    ) -> Tensor:
+        """The soft and the hard loss over the vocabulary."""
+        logits, targets, scales = model.output(states), inputs["targets"], inputs["scales"][:2]
+        temperature = self.settings.temperature
+        return vocabulary.distillation(logits, taught, targets, temperature, scales, model.compiles)
 
     def _of_labels(
         self, model: Transformer, states: Tensor, taught: Tensor, inputs: Inputs
@@ -106,6 +121,16 @@ class Distillation:
             return at_positions(self.task.states(model, inputs), inputs), trace
         finally:
             model.trace = None
+
+
+def _stored_logits(task: TokenLoss, rows: Sequence[Row], arrays: Arrays) -> np.ndarray:
+    """The words of this worker's targets, out of those of the whole rows."""
+    words = np.concatenate([np.zeros(0, np.int32), *(row[LOGITS] for row in rows)], axis=None)
+    words = words.reshape(-1, top_logits.WORDS)
+    if "stretch" not in arrays or not rows:
+        return words
+    whole = replace(task, row=UNSHARED).collate(rows, len(rows)).arrays
+    return words[np.isin(whole["positions"] % whole["ids"].shape[1], arrays["stretch"])]
 
 
 def hidden_loss(ours: list[Tensor], theirs: list[Tensor], tokens: Tensor) -> Tensor:

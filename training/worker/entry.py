@@ -58,8 +58,11 @@ def work(job: TrainJob, context: WorkerContext) -> None:
     retries.expect(job.checkpoints)
     with _joined(context, job.hang_timeout) as device:
         from training.worker import loop
+        from training.worker.logits import store_logits
         from training.worker.trainer import Trainer
 
+        if not store_logits(job, context, device):
+            return
         trainer = Trainer(job, context, device)
         loop.run(trainer)
         trainer.engine.close()

@@ -15,6 +15,7 @@ from data_prep import host, seeds
 from data_prep.shards.manifest import Manifest
 from training.checkpoint import imported
 from training.data.loader import Loader, LocalBatch, batch_hash
+from training.data.logits import StoredLogits
 from training.distributed.engine import Engine
 from training.distributed.group import timeout_after
 from training.distributed.precision import DTYPES, choose_compile, choose_precision
@@ -67,6 +68,8 @@ class Trainer:
         self._aside = job.arch.further_losses if job.arch.has_penalties else {}
         """The terms that the reported loss leaves out, so that it compares with any model's."""
         self._worker, self._memory = worker, self._least_memory(kind)
+        stored = job.teacher and job.teacher.logits
+        self._logits = StoredLogits(stored) if stored else None
         self._loader_of = lru_cache(_OPEN_PHASES)(self._open)
         speed = torch.tensor(_peak(device, self.precision))
         self._peak_flops = float(self.all_reduce(speed))
@@ -111,7 +114,7 @@ class Trainer:
         )
         split = Split.of(phase.batch_size, worker.layout.replicas, worker.most_rows(self._memory))
         task = self.task if phase.seq_len == job.seq_len else at_length(self.task, phase.seq_len)
-        return Loader(job, phase, manifest, task, split)
+        return Loader(job, phase, manifest, task, split, self._logits)
 
     def local_batch(self, step: int) -> LocalBatch:
         """This worker's rows of a step's global batch."""

@@ -81,8 +81,11 @@ def _timed_steps(
     # DeepSpeed picks its device when it is imported, so that comes after joining the group.
     from training.checkpoint import state
     from training.data.loader import prefetch
+    from training.worker.logits import store_logits
     from training.worker.trainer import Trainer
 
+    if not store_logits(job, context, device):
+        return
     trainer = Trainer(job, context, device)
     state.restore(trainer.engine, job, context)
     on_gpu = device.type == "cuda"
