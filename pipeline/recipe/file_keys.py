@@ -56,7 +56,11 @@ def _idle(recipe: Recipe) -> Iterator[tuple[tuple[str, ...], str]]:
     if not recipe.teacher:
         yield ("distill.",), "there is no teacher"
     if recipe.task.name:
-        yield _OF_CORPORA, "a task learns from data.train"
+        lends_logits = ("data.prepared",) if recipe.stores_logits else ()
+        yield (
+            tuple(k for k in _OF_CORPORA if k not in lends_logits),
+            "a task learns from data.train",
+        )
     else:
         yield _OF_TASKS, "this run has no task"
     if recipe.imported:

@@ -104,6 +104,8 @@ def begin_logits(recipe: Recipe, run: RunFolder, neighbours: Sequence[RunFolder]
     for other in (*named, *neighbours):
         differences = logits.differences(other.logits, job)
         if differences is None or other.url == run.url or not other.has_shards:
+            if other in named and recipe.task.name:  # it was named for nothing else
+                display.note(f"Warning: data.prepared={other.shown} has no stored logits.")
             continue
         if other.manifest.digest != run.manifest.digest:
             differences.append("shards")

@@ -87,7 +87,7 @@ def _opened(resolved: ResolvedRun) -> Iterator[Lease]:
     """Take the lease, record the recipe, and keep the log."""
     folder, recipe = resolved.folder, resolved.recipe
     if not (resolved.keeps_shards or resolved.is_finished):
-        if recipe.data.prepared:
+        if recipe.data.prepared and not (recipe.task.name and recipe.stores_logits):
             reuse.check(recipe, folder)
         capacity.check_disk(recipe, resolved.corpus, folder)
     is_new = not folder.is_run

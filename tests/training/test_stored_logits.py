@@ -135,7 +135,7 @@ def test_later_students_and_branches_compute_only_what_they_lack(commands, text)
 def leaving(context, device, job):
     from training.worker.logits import store_logits
 
-    with mock.patch.object(context, "must_leave", lambda: bool(context.rank)):
+    with mock.patch.object(context, "must_leave", return_value=bool(context.rank)):
         return store_logits(job, context, device)
 
 

@@ -22,7 +22,7 @@ from training.tasks.finetune import Embedding
 from training.tasks.for_job import task_without_teacher
 from training.tasks.labelling import Labelling
 
-_BATCH_TOKENS = 2048
+_BATCH_TOKENS = 512
 
 
 @torch.no_grad()
@@ -94,8 +94,8 @@ def _loss_and_decisions(
     return loss, logits.argmax(1, keepdim=True)
 
 
-_BATCHES = 32
-_BATCH_TOKENS = 512
+_FEWEST_BATCHES, _MOST_BATCHES = 4, 32
+_SHARE_OF_RUN = 1 / 16
 
 
 def importance(job: TrainJob) -> dict[str, np.ndarray]:
@@ -116,7 +116,9 @@ def importance(job: TrainJob) -> dict[str, np.ndarray]:
     rows = Rows(job.shards, manifest, job.noise, job.seed, job.data_seed)
     size = max(1, _BATCH_TOKENS // manifest.seq_len)
     directions = torch.Generator().manual_seed(job.seed)
-    for first in range(0, min(_BATCHES * size, rows.per_pass), size):
+    afforded = round(_SHARE_OF_RUN * job.train.steps * job.train.batch_size / size)
+    batches = min(max(afforded, _FEWEST_BATCHES), _MOST_BATCHES)
+    for first in range(0, min(batches * size, rows.per_pass), size):
         batch = task.collate(list(map(rows.train, range(first, first + size))), size)
         inputs = tensors(batch.arrays, teacher.device)
         if isinstance(task, Embedding):  # its own vectors have no loss, so any change counts
