@@ -3,5 +3,5 @@ extends: distilbert
 data: {seq_len: 1024, noised_copies: 1}
 tokenizer: {vocab_size: 50257, algorithm: byte_bpe}
 model: {family: gpt2, max_positions: 1024}
-distill: {cosine: 1, temperature: 2}
+distill: {cosine: 1, temperature: 2, layers: spread}
 train: {batch_size: 512, lr: 2.5e-4}

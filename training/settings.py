@@ -410,7 +410,7 @@ class DistillSettings(Settings):
     hard: float = Field(2, ge=0)
     """The weight of the objective's or the task's own loss."""
     cosine: float = Field(1, ge=0)
-    """The weight of the cosine distance between the two models' last states."""
+    """The weight of the cosine distance of the two models' last states; 0 if they are causal."""
     hidden: float = Field(0, ge=0)
     """The weight of the squared distance between their normalised states, layer by layer."""
     relations: float = Field(0, ge=0)
@@ -418,13 +418,13 @@ class DistillSettings(Settings):
     relation_heads: int = Field(48, ge=1, le=MAX_WIDTH)
     """The most parts into which queries, keys and values are cut for those relations."""
     temperature: float = Field(2, ge=0.1, le=100)
-    """T, by which both models' logits are divided."""
+    """T, by which both models' logits are divided; 1 for a causal teacher."""
     stored_logits: bool = True
     """Compute a causal teacher's logits once and store them, unless a term needs its states."""
     positions: Literal["all", "targets"] = "all"
     """Where a masked model is compared with its teacher: at all tokens, or only the masked."""
-    layers: Literal["spread", "lower"] = "spread"
-    """The teacher's layers that the student starts from: spread evenly, or the lowest."""
+    layers: Literal["spread", "lower", "important"] = "spread"
+    """The teacher's layers that the student starts from; `important` for a causal teacher."""
     narrower: Literal["random", "pruned"] = "pruned"
     """A narrower student starts at random, or from the teacher's most important parts."""
 

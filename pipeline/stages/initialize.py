@@ -72,16 +72,17 @@ def store_models(recipe: Recipe, run: RunFolder) -> None:
 
 
 def prune_teacher(recipe: Recipe, run: RunFolder) -> None:
-    """Store a narrower student's first weights. They depend on the shards, so this comes later."""
+    """Store a pruned student's first weights. They depend on the shards, so this comes later."""
     arch, teacher = recipe.imported, recipe.imported_teacher
     if not (arch and teacher) or run.has_trained or _start(recipe, arch) != "pruned":
         return
     from training.eval.student import importance  # it loads torch
 
-    display.note("Finding the teacher's most important channels, heads and neurons.")
+    display.note("Finding the teacher's most important layers, channels, heads and neurons.")
     scores = importance(jobs.train_job(recipe, run, run.manifest))
     narrowed = pruning.pruned(arch, teacher, imported.weights(run.teacher), scores)
-    weights = _from_teacher(recipe, arch, narrowed)
+    of_layers = scores if recipe.distill.layers == "important" else None
+    weights = _from_teacher(recipe, arch, narrowed, of_layers)
     described, kept_usage = Described(recipe.model.family, arch), imported.usage(run.init)
     imported.store(run.init, str(recipe.teacher), described, weights, kept_usage)
 
@@ -95,16 +96,19 @@ def _start(recipe: Recipe, arch: Architecture) -> str:
 
 
 def _from_teacher(
-    recipe: Recipe, arch: Architecture, weights: dict[str, np.ndarray]
+    recipe: Recipe,
+    arch: Architecture,
+    weights: dict[str, np.ndarray],
+    importance: dict[str, np.ndarray] | None = None,
 ) -> dict[str, np.ndarray]:
     assert recipe.imported_teacher
     teacher, is_lower = recipe.imported_teacher, recipe.distill.layers == "lower"
     stack: Stack = "decoder" if arch.decoder_layers else "encoder"
-    kept = ", ".join(map(str, student.kept_layers(arch, teacher, stack, is_lower)))
+    kept = ", ".join(map(str, student.kept_layers(arch, teacher, stack, is_lower, importance)))
     display.note(f"The student starts from the teacher's {stack} layers {kept}.")
     if teacher.segment_types and not arch.segment_types:
         weights = student.without_segments(weights)
-    return student.copied(arch, teacher, weights, is_lower)
+    return student.copied(arch, teacher, weights, is_lower, importance)
 
 
 def _usage(recipe: Recipe, source: str, arch: Architecture, start: str) -> usage.Usage:

@@ -39,8 +39,8 @@ TERMS = ("soft", "hard", "cosine")
 def test_a_step_equals_a_plain_one(commands, text, family, kind, layers):
     folder = commands.model(family, **{"model.layers": 4})
     split = {"cluster.workers": 2, "train.micro_batch_size": 2, "train.lr": 0}
-    weights = {"distill.cosine": 1, "distill.temperature": 2} if family == "gpt2" else {}
-    result = commands.distill(folder, text | split | weights)
+    usual = {"distill.cosine": 1, "distill.temperature": 2, "distill.layers": "spread"}
+    result = commands.distill(folder, text | split | (usual if family == "gpt2" else {}))
     student, report = getattr(transformers, kind).from_pretrained(
         result["model"], output_loading_info=True
     )

@@ -38,7 +38,7 @@ def test_the_heads_and_neurons_that_do_nothing_are_the_ones_cut(commands, text):
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"xlnet", "gpt1", "distilbert"}))
 def test_each_of_a_students_weights_is_a_part_of_its_teachers(commands, text, family):
     teacher = commands.model(family)
-    narrow = {"model.hidden": 20, "model.heads": 2}
+    narrow = {"model.hidden": 20, "model.heads": 2, "distill.stored_logits": False}
     narrow |= {"model.family": family} if family == "qwen3_moe" else {}
     run = RunFolder.at(one_pass(commands.distill, teacher, text | narrow).result["out"])
     ours, theirs = imported.weights(run.init), imported.weights(run.teacher)
@@ -49,6 +49,17 @@ def test_each_of_a_students_weights_is_a_part_of_its_teachers(commands, text, fa
     values = np.concatenate([weight.ravel() for weight in theirs.values()])
     assert all(np.isin(weight, values).all() for weight in ours.values())
     assert family == "albert" or np.array_equal(theirs["tokens"] @ places, ours["tokens"])
+
+
+def test_the_layers_that_do_nothing_are_the_ones_dropped(commands, text):
+    teacher = commands.model("llama", **{"model.layers": 5})
+    weights = load_file(teacher / "model.safetensors")
+    for name in ("self_attn.o_proj", "mlp.down_proj"):
+        for layer in (2, 4):
+            weights[f"model.layers.{layer}.{name}.weight"][:] = 0
+    save_file(weights, teacher / "model.safetensors", {"format": "pt"})
+    soft, *_ = one_pass(commands.distill, teacher, text | {"model.layers": 3}).losses
+    assert soft == pytest.approx(0, abs=1e-5)
 
 
 def test_a_student_can_start_from_the_lower_layers(commands, text):

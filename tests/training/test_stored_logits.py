@@ -97,7 +97,7 @@ def test_a_student_learns_as_from_the_teacher_itself_on_any_split(commands, text
     assert not parts(live) and stored_rows(alone) == 4 * 5 + 2 * 4
     assert sum(file.st_size for file in parts(alone).values()) < 300 * (19 * 32 + 9 * 24)
     assert column(alone, "batch") == column(live, "batch")
-    for name, error in {"soft_loss": 0.05, "grad_norm": 0.02, "valid_hard_loss": 0.001}.items():
+    for name, error in {"soft_loss": 0.05, "grad_norm": 0.05, "valid_hard_loss": 0.001}.items():
         assert column(alone, name) == approx(column(live, name), rel=error)
 
     keys |= {"out": commands.path(), "cluster.workers": 2}

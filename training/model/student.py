@@ -1,5 +1,6 @@
 """A student's shape and first weights, from its teacher's. It needs no torch."""
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import Literal
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from training.model.architecture import Architecture, Stack
 from training.model.foreign.architecture import ForeignArchitecture
-from training.model.pruning import can_prune
+from training.model.pruning import Arrays, can_prune
 from training.settings import DistillSettings
 
 _WIDTHS = (
@@ -43,16 +44,34 @@ def chosen_layers(teacher: int, student: int) -> list[int]:
     return [int(layer + 0.5) for layer in np.linspace(0, teacher - 1, student)]
 
 
-def kept_layers(
-    student: Architecture, teacher: Architecture, stack: Stack, lower: bool = False
+def _important_layers(
+    teacher: Architecture, stack: Stack, importance: Arrays, count: int
 ) -> list[int]:
-    """The `lower` layers, or else the chosen ones.
+    """The first layer, which alone knows how to read the tokens, and the best of the others."""
+    sums: dict[str, float] = defaultdict(float)
+    for name, scores in importance.items():
+        sums[teacher.weights[name].layer] += scores.sum()
+    names = teacher.layer_names(stack)
+    others = sorted(range(1, len(names)), key=lambda number: -sums[names[number]])
+    return sorted([0, *others][:count])
+
+
+def kept_layers(
+    student: Architecture,
+    teacher: Architecture,
+    stack: Stack,
+    lower: bool = False,
+    importance: Arrays | None = None,
+) -> list[int]:
+    """The `lower` layers, or those of the greatest `importance`, or else the chosen ones.
 
     Where local layers have their own rotary base, it takes the nearest of each one's kind.
     """
     if lower:
         return list(range(student.stacks[stack]))
     chosen = chosen_layers(teacher.stacks[stack], student.stacks[stack])
+    if importance:
+        chosen = _important_layers(teacher, stack, importance, len(chosen))
     if not teacher.local_rope_base:
         return chosen
 
@@ -78,7 +97,8 @@ def start_of(
     if isinstance(student, ForeignArchitecture) or isinstance(teacher, ForeignArchitecture):
         return "copied" if _is_part(student, teacher, settings.layers == "lower") else "random"
     if can_copy(student, teacher):
-        return "copied"
+        is_choice = settings.layers == "important" and student.stacks != teacher.stacks
+        return "pruned" if is_choice and can_prune(student, teacher) else "copied"
     return "pruned" if settings.narrower == "pruned" and can_prune(student, teacher) else "random"
 
 
@@ -93,21 +113,24 @@ def copied(
     teacher: Architecture,
     weights: dict[str, np.ndarray],
     lower: bool = False,
+    importance: Arrays | None = None,
 ) -> dict[str, np.ndarray]:
     """The student's first weights: each of the teacher's that it has a place for."""
     return {
         name: weights[source][tuple(map(slice, student.weights[name].shape))]
-        for name, source in _sources(student, teacher, lower).items()
+        for name, source in _sources(student, teacher, lower, importance).items()
         if source in weights
     }
 
 
-def _sources(student: Architecture, teacher: Architecture, lower: bool) -> dict[str, str]:
+def _sources(
+    student: Architecture, teacher: Architecture, lower: bool, importance: Arrays | None = None
+) -> dict[str, str]:
     """The name that each of the student's weights would have in the teacher."""
     layers = {"": ""}
     for stack in student.stacks:
         theirs = teacher.layer_names(stack)
-        kept = (theirs[number] for number in kept_layers(student, teacher, stack, lower))
+        kept = (theirs[n] for n in kept_layers(student, teacher, stack, lower, importance))
         layers |= zip(student.layer_names(stack), kept, strict=True)
     return {n: layers[w.layer] + n.removeprefix(w.layer) for n, w in student.weights.items()}
 
