@@ -164,9 +164,10 @@ def _fill_in(tree: Tree, given_weights: Tree, describe: Describe | None) -> None
             "data": {"seq_len": min(128, arch.positions)},
             "objective": {"online": bool(arch.encoder_layers)},  # GPT has no noise
         }
-    if teacher and not arch.encoder_layers and not task.get("name"):
+    if teacher and not arch.encoder_layers and task.get("name") in (None, CHAT):
         defaults["distill"] = _FOR_CAUSAL_TEACHERS
-        defaults["data"]["noised_copies"] = 1  # each copy would need logits of its own
+        if not task.get("name"):
+            defaults["data"]["noised_copies"] = 1  # each copy would need logits of its own
     if teacher and family == "albert":  # a student learns no pairs
         defaults["objective"] = defaults.get("objective", {}) | {"name": "masked"}
     if family and family_of(family).dropout is not None:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -96,8 +97,13 @@ def test_it_learns_to_answer_and_to_stop_and_teaches_that(commands):
     soft = column(student, "soft_loss")
     assert soft[-1] < 0.7 * soft[0]
     assert student["comparison"]["teacher"]["loss"] == approx(result["scores"]["loss"], abs=1e-4)
-    new = commands.distill(result["out"], {"data.train": train, "train.steps": 1})
-    assert new["scores"]["loss"] > 0
+    keys = {"data.train": train, "train.steps": 1}
+    new = commands.distill(result["out"], keys)
+    live = commands.distill(result["out"], keys | {"distill.stored_logits": False})
+    assert column(new, "soft_loss") == approx(column(live, "soft_loss"), rel=0.02)
+    later = commands.distill(result["out"], keys | {"data.prepared": new["out"]})
+    parts = list(Path(later["out"], "logits").glob("*.logits"))
+    assert parts and all(part.stat().st_nlink == 2 for part in parts)
 
 
 def test_any_split_and_stop_learns_the_same(commands):

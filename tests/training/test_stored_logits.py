@@ -32,6 +32,10 @@ def parts(result):
     return {path.name: path.stat() for path in Path(result["out"], "logits").glob("*.logits")}
 
 
+def measured(result, name):
+    return list(filter(None, column(result, name)))
+
+
 def stored_rows(result):
     return StoredLogits(RunFolder.at(result["out"]).logits).rows
 
@@ -98,7 +102,7 @@ def test_a_student_learns_as_from_the_teacher_itself_on_any_split(commands, text
     assert sum(file.st_size for file in parts(alone).values()) < 300 * (19 * 32 + 9 * 24)
     assert column(alone, "batch") == column(live, "batch")
     for name, error in {"soft_loss": 0.05, "grad_norm": 0.05, "valid_hard_loss": 0.001}.items():
-        assert column(alone, name) == approx(column(live, name), rel=error)
+        assert measured(alone, name) == approx(measured(live, name), rel=error)
 
     keys |= {"out": commands.path(), "cluster.workers": 2}
     first = commands.distill(teacher, keys | {"train.stop_at": 1, "cluster.tensor_parallel": 2})
@@ -109,7 +113,7 @@ def test_a_student_learns_as_from_the_teacher_itself_on_any_split(commands, text
     assert all(parts(split)[name].st_ino == file.st_ino for name, file in before.items())
     assert stored_rows(split) == stored_rows(alone)
     for name in ("loss", "grad_norm", "valid_loss"):
-        assert column(split, name) == approx(column(alone, name), rel=1e-3)
+        assert measured(split, name) == approx(measured(alone, name), rel=1e-3)
 
 
 def test_later_students_and_branches_compute_only_what_they_lack(commands, text):
