@@ -206,12 +206,13 @@ def generate(
     max_new_tokens: int | None = None,
     temperature: float | None = None,
     seed: int | None = None,
+    plain: bool = False,
 ) -> str:
-    """Continue a text, fill its `<mask>`, rewrite it, or do the model's task on it."""
+    """Answer or continue a text, fill its `<mask>`, rewrite it, or do the model's task on it."""
     if not isinstance(text, str):
         raise InputError(f"generate takes one text, and got a {type(text).__name__}")
     options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-    return _command("generate", [_name(model), text], None, **options)
+    return _command("generate", [_name(model), text], None, plain=plain, **options)
 
 
 def export(

@@ -99,6 +99,13 @@ class Cleaning:
             reason = OVERLAP
         return Verdict(text, reason)
 
+    def edited(self, text: str) -> str:
+        """One message of a conversation, after the edits that held-out text gets too."""
+        text = repaired(text) if self.data.repair else text
+        for rule in filter(edits_held_out, self._rules):
+            text = rule.judge(text, None).text
+        return text
+
     def without_models(self) -> "Cleaning":
         """A quick one, for a sample."""
         other = copy.copy(self)

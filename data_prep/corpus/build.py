@@ -137,6 +137,8 @@ class Corpus:
         )
         if data.like:
             inputs["like"] = like.example_files(data, run.url)
+        if template := tokenizers.chat_template(run.tokenizer):
+            inputs["chat_template"] = template
         self._unfiltered = share = unfiltered.share(data)
         self.key = cache_keys.key_of(inputs | ({"unfiltered": share} if share else {}))
 
@@ -210,8 +212,8 @@ class Corpus:
                         stats.add(file, BAD, 1, 0)
                         write_bad(dropped.bad_record(file, record, self._data))
                     else:
-                        page = record.url, record.language
-                        yield Document(file, record.number, record.text, *page, record.ids)
+                        more = record.url, record.language, record.ids, record.messages
+                        yield Document(file, record.number, record.text, *more)
                 readings.append([reading.lines, reading.found])
 
         pieces: dict[str, Any] = {}

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import compress
 from typing import NamedTuple
 
@@ -10,10 +11,12 @@ import numpy as np
 
 from data_prep.cleaning import Cleaning, masked
 from data_prep.corpus.clean_tokens import DOCUMENT, KEPT, WORD, CorpusStats
+from data_prep.corpus.conversations import REFUSED, Renderer
 from data_prep.corpus.dropped import Borderline, Entry
 from data_prep.corpus.sentences import mark_sentences
 from data_prep.filters import hashing
 from data_prep.filters.base import Score
+from data_prep.readers.conversations import Messages
 from data_prep.tokenizer.decoder import Decoder
 from data_prep.tokenizer.encoder import Encoded, Lossless, load_encoder, word_starts
 
@@ -30,6 +33,8 @@ class Document(NamedTuple):
     language: str | None = None
     ids: np.ndarray | None = None
     """Those that it was read as, unless its text has been edited since."""
+    messages: Messages | None = None
+    """Those of a conversation. The filters judge its text, and its ids come from these."""
 
     def with_text(self, text: str) -> "Document":
         return self if text == self.text else self._replace(text=text, ids=None)
@@ -81,8 +86,8 @@ class Cleaner:
 
     def __init__(self, clean: Cleaning, seed: int, tokenizer: str) -> None:
         self._data, self._seed, self.clean = clean.data, seed, clean
-        self._encoder = load_encoder(tokenizer)
-        self.decoder = Decoder.load(tokenizer) if clean.data.format == "tokens" else None
+        self._tokenizer, self._encoder = tokenizer, load_encoder(tokenizer)
+        self.decoder = self._decoder if clean.data.format == "tokens" else None
         starts = word_starts(tokenizer)
         self._marked_ids = np.arange(len(starts), dtype=np.uint32) | starts * WORD
 
@@ -92,10 +97,14 @@ class Cleaner:
         borderline, scores = Borderline(), list[Score]()
         for document in documents:
             text, reason = self.clean(document.text, document.url, document.language, scores.append)
+            cleaned = document.with_text(text)
+            if document.messages and not reason:
+                cleaned = cleaned._replace(ids=self._rendered(document.messages))
+                reason = REFUSED if cleaned.ids is None else None
             if reason:
-                dropped.append((reason, document.with_text(text)))
+                dropped.append((reason, cleaned))
             else:
-                kept.append(document.with_text(text))
+                kept.append(cleaned)
                 as_read.append(document.text)
             while scores:
                 borderline.add(document.with_text(masked(text, self._data)).as_scored(scores.pop()))
@@ -114,11 +123,14 @@ class Cleaner:
         ids, lengths, ends = self._encode(kept)
         tokens = self._marked_ids.take(ids)
         if languages is not None:
-            ends = self._encoder.ends(ids) if isinstance(self._encoder, Lossless) else ends
+            spelt = texts
+            if any(document.messages for document in kept):  # their tokens say more than their text
+                spelt = self._decoder.texts(ids, lengths.cumsum() - lengths, lengths.cumsum())
+            elif isinstance(self._encoder, Lossless):
+                ends = self._encoder.ends(ids)
             if ends is None:
-                assert self.decoder
-                ends = self.decoder.ends(ids, lengths, texts)
-            mark_sentences(tokens, lengths, ends, texts, [languages[d.file] for d in kept])
+                ends = self._decoder.ends(ids, lengths, spelt)
+            mark_sentences(tokens, lengths, ends, spelt, [languages[d.file] for d in kept])
         rows, keys, bands = [], [], []
         for (file, line, text, *_), read, length in zip(
             kept, as_read, lengths.tolist(), strict=True
@@ -132,6 +144,18 @@ class Cleaner:
                     bands.append(hashing.band_keys(hashing.word_hashes(text)))
         stored, texts = np.array(rows, DOCUMENT), list(compress(texts, lengths))
         return Cleaned(stored, tokens, np.array(keys, "<u8"), bands, stats, samples, texts)
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder.load(self._tokenizer)
+
+    @cached_property
+    def _renderer(self) -> Renderer:
+        return Renderer(self._tokenizer)
+
+    def _rendered(self, messages: Messages) -> np.ndarray | None:
+        edited = [each | {"content": self.clean.edited(each["content"])} for each in messages]
+        return self._renderer.ids(edited)
 
     def _encode(self, documents: list[Document]) -> Encoded:
         if all(document.ids is None for document in documents):

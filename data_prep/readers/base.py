@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from data_prep.errors import InputError
 from data_prep.io.secrets import hidden_url
+from data_prep.readers.conversations import ANSWERS, TURNS, Messages
 from data_prep.settings import DataSettings
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ class Record(NamedTuple):
     """With the `fields` of Parquet or Arrow: the batch with their types, and its index there."""
     ids: Any = None
     """With `data.format=tokens`: an array of the ids that its text stands for."""
+    messages: Messages | None = None
+    """Those of a conversation, whose text is what they say."""
 
     def place(self, url: str) -> str:
         """Where it stands, for a message."""
@@ -67,7 +70,8 @@ class Reading:
     """Yield every string of every record, and not only the text field."""
     found: dict[str, Any] = field(default_factory=dict)
     """For the manifest: `format`, `encoding`, `guessed` (the same, if it was detected), `field`
-    or `unit`, `separator`, `totals` (rows left out), and an archive's members `left_out`."""
+    or `unit`, `separator`, `totals` (rows left out), an archive's members `left_out`, and the
+    `kind` of its records if they are conversations."""
     lines: int = 0
     is_at_start: bool = True
     """False for a later part of a large file."""
@@ -118,6 +122,8 @@ def listing(names: list[str]) -> str:
 
 def way_out(names: list[str]) -> str:
     """What to do about a record that has these fields, and lacks the wanted one."""
+    if not {*TURNS, *ANSWERS}.isdisjoint(names):
+        return "Set data.text_field, or give conversations an entry of their own in data.input."
     return f"Set data.text_field{', or data.format=tokens for its ids' if IDS in names else ''}."
 
 

@@ -14,7 +14,7 @@ from data_prep.errors import InputError, as_input_error
 from data_prep.filters.basic import is_blank
 from data_prep.io import storage
 from data_prep.io.scratch import DiskDict, DiskList
-from data_prep.readers import folders, formats, saved
+from data_prep.readers import conversation_files, folders, formats, saved
 from data_prep.readers.base import NoIdsError, NoTextError, Reading, Record
 from data_prep.readers.reading import WHOLE, Span, lines_before, records
 from data_prep.settings import DataSettings
@@ -44,12 +44,14 @@ class Source(NamedTuple):
     span: Span = WHOLE
     may_lack_text: bool = False
     """Whether it is left out, and no error, if it turns out to hold no text."""
+    has_conversations: bool = False
 
     def records(self, reading: Reading) -> Iterator[Record]:
         """A bad record is an error, unless `data.on_error` is `skip`: then it is yielded."""
         documents = 0
+        read = conversation_files.documents if self.has_conversations else records
         try:
-            for record in records(reading, self.span):
+            for record in read(reading, self.span):
                 if record.problem and reading.data.on_error == "stop":
                     number = record.number + lines_before(reading, self.span)
                     raise InputError(
@@ -191,7 +193,8 @@ def expand(
             return DiskList(Source(*file[:3]) for file in folders.files_on_list(pattern, data))
         if kind == "file":
             formats.check_name(pattern)
-            return [Source(*folders.look_up(pattern)[:3])]
+            file = Source(*folders.look_up(pattern)[:3])
+            return [file._replace(has_conversations=_are_conversations([file.url], data))]
         if not kind and not glob.has_magic(pattern):
             raise InputError(f"{key}: {pattern} does not exist")
         listed, outputs = folders.list_files(pattern, out, note)
@@ -205,6 +208,9 @@ def expand(
 
     wants_ids = wants_ids and any(formats.may_hold_ids(file.url) for file in listed)
     has_records = wants_ids or not data or any(formats.holds_records(f.url) for f in listed)
+    of_data = (f for f in listed if f.is_named or formats.named(f.url))
+    urls = (file.url for file in of_data if not formats.describes_data(file.url, has_records))
+    has_conversations = _are_conversations(urls, data)
     indexes = {f.url: f.stamp for f in listed if f.url.endswith(".idx")} if wants_ids else {}
     files = DiskList[Source]()
     descriptions, unusual = DiskList[str](), DiskList[str]()
@@ -223,6 +229,8 @@ def expand(
                 unusual.append(url)
         elif not is_named and (not kind or (not data and formats.is_page(url))):
             unusual.append(url)
+        elif has_conversations:
+            files.append(Source(url, size, stamp, has_conversations=True))
         elif is_named or not data or kind not in ("table", "parquet", "tar", "zip"):
             formats.check_name(url)
             files.append(Source(url, size, stamp))
@@ -236,16 +244,27 @@ def expand(
             except NoTextError as error:
                 lacking = error
                 note(f"Left out {error}")
-    for urls, why in (
+    for left_out, why in (
         (outputs, "where Lacuna writes its own"),
         (descriptions, "that describe the data"),
         (unusual, "not named as a format that is read (a glob takes any name)"),
     ):
-        if urls:
-            note(f"Left out {len(urls):,} file(s) {why}, such as {urls[0]}.")
+        if left_out:
+            note(f"Left out {len(left_out):,} file(s) {why}, such as {left_out[0]}.")
     if not files:
         raise lacking
     return files
+
+
+def _are_conversations(urls: Iterable[str], data: DataSettings | None) -> bool:
+    """Whether all files of a corpus's entry are, as far as their names and the first few show."""
+    count = 0
+    for count, url in enumerate(urls, 1):
+        if not (data and conversation_files.may_be_one(url, data)):
+            return False
+        if count <= _MOST_OPENED and not conversation_files.is_one(url, data):
+            return False
+    return bool(count)
 
 
 def _megatron(path: str, kind: str | None) -> Source | None:

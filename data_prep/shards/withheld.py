@@ -98,7 +98,8 @@ class Withheld:
 def _pieces(
     found: Iterable[tuple[int, Record]], cleaner: Cleaner, languages: dict[int, str] | None
 ) -> Iterator[Cleaned]:
-    documents = (Document(file, 0, r.text, ids=r.ids) for file, r in found if not r.problem)
+    good = ((file, record) for file, record in found if not record.problem)
+    documents = (Document(file, 0, r.text, ids=r.ids, messages=r.messages) for file, r in good)
     pieces = (cleaner(held, languages) for held, _ in in_pieces(documents, PIECE_CHARS))
     return (piece for piece in pieces if len(piece.documents))
 

@@ -16,8 +16,17 @@ class Chat(Reader):
     labels = ANSWERS
     reads_lists = True
 
+    @property
+    def _plain(self) -> tuple[str, ...]:
+        """Where no answer is needed, any text is a question."""
+        return ("text",) if self.is_unlabelled else ()
+
+    @property
+    def headers(self) -> tuple[str, ...]:
+        return (*super().headers, *self._plain)
+
     def choose_fields(self, fields: Fields) -> None:
-        fields.choose("text_field", self.given_text, TURNS, PROMPTS, CONTEXTS)
+        fields.choose("text_field", self.given_text, TURNS, PROMPTS, CONTEXTS, self._plain)
         [text] = fields.chosen["text_field"]
         has_answers = text not in TURNS and any(map(fields.exists, ANSWERS))
         is_instruction = text in (*PROMPTS, *CONTEXTS) or has_answers or self.data.label_field
@@ -34,10 +43,13 @@ class Chat(Reader):
         context = next((get(values, name) for name in fields.chosen.get("pair_field", ())), None)
         if (is_blank(prompt) or prompt == []) and is_blank(context):
             return None
-        if "label_field" not in fields.chosen:
+        if "label_field" not in fields.chosen and not self.is_unlabelled:
             raise ValueError("it has no response. Set data.label_field.")
         system = next(filter(None, (get(values, name) for name in SYSTEMS)), None)
-        if fields.chosen["label_field"] == fields.chosen["text_field"]:
+        if self.is_unlabelled:
+            prompt = parsed(prompt) if fields.chosen["text_field"][0] in TURNS else prompt
+            messages = _unanswered(conversations.conversation(prompt, context, "?", system))
+        elif fields.chosen["label_field"] == fields.chosen["text_field"]:
             messages = conversations.conversation(parsed(prompt), system=system)
         else:
             answer = fields.values(values, "label_field")[0]
@@ -52,3 +64,12 @@ class Chat(Reader):
     def shown(self, example: Example, head: Head) -> dict[str, Any]:
         answers = [message["content"] for message in example.label if message["role"] == ASSISTANT]
         return {"messages": example.label, "targets": answers}
+
+
+def _unanswered(messages: conversations.Messages) -> conversations.Messages:
+    """Without the assistant's turns at its end."""
+    while messages and messages[-1]["role"] == ASSISTANT:
+        messages = messages[:-1]
+    if not messages:
+        raise ValueError("it asks nothing")
+    return messages

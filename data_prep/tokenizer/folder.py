@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ DESCRIPTION = "lacuna.json"
 PIECES = "tokenizer.model"
 SOURCE = "source_tokenizer.json"
 """The tokenizer of a translation model's own source encoder."""
+_TEMPLATE = "chat_template"
 
 FOLDER = ownership.Folder(
     "|".join(map(re.escape, (DESCRIPTION, PIECES, PIPELINE, CONFIG, SOURCE))),
@@ -115,18 +116,19 @@ def from_path(path: str) -> Draft:
 
 def from_run(folder: str) -> Draft:
     """A run's own tokenizer, as it was before it was fitted to that run's objective."""
-    pipeline = load_pipeline(folder)
+    pipeline, config = load_pipeline(folder), published.config_in(folder)
+    markers, template = config.get(MARKERS, []), config.get(_TEMPLATE)
     if is_lossless(folder):
-        draft = from_pieces(load_pieces(folder))
+        draft = replace(from_pieces(load_pieces(folder)), markers=markers, chat_template=template)
         draft.pipeline.post_processor = pipeline.post_processor
+        draft.pipeline.add_special_tokens([AddedToken(each, normalized=False) for each in markers])
         return draft
-    config = published.config_in(folder)
     roles = {role: config[f"{role}_token"] for role in USUAL if f"{role}_token" in config}
     if roles["bos"] == roles["eos"] and not Draft(pipeline, roles).start:  # as in a packed stream
         known = (token for token in (USUAL["bos"], "[CLS]") if token in pipeline.get_vocab())
         roles["bos"] = next(known, roles["bos"])
     pieces = load_pieces(folder) if storage.exists(storage.join(folder, PIECES)) else None
-    return Draft(pipeline, roles, pieces, _other_roles(config), config.get(MARKERS, []))
+    return Draft(pipeline, roles, pieces, _other_roles(config), markers, template)
 
 
 def _other_roles(config: dict[str, Any]) -> dict[str, str]:
@@ -260,10 +262,12 @@ def write(
 
 def splits_alike(first: Draft, second: Draft) -> bool:
     """Whether two tokenizers give the same ids for any text without special tokens."""
+    shared = set(first.markers).intersection(second.markers)  # a run's own may be flagged special
 
     def rules(draft: Draft) -> list[Any]:
         described = json.loads(draft.pipeline.to_str())
-        found_in_text = [token for token in described["added_tokens"] if not token["special"]]
+        added = (token for token in described["added_tokens"] if token["content"] not in shared)
+        found_in_text = [token for token in added if not token["special"]]
         splits = published.without_cuts(described["pre_tokenizer"])
         return [found_in_text, described["normalizer"], splits, described["model"]]
 
@@ -276,7 +280,8 @@ def _pieces_suffice(draft: Draft) -> bool:
     if not draft.pieces or not all(token.special for token in added):
         return False
     model = pb.ModelProto.FromString(draft.pieces)
-    return convert.converts_exactly(model) and len(model.pieces) == draft.pipeline.get_vocab_size()
+    size = len(model.pieces) + len(draft.markers)  # being special, those are found in no text
+    return convert.converts_exactly(model) and size == draft.pipeline.get_vocab_size()
 
 
 def describe(folder: str) -> dict[str, Any] | None:
@@ -288,6 +293,17 @@ def describe(folder: str) -> dict[str, Any] | None:
 def is_lossless(folder: str) -> bool:
     """Whether it is a SentencePiece model that training can use as it is."""
     return (describe(folder) or {}).get("encoder") == "sentencepiece"
+
+
+def chat_template(folder: str) -> str | None:
+    """That with which the conversations were written for which this tokenizer was used, if any."""
+    url = storage.join(folder, CONFIG)
+    return storage.read_json(url).get(_TEMPLATE) if storage.exists(url) else None
+
+
+def set_chat_template(folder: str, template: str) -> None:
+    url = storage.join(folder, CONFIG)
+    storage.write_json(url, storage.read_json(url) | {_TEMPLATE: template})
 
 
 def load_pieces(folder: str) -> bytes:

@@ -67,16 +67,19 @@ def generate(
     model: Model,
     text: Annotated[str, Argument(metavar="TEXT")],
     max_new_tokens: int | None = Option(
-        None, min=1, help="The most that it adds: 40, or as its task has it."
+        None, min=1, help="The most that it adds: 40, 512 in a chat, or as its task has it."
     ),
-    temperature: float = Option(0, min=0, help="0 takes the likeliest token."),
+    temperature: float | None = Option(
+        None, min=0, help="0 takes the likeliest token. It is 0 unless a chat model has its own."
+    ),
     seed: int = Option(0, help="For sampling with a temperature."),
+    plain: bool = Option(False, "--plain", help="Continue the text, without any chat template."),
     as_json: Json = False,
 ) -> None:
-    """Continue a text, fill its <mask>, rewrite it, or do the model's task on it."""
+    """Answer or continue a text, fill its <mask>, rewrite it, or do the model's task on it."""
     from training.inference.generate import generate
 
-    output = generate(model, text, max_new_tokens, temperature, seed, _pretraining(model))
+    output = generate(model, text, max_new_tokens, temperature, seed, _pretraining(model), plain)
     answer(output, as_json, output)
 
 

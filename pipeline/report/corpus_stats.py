@@ -24,7 +24,7 @@ File = dict[str, Any]
 _MAX_GROUPS = 6
 _FORMATS = {"text": "plain text", "jsonl": "JSON Lines", "json": "JSON", "wet": "WET"}
 _FORMATS |= {"warc": "WARC, each page's main text", "html": "HTML, its main text"}
-_DETAILS = {"separator": "separator {!r}", "field": "field {!r}"}
+_DETAILS = {"separator": "separator {!r}", "field": "field {!r}", "kind": "{}"}
 _DETAILS |= {"unit": "one for each {} (data.text_unit)", "encoding": "{}"}
 _AFTER_RULES = ("empty", "too_", "repetitive", "evaluation", "exact_", "near_", "not_like", "mix")
 

@@ -25,6 +25,7 @@ from data_prep.tokenizer.decoder import Decoder
 from pipeline import display
 from pipeline.recipe.phases import reached
 from pipeline.recipe.schema import Recipe
+from pipeline.resolve import conversations
 from pipeline.run import outputs
 from pipeline.run.folder import Fingerprint, Inputs, RunFolder
 
@@ -97,6 +98,8 @@ def text_of_phases(recipe: Recipe, run: RunFolder) -> dict[tuple[str, ...], Sequ
                 decoder = decoder_of(recipe, run)
                 found[text] = find_sources(phase.data, run.url, display.note, decoder)
                 _convert_models(phase.data)
+                if run.has_shards and conversations.are_among(found[text]):
+                    conversations.template_of(recipe, run)  # which its tokenizer must be fit for
         known.add(text)
     return found
 

@@ -10,6 +10,7 @@ from data_prep.objectives.custom import load_noiser
 from data_prep.readers.sources import Source, files_of, find_files
 from data_prep.settings import DataSettings, check_new_run
 from data_prep.tasks.settings import TaskSettings
+from data_prep.tokenizer import published
 from pipeline import display
 from pipeline.recipe import file_keys, layout, phases
 from pipeline.recipe.phases import reached
@@ -97,7 +98,8 @@ class ResolvedRun:
             display.note(line)
         if before.tokenizer.may_be_smaller:
             tags = before.expected_vocabulary.size - before.tokenizer.vocab_size
-            size = max(run.manifest.vocabulary.size - tags, 300)
+            markers = len(published.config_in(run.tokenizer).get(published.MARKERS, ()))
+            size = max(run.manifest.vocabulary.size - tags - markers, 300)
             self.recipe = recipe = recipe.changed("tokenizer", vocab_size=size)
         if len(reached(recipe)) > len(reached(before)):
             phases.check(recipe)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+from data_prep.corpus.conversations import chat_in
 from data_prep.errors import InputError
 from data_prep.io import ownership, scratch, storage
 from data_prep.tokenizer import folder as tokenizers
@@ -20,7 +21,7 @@ from training.checkpoint import checkpoints, imported
 from training.checkpoint.checkpoints import Checkpoint
 from training.checkpoint.mean import MeanCheckpoint
 from training.eval.benchmarks import ZERO_SHOT
-from training.export import huggingface
+from training.export import huggingface, usage
 from training.export.importing import read_model
 from training.export.model import BenchmarkScore, History, TrainedModel, TrainedRows, model_card
 from training.families import family_of, foreign, trained_as
@@ -155,10 +156,22 @@ def _model(
         history=_history(recipe, run, saved, scores),
         task_settings=lengths | {"seq_len": recipe.data.seq_len} if recipe.score_names else None,
         generation=jobs.search(recipe, vocabulary),
-        usage=imported.usage(run.init) if recipe.imported else {},
+        usage=_usage(recipe, run, saved.step),
         rows=rows,
         is_made_by_muon=run.is_made_by_muon,
     )
+
+
+def _usage(recipe: Recipe, run: RunFolder, step: int) -> usage.Usage:
+    """That of the model which the run began from, and of any conversations up to this step."""
+    kept = imported.usage(run.init) if recipe.imported else {}
+    begun = {p.shards_name: p for p in reached(recipe) if p.from_step <= max(step, 1)}
+    for folder in (phase.folder(run).tokenizer for phase in begun.values()):
+        if template := tokenizers.chat_template(folder):
+            # A task's stop tokens are among what it has kept.
+            stops = [] if recipe.task.name else chat_in(folder, template).stops
+            return usage.with_chat(kept, template, stops)
+    return kept
 
 
 def _history(recipe: Recipe, run: RunFolder, saved: Checkpoint, scores: dict[str, Any]) -> History:
@@ -187,6 +200,7 @@ def _history(recipe: Recipe, run: RunFolder, saved: Checkpoint, scores: dict[str
         had_teacher=bool(recipe.imported_teacher),
         scores=scores,
         mean_of=mean_of,
+        task=recipe.task.name,
     )
 
 

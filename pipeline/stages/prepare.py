@@ -23,7 +23,7 @@ from pipeline.launch import capacity
 from pipeline.recipe.phases import ResolvedPhase, reached
 from pipeline.recipe.schema import Recipe
 from pipeline.report import corpus_stats
-from pipeline.resolve import inputs
+from pipeline.resolve import conversations, inputs
 from pipeline.resolve.run import ResolvedRun
 from pipeline.run.branch import copy_prepared
 from pipeline.run.folder import RunFolder
@@ -46,6 +46,10 @@ def store_tokenizer(resolved: ResolvedRun) -> reuse.Reuse | None:
             tokenizers.save(reused.tokenizer, recipe.objective, run.tokenizer, "prepared")
     else:
         make_tokenizer(recipe, run, resolved.corpus, resolved.neighbours)
+    if reused and (template := tokenizers.chat_template(reused.source.tokenizer)):
+        tokenizers.set_chat_template(run.tokenizer, template)
+    elif conversations.are_among(resolved.corpus):
+        tokenizers.set_chat_template(run.tokenizer, conversations.template_of(recipe, run))
     return reused
 
 
@@ -108,8 +112,12 @@ def make_phase_shards(resolved: ResolvedRun, options: Sequence[str]) -> None:
                 tokens[text], resplit = reused.source.tokens, reused.resplit
             display.note(f"Preparing the phase from step {phase.from_step:,}.")
             tokenizers.FOLDER.copy(run.tokenizer, folder.tokenizer)
+            sources = resolved.text_of_phases.get(text, [])
+            if conversations.are_among(sources):
+                template = conversations.template_of(recipe, run)
+                tokenizers.set_chat_template(folder.tokenizer, template)
             job = PrepJob(
-                resolved.text_of_phases.get(text, []),
+                sources,
                 phase.data,
                 recipe.objective,
                 recipe.data_seed,
@@ -180,6 +188,10 @@ def make_tokenizer(
     if found and run.has_trained:
         return
     inputs = cache_keys.of_tokenizer(settings, objective, sources, data)
+    has_chats = conversations.are_among(sources) or conversations.are_in_a_phase(recipe, run)
+    if has_chats:
+        conversations.check_objective(recipe)  # before a tokenizer is trained
+        inputs["conversations"] = True
     origin = cache_keys.key_of(inputs)
     stored = found["origin"] if found else None
     if settings.path:
@@ -192,12 +204,15 @@ def make_tokenizer(
         if settings.extend:
             extend.check(draft, settings.path)
             draft = _trained(recipe, sources, draft)
-        tokenizers.save(draft, objective, run.tokenizer, origin)
-    elif stored != origin:
+    elif stored == origin:
+        return
+    else:
         for other in neighbours:
             if (tokenizers.describe(other.tokenizer) or {}).get("origin") == origin:
                 return tokenizers.FOLDER.copy(other.tokenizer, run.tokenizer)
-        tokenizers.save(_trained(recipe, sources), objective, run.tokenizer, origin)
+        draft = _trained(recipe, sources)
+    draft = conversations.with_markers(draft, recipe, run) if has_chats else draft
+    tokenizers.save(draft, objective, run.tokenizer, origin)
 
 
 def _trained(recipe: Recipe, sources: Sequence[Source], existing: Draft | None = None) -> Draft:

@@ -18,7 +18,7 @@ from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.extend import is_extension
 from pipeline import display
 from pipeline.recipe.schema import Recipe
-from pipeline.resolve import compatibility, inputs, jobs
+from pipeline.resolve import compatibility, conversations, inputs, jobs
 from pipeline.run.folder import RunFolder
 from training.data import logits
 
@@ -51,6 +51,8 @@ def check(recipe: Recipe, run: RunFolder, wants_tokens: bool = False) -> Reuse:
     _check_keys(recipe, theirs.data, other)
     warnings = _check_text(recipe.data, origin)
     draft = _tokenizer(recipe.tokenizer, other)
+    if tokenizers.chat_template(other.tokenizer) or conversations.are_in_a_phase(recipe, run):
+        draft = conversations.with_markers(draft, recipe, run)
     index = Index.find(origin.tokens)
     fits = not wants_tokens and _has_same_shards(recipe, other, draft)
     if fits and _withholds(recipe.data, other, can_shard=bool(index)):

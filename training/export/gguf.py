@@ -4,16 +4,21 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from data_prep.errors import InputError, from_extra
+from data_prep.readers.conversations import USER
+from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer import published
+from data_prep.tokenizer.chat import Chat
 from data_prep.tokenizer.convert import SPACE
 from data_prep.tokenizer.train import WORDS_WITH_MARKS
 from training.export import usage
 from training.export.importing import load_quietly, load_stock, read_model
+from training.export.locate import located
 from training.families import FAMILIES, family_of
 from training.model.architecture import Architecture
 
@@ -50,6 +55,11 @@ def write(name: str, int8: bool, folder: str, note: Callable[[str], None]) -> di
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, arch, note)
     _add_tokenizer(writer, tokenizer, arch.vocab_size, note)
+    _add_opening(writer, tokenizer, chat := _read_chat(name, tokenizer))
+    if tokenizer.chat_template:
+        writer.add_chat_template(usage.listed(tokenizer.chat_template))
+        stops = usage.stops_of(load_quietly(name, usage.read_generation))
+        _add_stops(writer, tokenizer, [*(chat.stops if chat else ()), *stops], note)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], arch.decoder_layers)
     for theirs, weight in _weights(model):
@@ -164,7 +174,6 @@ def _add_tokenizer(writer: Any, tokenizer: Any, size: int, note: Callable[[str],
             f"llama.cpp has nothing that splits text as this {model['type']} tokenizer"
         )
     writer.add_token_types(kinds)
-    writer.add_add_space_prefix(has_prefix)
     _add_roles(writer, tokenizer)
 
 
@@ -213,7 +222,36 @@ def _add_roles(writer: Any, tokenizer: Any) -> None:
         index = getattr(tokenizer, f"{role}_token_id")
         if index is not None:
             getattr(writer, f"add_{role}_token_id")(index)
-    writer.add_add_bos_token(tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id)
     writer.add_add_eos_token(False)
-    if tokenizer.chat_template:
-        writer.add_chat_template(usage.listed(tokenizer.chat_template))
+
+
+def _read_chat(name: str, tokenizer: Any) -> Chat | None:
+    with suppress(InputError):  # llama.cpp may give a template what it lacks here
+        if tokenizer.chat_template and (draft := tokenizers.from_path(located(name))).chat_template:
+            return Chat(draft)
+    return None
+
+
+def _add_opening(writer: Any, tokenizer: Any, chat: Chat | None) -> None:
+    """Whether llama.cpp puts the start token before a prompt, and a space before its text.
+
+    It puts that space after each special token too, as only some tokenizers do. So a chat model
+    gets each of the two only if its template's prompts have it.
+    """
+    starts, text = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id, tokenizer.tokenize("a")
+    if chat:
+        first = chat.prompt([{"role": USER, "content": "a"}])[0]
+        starts = starts and first == tokenizer.bos_token_id
+        if marker := tokenizer.added_tokens_decoder.get(first):
+            text = tokenizer.tokenize(f"{marker.content}a")[1:]
+    writer.add_add_bos_token(starts)
+    writer.add_add_space_prefix(text[0].startswith(SPACE))
+
+
+def _add_stops(writer: Any, tokenizer: Any, stops: list[int], note: Callable[[str], None]) -> None:
+    """Beside the end token, the format has room for the end of a turn and that of a message."""
+    others = [index for index in dict.fromkeys(stops) if index != tokenizer.eos_token_id]
+    for add, index in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
+        add(index)
+    if left := tokenizer.convert_ids_to_tokens(others[2:]):
+        note(f"GGUF has room for three stop tokens, so llama.cpp may go on after {left[0]}.")

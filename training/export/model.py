@@ -44,6 +44,7 @@ class History(NamedTuple):
     """A task's, on its validation examples."""
     mean_of: Sequence[int] = ()
     """The steps whose weights were averaged, if there were several."""
+    task: str | None = None
 
 
 class TrainedRows(BaseModel):
@@ -82,6 +83,10 @@ class TrainedModel:
     is_made_by_muon: bool = False
 
     @property
+    def chats(self) -> bool:
+        return "chat_template" in self.usage and not self.arch.encoder_layers
+
+    @property
     def input_len(self) -> int:
         """The length at which its tokenizer cuts a text, which for a task is that of `predict`."""
         if not self.task_settings:
@@ -98,7 +103,12 @@ from transformers import {0}, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(folder{1})
 model = {0}.from_pretrained(folder{1})
-```"""
+{2}```"""
+_CHAT_USAGE = """messages = [{"role": "user", "content": "Why is the sky blue?"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+written = model.generate(**inputs, max_new_tokens=100)[0, inputs["input_ids"].shape[1] :]
+answer = tokenizer.decode(written, skip_special_tokens=True)
+"""
 _EMBEDDER_USAGE = """```python
 from sentence_transformers import SentenceTransformer
 
@@ -113,13 +123,14 @@ _HUB_TASKS = {
     "translate": "translation",
     "embed": "sentence-similarity",
 }
-_COUNTS = ("examples", "cut", "left_out", "one_answer")
+_COUNTS = ("examples", "targets", "cut", "left_out", "one_answer")
 
 
 def model_card(model: TrainedModel) -> str:
     arch, history = model.arch, model.history
     origin = Origin(**model.usage.get("origin", {}))
-    how = f"Fine-tuned for `{arch.head.task}`" if arch.head else "Pretrained"
+    task = arch.head.task if arch.head else history.task
+    how = f"Fine-tuned for `{task}`" if task else "Pretrained"
     if history.had_teacher:
         how += " under a teacher"
     start = "random" if history.started_at_random else "another model's"
@@ -145,6 +156,9 @@ def _metadata(model: TrainedModel, origin: Origin) -> dict[str, Any]:
     library = "sentence-transformers" if model.arch.embeds else "transformers"
     metadata: dict[str, Any] = {"library_name": library, "tags": [model.family, "lacuna"]}
     metadata |= {k: v for k, v in origin._asdict().items() if v and k != "license_text"}
+    if model.chats:
+        metadata["tags"].append("conversational")
+        metadata["pipeline_tag"] = "text-generation"
     if not head:
         return metadata
     metadata["pipeline_tag"] = _HUB_TASKS[head.task]
@@ -181,7 +195,8 @@ def _rows(model: TrainedModel, origin: Origin) -> Iterator[tuple[str, str]]:
     yield "Batch", f"{history.batch_size} sequences of {history.seq_len} tokens"
     yield "Tokens seen", f"{history.tokens_seen:,}"
     title = "Held-out distillation loss" if history.had_teacher else "Held-out loss"
-    yield title, "not measured" if loss is None else f"{loss:.4f}"
+    if history.had_teacher or "loss" not in history.scores:
+        yield title, "not measured" if loss is None else f"{loss:.4f}"
     if history.bits_per_byte:
         yield "Bits per byte", f"{history.bits_per_byte:.4f}"
     for name, each in history.benchmarks.items():
@@ -212,4 +227,4 @@ def _usage(model: TrainedModel) -> str:
     family = family_of(model.family).exporter(arch)
     loader = family.loader_of(arch)
     options = ", trust_remote_code=True" * bool(family.exported_code(arch))
-    return _USAGE.format(loader, options) if loader else _NO_CLASS
+    return _USAGE.format(loader, options, _CHAT_USAGE * model.chats) if loader else _NO_CLASS

@@ -19,6 +19,7 @@ the fields of an `Origin` under `origin`, and of an `Embedder` under `embedder`.
 CARD, LICENSE = "README.md", "LICENSE"
 _IN_CACHE = re.compile(r".*/models--([^/]+)/snapshots/[^/]+")
 _FILE_NAME = re.compile(r"(\./)?\w[\w.-]*")
+_STOPS = "eos_token_id"
 _NOT_SETTINGS = ("transformers_version", "_from_model_config")
 
 
@@ -38,18 +39,33 @@ class Origin(NamedTuple):
 def read(hf: Any, folder: str) -> Usage:
     """Read it with `transformers`, from a folder or a hub name."""
     tokenizer = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    usage = {"chat_template": tokenizer.chat_template}
-    find = hf.utils.cached_file
-    file = find(folder, "generation_config.json", _raise_exceptions_for_missing_entries=False)
-    if file:
-        settings = storage.read_json(file).items()
-        usage["generation"] = {key: value for key, value in settings if key not in _NOT_SETTINGS}
+    usage = {"chat_template": tokenizer.chat_template, "generation": read_generation(hf, folder)}
     # A chat template may need a start token that the tokenizer does not add, and rows thus lack.
     if tokenizer.bos_token and tokenizer.bos_token != tokenizer.eos_token:
         usage["start"] = [tokenizer.bos_token, tokenizer.bos_token_id]
     if tokenizer("")["input_ids"]:
         usage["post_processor"] = json.loads(tokenizer.backend_tokenizer.to_str())["post_processor"]
     return {key: value for key, value in usage.items() if value}
+
+
+def read_generation(hf: Any, folder: str) -> dict[str, Any]:
+    find = hf.utils.cached_file
+    file = find(folder, "generation_config.json", _raise_exceptions_for_missing_entries=False)
+    settings = storage.read_json(file) if file else {}
+    return {key: value for key, value in settings.items() if key not in _NOT_SETTINGS}
+
+
+def with_chat(usage: Usage, template: str, stops: list[int]) -> Usage:
+    """That of a model which has learnt conversations in this template, whose turns end so."""
+    generation = usage.get("generation", {})
+    stops = list(dict.fromkeys([*stops, *stops_of(generation)]))
+    return {"chat_template": template} | usage | {"generation": generation | {_STOPS: stops}}
+
+
+def stops_of(generation: dict[str, Any]) -> list[int]:
+    """The ids that end a text, of which generation settings have none, one or a list."""
+    stops = generation.get(_STOPS)
+    return [stops] if isinstance(stops, int) else list(stops or ())
 
 
 def write(usage: Usage, folder: str) -> None:
@@ -63,6 +79,10 @@ def write(usage: Usage, folder: str) -> None:
     if "start" in usage:
         config["bos_token"] = usage["start"][0]
     pipeline = {"post_processor": usage["post_processor"]} if "post_processor" in usage else {}
+    if "chat_template" in usage:  # so that `skip_special_tokens` leaves them out of an answer
+        stops = stops_of(usage.get("generation", {}))
+        added = storage.read_json(storage.join(folder, tokenizers.PIPELINE))["added_tokens"]
+        pipeline["added_tokens"] = [t | {"special": True} if t["id"] in stops else t for t in added]
     for name, keys in ((tokenizers.CONFIG, config), (tokenizers.PIPELINE, pipeline)):
         if keys:
             url = storage.join(folder, name)

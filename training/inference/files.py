@@ -13,11 +13,12 @@ from data_prep.io import ownership, tables
 from data_prep.settings import DataSettings
 from data_prep.task_files.base import LeftOut
 from data_prep.task_files.dataset import Item, chunks
-from data_prep.tasks.base import Example
+from data_prep.tasks.base import CHAT, Example
 from data_prep.tasks.labels import named
 from data_prep.tasks.settings import TaskSettings
 from training.export.importing import read_own
 from training.export.vectors import AfterPooling
+from training.inference.chat import Answerer, is_chat_model
 from training.inference.load import Reporter, Spread, cache_no_kernels
 from training.inference.predict import Predictor, load_embedder
 
@@ -28,7 +29,12 @@ _LEFT_OUT = "left_out"
 
 def task_of(name: str, given: str | None) -> str:
     """The task that a model was fine-tuned for, unless the user has named one."""
-    head = read_own(name)[1].head
+    arch = read_own(name)[1]
+    head = arch.head
+    if given in (None, CHAT) and is_chat_model(name, arch):
+        return CHAT
+    if given == CHAT:
+        raise InputError(f"{name} has no chat template. Use `lacuna finetune chat` on it first.")
     if not (given or head):
         raise InputError(
             f"{name} does not say which task it does. Fine-tune it first; or, for a published "
@@ -43,8 +49,12 @@ def predict(
     """Write each record of `data.input` with its prediction. Returns what was counted."""
     write = tables.writer_for(to)
     cache_no_kernels()
-    predictor = Predictor.load(name, task, data.given_seq_len, spread)
-    predictor.head = named(predictor.head, task.labels) if task.labels else predictor.head
+    predictor: Predictor | Answerer
+    if task.name == CHAT:
+        predictor = Answerer(name, spread)
+    else:
+        predictor = Predictor.load(name, task, data.given_seq_len, spread)
+        predictor.head = named(predictor.head, task.labels) if task.labels else predictor.head
     columns = _Columns(predictor, data, task)
     counts = dict.fromkeys(("examples", "cut", "left_out"), 0)
 
@@ -53,7 +63,7 @@ def predict(
             examples = [item.example for item in items if isinstance(item.example, Example)]
             found = iter(predictor.predict(examples))
             counts["examples"] += len(examples)
-            counts["cut"] += len(predictor.encoder.cut)
+            counts["cut"] += len(predictor.cut)
             counts["left_out"] += len(items) - len(examples)
             yield [columns.row(item, found) for item in items]
 
@@ -65,7 +75,9 @@ def predict(
 class _Columns:
     """The columns of `predict`'s output, which are the same for every record."""
 
-    def __init__(self, predictor: Predictor, data: DataSettings, task: TaskSettings) -> None:
+    def __init__(
+        self, predictor: Predictor | Answerer, data: DataSettings, task: TaskSettings
+    ) -> None:
         self._data, self._task = data, task
         values, example = next((v, e) for v, e, _ in self._items() if isinstance(e, Example))
         [first] = predictor.predict([example])

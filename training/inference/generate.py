@@ -15,12 +15,14 @@ from torch import Tensor
 from data_prep.errors import InputError
 from data_prep.objectives.base import Vocabulary
 from data_prep.objectives.spans import SENTINELS
+from data_prep.readers.conversations import USER
 from data_prep.tasks.base import Example
 from data_prep.tasks.settings import TaskSettings
 from data_prep.tokenizer import published
 from data_prep.tokenizer.folder import fitted
 from training.export.importing import load_quietly, load_stock, read_model
 from training.families import family_of, foreign
+from training.inference.chat import Assistant, is_chat_model
 from training.inference.decode import Uncached
 from training.inference.load import (
     LanguageModel,
@@ -49,12 +51,17 @@ def generate(
     name: str,
     text: str,
     max_new_tokens: int | None,
-    temperature: float,
+    temperature: float | None,
     seed: int,
     pretraining: Pretraining | None = None,
+    is_plain: bool = False,
 ) -> str:
+    """A chat model answers the text, unless that `is_plain`."""
     family, arch = read_model(name)
     torch.manual_seed(seed)
+    if not is_plain and is_chat_model(name, arch):
+        return _answer(name, arch, text, max_new_tokens, temperature)
+    temperature = temperature or 0
     if arch.head:
         return _do_task(name, arch.head.task, text, max_new_tokens, temperature)
     new_tokens = max_new_tokens or _NEW_TOKENS
@@ -63,11 +70,7 @@ def generate(
         if max_new_tokens and masks > max_new_tokens:
             raise InputError(f"--max-new-tokens is too few: each of {masks} masks takes a token")
         return _fill(load_language_model(name, pretraining), text, new_tokens, temperature)
-    tokenizer = load_quietly(name, published.load)
-    if isinstance(arch, ForeignArchitecture) and arch.code:
-        model = Uncached(placed(load_model(name, foreign.NAME, arch)))
-    else:
-        model = _stock(name, f"AutoModelFor{'Seq2Seq' if arch.encoder_layers else 'Causal'}LM")
+    tokenizer, model = load_quietly(name, published.load), _writer(name, arch)
     search = partial(_search, model, temperature)
     if arch.buckets:
         ids = _write_spans(tokenizer, search, text, new_tokens)
@@ -83,8 +86,28 @@ def generate(
     return tokenizer.decode(ids, skip_special_tokens=True)
 
 
-def _stock(name: str, class_name: str) -> Any:
-    """The model in a class of `transformers`, placed as one of ours would be."""
+def _answer(
+    name: str, arch: Architecture, text: str, new_tokens: int | None, temperature: float | None
+) -> str:
+    if not text.strip():
+        raise InputError("TEXT is empty")
+    assistant = Assistant(name)
+    ids = assistant.prompt([{"role": USER, "content": text}], name)
+    if len(ids) >= arch.positions:
+        raise InputError(
+            f"with its chat template, the text has {len(ids)} tokens, too many for "
+            f"{arch.positions} positions"
+        )
+    room = min(new_tokens or assistant.new_tokens, arch.positions - len(ids))
+    written = _search(_writer(name, arch), temperature, ids, room, eos_token_id=assistant.stops)
+    return assistant.answer(written[len(ids) :])
+
+
+def _writer(name: str, arch: Architecture) -> Any:
+    """The model in a class that `transformers` generates with, placed as one of ours would be."""
+    if isinstance(arch, ForeignArchitecture) and arch.code:
+        return Uncached(placed(load_model(name, foreign.NAME, arch)))
+    class_name = f"AutoModelFor{'Seq2Seq' if arch.encoder_layers else 'Causal'}LM"
     device, dtype = placement()
     if device.type == "cpu" and dtype == torch.float32:
         return load_stock(name, class_name)
@@ -157,8 +180,14 @@ def _write_spans(tokenizer: Any, search: _Search, text: str, new_tokens: int) ->
     return [token for piece in pieces for token in piece]
 
 
-def _search(model: Any, temperature: float, given: list[int], new_tokens: int) -> list[int]:
-    how = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+def _search(
+    model: Any, temperature: float | None, given: list[int], new_tokens: int, **how: Any
+) -> list[int]:
+    """Without a temperature, the model's own generation settings say whether it samples."""
+    if temperature is not None:
+        how["do_sample"] = bool(temperature)
+    if temperature:
+        how["temperature"] = temperature
     ids = torch.tensor([given], device=model.device)
     mask = torch.ones_like(ids)
     return model.generate(ids, attention_mask=mask, max_new_tokens=new_tokens, **how)[0].tolist()

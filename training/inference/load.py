@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from data_prep.errors import InputError, RunError
 from data_prep.objectives.base import Objective
 from data_prep.tokenizer import folder as tokenizers
-from training.export.importing import read_architecture, read_rows, read_whole
+from training.export.importing import load_quietly, read_architecture, read_rows, read_whole
 from training.export.locate import located
 from training.families import family_of, foreign
 from training.kernels import machine
@@ -123,6 +123,20 @@ def load_language_model(name: str, pretraining: Pretraining | None) -> LanguageM
         objective = objective.model_copy(update={"noiser": None})
     model, draft = load_model(name, family, arch), tokenizers.from_path(located(name))
     return LanguageModel(model, draft, family, pretraining._replace(objective=objective))
+
+
+def read_search(name: str) -> Any:
+    """The model's own `GenerationConfig`."""
+
+    def load(hf: Any, folder: str) -> Any:
+        try:
+            return hf.GenerationConfig.from_pretrained(folder)
+        except OSError:
+            return hf.GenerationConfig.from_model_config(
+                hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            )
+
+    return load_quietly(name, load)
 
 
 def check_length(seq_len: int, arch: Architecture) -> None:

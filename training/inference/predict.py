@@ -1,6 +1,6 @@
 """A fine-tuned model's predictions and any model's vectors, through our own model code."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -20,7 +20,15 @@ from training.export import importing
 from training.export.huggingface import TASK
 from training.export.locate import located
 from training.export.sentences import Embedder, read_cutting
-from training.inference.load import OnModel, Spread, Update, batch_size, check_length, load_model
+from training.inference.load import (
+    OnModel,
+    Spread,
+    Update,
+    batch_size,
+    check_length,
+    load_model,
+    read_search,
+)
 from training.model.architecture import Architecture
 from training.model.stack import Transformer
 from training.tasks.base import at_positions, tensors
@@ -78,6 +86,11 @@ class Predictor:
     def labelling(self) -> Labelling:
         arch = replace(self.arch, head=self.head)
         return labelling_of(arch, self.encoder.vocabulary, self.encoder.seq_len)
+
+    @property
+    def cut(self) -> Collection[object]:
+        """Those of the last examples that lost tokens."""
+        return self.encoder.cut
 
     def predict(self, examples: Sequence[Example], show: Update | None = None) -> list[Prediction]:
         """One for each example, in order."""
@@ -166,16 +179,7 @@ def _label(task: Labelling, model: Transformer, rows: list[Row]) -> list[np.ndar
 
 def _search(name: str, task: TaskSettings, target_len: int) -> Any:
     """The model's own `GenerationConfig`, with the keys of `task` that the user gave."""
-
-    def load(hf: Any, folder: str) -> Any:
-        try:
-            return hf.GenerationConfig.from_pretrained(folder)
-        except OSError:
-            return hf.GenerationConfig.from_model_config(
-                hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            )
-
-    search = importing.load_quietly(name, load)
+    search = read_search(name)
     given = {"num_beams": task.beams, "no_repeat_ngram_size": task.no_repeat, "do_sample": False}
     if "target_len" in task.model_fields_set or not (search.max_new_tokens or search.max_length):
         given["max_new_tokens"] = target_len
