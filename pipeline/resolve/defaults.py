@@ -36,8 +36,8 @@ from training.model.architecture import Architecture
 Describe = Callable[[str, str], Described]
 """Gives a MODEL's family and shape. Its second argument is the model's role: init or teacher."""
 _FOR_CAUSAL_TEACHERS = {"cosine": 0, "temperature": 1, "layers": "important"}
-"""No term needs the teacher's states, so its logits can be stored. A deep decoder rests on a few
-of its layers, and is worse than a random one without them."""
+"""No term needs the teacher's states, so its logits can be stored. A deep decoder may rest on a
+few of its layers, without which it is worse than a random one."""
 
 
 def describer(run: RunFolder, with_head: bool) -> Describe:

@@ -76,12 +76,20 @@ def prune_teacher(recipe: Recipe, run: RunFolder) -> None:
     arch, teacher = recipe.imported, recipe.imported_teacher
     if not (arch and teacher) or run.has_trained or _start(recipe, arch) != "pruned":
         return
-    from training.eval.student import importance  # it loads torch
+    from training.eval.student import first_loss, importance  # it loads torch
 
     display.note("Finding the teacher's most important layers, channels, heads and neurons.")
-    scores = importance(jobs.train_job(recipe, run, run.manifest))
+    job = jobs.train_job(recipe, run, run.manifest)
+    scores = importance(job)
     narrowed = pruning.pruned(arch, teacher, imported.weights(run.teacher), scores)
-    of_layers = scores if recipe.distill.layers == "important" else None
+    of_layers = None
+    if recipe.distill.layers == "important" and arch.stacks != teacher.stacks:
+        # Some teachers rest on a few layers, and others suffer more from the loss of neighbours.
+        spread, important = (
+            first_loss(job, student.copied(arch, teacher, narrowed, importance=each))
+            for each in (None, scores)
+        )
+        of_layers = scores if important < spread else None
     weights = _from_teacher(recipe, arch, narrowed, of_layers)
     described, kept_usage = Described(recipe.model.family, arch), imported.usage(run.init)
     imported.store(run.init, str(recipe.teacher), described, weights, kept_usage)

@@ -1,5 +1,7 @@
 """A narrower student that is cut from its teacher."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -51,15 +53,21 @@ def test_each_of_a_students_weights_is_a_part_of_its_teachers(commands, text, fa
     assert family == "albert" or np.array_equal(theirs["tokens"] @ places, ours["tokens"])
 
 
-def test_the_layers_that_do_nothing_are_the_ones_dropped(commands, text):
+@pytest.mark.parametrize(("losses", "kept"), [((2, 1), 3), ((1, 2), 4)])
+def test_idle_layers_are_dropped_unless_spread_ones_start_better(commands, text, losses, kept):
     teacher = commands.model("llama", **{"model.layers": 5})
     weights = load_file(teacher / "model.safetensors")
     for name in ("self_attn.o_proj", "mlp.down_proj"):
         for layer in (2, 4):
             weights[f"model.layers.{layer}.{name}.weight"][:] = 0
     save_file(weights, teacher / "model.safetensors", {"format": "pt"})
-    soft, *_ = one_pass(commands.distill, teacher, text | {"model.layers": 3}).losses
-    assert soft == pytest.approx(0, abs=1e-5)
+    with mock.patch("training.eval.student.first_loss", side_effect=losses):
+        result = one_pass(commands.distill, teacher, text | {"model.layers": 3}).result
+    ours, name = (
+        load_file(f"{result['model']}/model.safetensors"),
+        "model.layers.{}.mlp.up_proj.weight",
+    )
+    assert np.array_equal(ours[name.format(2)], weights[name.format(kept)])
 
 
 def test_a_student_can_start_from_the_lower_layers(commands, text):

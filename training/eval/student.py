@@ -1,6 +1,7 @@
 """What distillation measures on a run's rows: the student beside its teacher, and what to prune."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from training.inference.load import placement
 from training.job.train_job import TrainJob
 from training.model.making import with_weights
 from training.model.stack import Transformer
-from training.tasks.base import Inputs, Task, at_positions, tensors
+from training.tasks.base import Arrays, Inputs, Task, at_positions, tensors
 from training.tasks.finetune import Embedding
 from training.tasks.for_job import task_without_teacher
 from training.tasks.labelling import Labelling
@@ -98,6 +99,23 @@ _FEWEST_BATCHES, _MOST_BATCHES = 4, 32
 _SHARE_OF_RUN = 1 / 16
 
 
+@torch.no_grad()
+def first_loss(job: TrainJob, weights: dict[str, np.ndarray]) -> float:
+    """The hard loss of a student with these weights, summed over the run's first rows."""
+    manifest = Manifest.load(job.shards)
+    model = with_weights(job.arch, weights).place(placement().device)
+    task = task_without_teacher(job, manifest.vocabulary, False)
+    batches = _first_batches(job, manifest, task, 2)
+    return sum(float(task.losses(model, tensors(each, model.device)).sum()) for each in batches)
+
+
+def _first_batches(job: TrainJob, manifest: Manifest, task: Task, count: int) -> Iterator[Arrays]:
+    rows = Rows(job.shards, manifest, job.noise, job.seed, job.data_seed)
+    size = max(1, _BATCH_TOKENS // manifest.seq_len)
+    for first in range(0, min(count * size, rows.per_pass), size):
+        yield task.collate(list(map(rows.train, range(first, first + size))), size).arrays
+
+
 def importance(job: TrainJob) -> dict[str, np.ndarray]:
     """For each weight that ends a sublayer, the loss's squared change if that were removed.
 
@@ -113,14 +131,12 @@ def importance(job: TrainJob) -> dict[str, np.ndarray]:
         weight.requires_grad_()
     arch = replace(teacher.arch, head=job.arch.head)  # the rows' targets are the student's
     task = task_without_teacher(replace(job, arch=arch), manifest.vocabulary, False)
-    rows = Rows(job.shards, manifest, job.noise, job.seed, job.data_seed)
     size = max(1, _BATCH_TOKENS // manifest.seq_len)
     directions = torch.Generator().manual_seed(job.seed)
     afforded = round(_SHARE_OF_RUN * job.train.steps * job.train.batch_size / size)
     batches = min(max(afforded, _FEWEST_BATCHES), _MOST_BATCHES)
-    for first in range(0, min(batches * size, rows.per_pass), size):
-        batch = task.collate(list(map(rows.train, range(first, first + size))), size)
-        inputs = tensors(batch.arrays, teacher.device)
+    for arrays in _first_batches(job, manifest, task, batches):
+        inputs = tensors(arrays, teacher.device)
         if isinstance(task, Embedding):  # its own vectors have no loss, so any change counts
             vectors = at_positions(task.states(teacher, inputs), inputs).cpu()
             loss = (vectors * torch.randn(vectors.shape, generator=directions)).sum()

@@ -38,7 +38,7 @@ def _bits(pieces: int) -> tuple[int, float]:
 def packed(logits: Tensor, temperature: float, offsets: Tensor) -> Tensor:
     """[targets, pieces] logits as [targets, WORDS] words. `offsets` are uniform in [0, 1)."""
     pieces = logits.shape[1]
-    q = (logits.float() / temperature).softmax(-1)
+    q = (logits if temperature == 1 else logits.float() / temperature).softmax(-1, torch.float32)
     if pieces < TOP:
         q = F.pad(q, (0, TOP - pieces))
     top, top_ids = q.topk(TOP, sorted=False)
