@@ -1,4 +1,6 @@
+import gc
 import json
+import os
 import uuid
 
 import pytest
@@ -11,6 +13,19 @@ from pipeline.cli.inspection import write_sample
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+os.fsync = lambda _: None  # it takes milliseconds a file, and only guards against a loss of power
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from ever searching the libraries, which takes it seconds."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -60,10 +75,16 @@ def s3(s3_server):
 
 
 @pytest.fixture(scope="session")
-def pool(tmp_path_factory):
-    from tests.training.pool import Pool
+def pools():
+    started = {}
+    yield started
+    for each in started.values():
+        each.close()
 
-    pools = {}
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory, pools):
+    from tests.training.pool import Pool
 
     def get(workers, on_gpus=False):
         key = workers, on_gpus
@@ -74,8 +95,8 @@ def pool(tmp_path_factory):
         return pools[key]
 
     yield get
-    for each in pools.values():
-        each.close()
+    for key in [key for key, each in pools.items() if each.is_worn()]:
+        pools.pop(key).close()
 
 
 @pytest.fixture

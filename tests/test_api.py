@@ -23,12 +23,19 @@ def test_wrong_input_raises_with_its_cause(tmp_path):
         lacuna.run("gpt2-tiny", {"data.input": [tmp_path / "ação 🙂"], "seed": np.int64(3)})
 
 
+@pytest.fixture
+def here(commands):
+    """Spares the start of a process, which the other tests have."""
+    with commands.serving_the_api():
+        yield
+
+
 @pytest.fixture(scope="module")
 def classified():
     return transformers.pipeline("text-classification", str(TUNED / "model"))(TEXTS)
 
 
-def test_a_data_frame_is_labelled_even_if_a_column_mixes_types(classified):
+def test_a_data_frame_is_labelled_even_if_a_column_mixes_types(here, classified):
     frame = pandas.DataFrame({"n": [7, "b"], "text": TEXTS}, index=[5, 3])
     found = lacuna.predict(TUNED, frame)
     assert [list(each)[:3] for each in found] == [["n", "text", "prediction"]] * 2
@@ -38,14 +45,14 @@ def test_a_data_frame_is_labelled_even_if_a_column_mixes_types(classified):
     )
 
 
-def test_a_datasets_object_is_scored_by_its_labels_names(classified):
+def test_a_datasets_object_is_scored_by_its_labels_names(here, classified):
     labels = datasets.ClassLabel(names=["odd", "even"])  # the model has them the other way round
     columns = {"text": TEXTS, "label": [labels.str2int(each["label"]) for each in classified]}
     data = datasets.Dataset.from_dict(columns).cast_column("label", labels)
     assert lacuna.evaluate("classify", TUNED, data)["accuracy"] == 100
 
 
-def test_a_list_is_embedded():
+def test_a_list_is_embedded(here):
     inputs = transformers.AutoTokenizer.from_pretrained(TUNED / "model")(
         TEXTS[1], return_tensors="pt"
     )
@@ -57,7 +64,7 @@ def test_a_text_that_looks_like_an_option_stays_text_at_any_length():
     assert lacuna.generate(TUNED, "--help \0" * 30_000) in ("even", "odd")
 
 
-def test_a_step_is_exported(tmp_path):
+def test_a_step_is_exported(here, tmp_path):
     assert lacuna.export(TUNED, tmp_path / "m", step=(8,))["step"] == 8
     assert transformers.AutoConfig.from_pretrained(tmp_path / "m").id2label[0] == "even"
 

@@ -108,9 +108,9 @@ def test_ctrl_c_ends_the_command_and_its_workers(lacuna, here):
 
 def test_storage_that_cannot_be_used(s3, lacuna):
     s3.relay.cut()
-    command = ["run", "gpt2-tiny", *lacuna.small]
+    command = ["prepare", "gpt2-tiny", *lacuna.small]
     started = {
-        "does not answer": lacuna.start(*command, f"out={s3.url}"),
+        "does not answer": lacuna.start("run", *command[1:], f"out={s3.url}"),
         "cannot open": lacuna.start(*command, "out=s3://no bucket/run"),
     }
     lacuna.environment |= {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}

@@ -1,30 +1,22 @@
 """A student from Python, and its predictions on Ray's workers."""
 
-import json
-
 from pytest import approx
 
 import lacuna as api
-from tests.support import words
 from tests.training.commands import examples, lines
 from tests.training.without_deepspeed import one_pass
 
 
-def test_finetune_takes_lists_and_workers_label_alike(lacuna, here, tmp_path, monkeypatch):
+def test_finetune_takes_lists_and_workers_label_alike(lacuna, here, tmp_path):
     records, model = examples("classify", 600), here.model("bert")
     file, still = here.file(records), {"train.steps": 1, "data.seq_len": 32}
     teacher = one_pass(here.finetune, "classify", model, file, still).result["out"]
-    said = []
-
-    def command(name, arguments, keys):  # test_chain.py has the API's own process train on Ray
-        done = here(name, *arguments, *words(keys), "--json")
-        said.append(done.stderr)
-        return json.loads(done.stdout)
-
-    monkeypatch.setattr(api, "_command", command)
     keys = {"teacher": teacher, "train.steps": 2, "data.seq_len": 32, "cluster.device": "cpu"}
     texts = [record["text"] for record in records[10:30]]
-    tuned = api.finetune("classify", model, records[:10], None, keys, out="run", unlabelled=texts)
+    with here.serving_the_api() as said:  # test_chain.py has the API's own process train on Ray
+        tuned = api.finetune(
+            "classify", model, records[:10], None, keys, out="run", unlabelled=texts
+        )
     assert tuned.scores["examples"] == 1 and "20 texts for the teacher" in said[0]
 
     here("predict", "run", file, "--to", "alone.jsonl")

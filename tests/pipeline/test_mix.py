@@ -11,6 +11,7 @@ import pytest
 import transformers
 from pytest import approx
 
+import lacuna
 from data_prep.corpus.build import Corpus
 from data_prep.shards import windows
 from data_prep.shards.build import Sharding
@@ -111,8 +112,9 @@ def test_mix_favours_the_source_that_is_like_the_target_and_prepares_once(comman
     with (
         mock.patch.object(Corpus, "begin", autospec=True, side_effect=Corpus.begin) as read,
         mock.patch.object(Sharding, "begin", autospec=True, side_effect=Sharding.begin) as made,
+        commands.serving_the_api(),
     ):
-        found = commands.json(*command)
+        found = lacuna.mix("gpt2-tiny", keys, trials=6, size=0.5)
     assert read.call_count == made.call_count == 1
     assert found["weights"][1] > 0.7 > found["natural"][1] and found["tokens"] == 24 * 7 * 32
 

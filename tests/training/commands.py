@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import lacuna
 from data_prep.tokenizer import folder as tokenizers
 from pipeline import display, process
 from pipeline.launch import ray_workers
@@ -88,6 +89,21 @@ class Commands:
 
     def json(self, *arguments):
         return json.loads(self(*arguments, "--json").stdout)
+
+    @contextmanager
+    def serving_the_api(self):
+        """The functions of `import lacuna` run their commands here. Yields what each has said."""
+        said = []
+
+        def communicate(words):
+            done = self(*json.loads(words))
+            said.append(done.stderr)
+            return done.stdout, None
+
+        child = mock.Mock(returncode=0, communicate=communicate)
+        with mock.patch.object(lacuna, "subprocess") as patched:
+            patched.Popen.return_value = nullcontext(child)
+            yield said
 
     @contextmanager
     def _without_ray_and_beam(self):

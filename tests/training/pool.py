@@ -7,6 +7,8 @@ import sys
 import traceback
 from dataclasses import dataclass, field
 
+import psutil
+
 from training.distributed.group import joined
 from training.job.events import Note
 
@@ -81,6 +83,10 @@ class Pool:
             results.append(result)
         self.broken = False
         return results
+
+    def is_worn(self):
+        """Each process group that the workers have made has a thread that wakes every 10 ms."""
+        return self.broken or psutil.Process(self._processes[0].pid).num_threads() > 24
 
     def close(self):
         for process in self._processes:

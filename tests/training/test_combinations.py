@@ -19,7 +19,6 @@ from pytest import approx
 from safetensors.numpy import load_file
 
 from data_prep.errors import RunError
-from data_prep.io import storage
 from pipeline.launch import capacity, ray_workers
 from pipeline.resolve import defaults
 from pipeline.resolve.run import ResolvedRun
@@ -259,7 +258,6 @@ def play(tmp_path, corpus, pieces):
         with (
             mock.patch.object(ray_workers, "supervise", command.supervise),
             mock.patch.object(capacity, "check"),
-            mock.patch.object(storage, "sync"),
             mock.patch.object(log, "kept_in", nullcontext),
             mock.patch.object(prepare, "_run_job", lambda job, _: job.run_here()),
         ):

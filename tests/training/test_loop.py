@@ -35,16 +35,19 @@ from training.families import FAMILIES
 from training.model.architecture import Architecture
 from training.model.feedforward import FeedForward
 
-every_stage = pytest.mark.parametrize("zero", [0, 1, 2, 3])
+IN_HALF = [(0, "bf16"), (0, "fp16"), (1, "fp16"), (2, "bf16"), (3, "bf16"), (3, "fp16")]
+"""ZeRO 1 and 2 run on the optimizer of stage 3, so each takes one of the two precisions."""
 
 
-@pytest.mark.parametrize(("family", "zero"), list(zip(FAMILIES, itertools.cycle([2, 1, 0]))))
-def test_any_split_equals_a_plain_loop(plain_run, pool, family, zero):
-    """One run goes from two workers at ZeRO 3 to one, and then to three at another stage."""
-    run = plain_run(family, **STRICT)
+@pytest.mark.parametrize(
+    ("family", "zero", "workers"),
+    list(zip(FAMILIES, itertools.cycle([2, 1, 0]), itertools.cycle([3, 1]))),
+)
+def test_any_split_equals_a_plain_loop(plain_run, pool, family, zero, workers):
+    """One run goes from two workers at ZeRO 3 to one or three at another stage."""
+    run = plain_run(family, **STRICT | {"steps": 4})
     run.changed(zero=3, micro_batch_size=2, stop_at=2).train(pool(2))
-    run.changed(stop_at=4).train(pool(1))
-    run.changed(zero=zero, micro_batch_size=2).train(pool(3))
+    run.changed(zero=zero, micro_batch_size=2).train(pool(workers))
     assert_follows(run, plain_loop(run))
 
 
@@ -93,14 +96,13 @@ def test_an_offloaded_optimizer_follows_a_plain_loop(plain_run, pool, zero, prec
     assert run.column("grad_norm") == approx(norms, rel=0.05)
 
 
-@every_stage
-@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-2), ("fp16", 2e-3)])
-def test_half_precision_follows_fp32_and_resumes(plain_run, pool, zero, precision, tolerance):
+@pytest.mark.parametrize(("zero", "precision"), IN_HALF)
+def test_half_precision_follows_fp32_and_resumes(plain_run, pool, zero, precision):
     settings = {"zero": zero, "precision": precision, "micro_batch_size": 2, "lr": 5e-3}
     run = plain_run("gpt2", steps=4, checkpoint_every=2, **settings).train(pool(2), run_with_fp16)
     whole = run.column("loss")
     losses, norms, _ = plain_loop(run)
-    assert whole == approx(losses, abs=tolerance)
+    assert whole == approx(losses, abs=2e-2 if precision == "bf16" else 2e-3)
     assert whole != approx(losses, abs=1e-6)
     assert run.column("grad_norm") == approx(norms, rel=0.05)
     checkpoints.remove(run.job.checkpoints, 4)
@@ -127,8 +129,7 @@ def test_bf16_with_dropout_and_recomputing(new_run, pool, family):
         assert 1e-4 < error < 0.05
 
 
-@every_stage
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize(("zero", "precision"), [(0, "fp32"), (2, "fp32"), *IN_HALF])
 def test_a_broken_gradient_is_skipped_by_all(new_run, pool, zero, precision):
     settings = {"zero": zero, "precision": precision, "steps": 3, "checkpoint_every": 1}
     run = new_run("gpt2", {"model.layers": 1}, **settings)

@@ -27,7 +27,8 @@ TEXTS = ["the name", "a class is the type of an object, and a function is an obj
     ],
 )
 def test_any_batch_gives_the_models_outputs(commands, family, task, stock, outputs):
-    model, keys = commands.model(family), []
+    layers = 2 if family in ("modernbert", "albert") else 1  # theirs differ, or share weights
+    model, keys = commands.model(family, **{"model.layers": layers}), []
     if task:
         file = commands.file(examples(task, 12))
         tuned = one_pass(commands.finetune, task, model, file, STILL).result
@@ -54,7 +55,7 @@ def test_any_batch_gives_the_models_outputs(commands, family, task, stock, outpu
 
 def test_eight_bits_make_a_smaller_file_that_chooses_alike(commands):
     file = commands.file(examples("choice", 12))
-    model = commands.model("distilbert", rough=False, **{"model.hidden": 192})
+    model = commands.model("distilbert", rough=False, **{"model.hidden": 192, "model.layers": 1})
     tuned = one_pass(commands.finetune, "choice", model, file, STILL).result["out"]
     options = "--format=onnx", "--int8", "--step=1", f"--to={commands.path()}"
     figures = commands.json("export", tuned, *options, f"data.valid={file}")
@@ -78,7 +79,7 @@ def test_what_cannot_be_exported_leaves_no_folder(commands, family, options, mes
 
 
 def test_the_tokenizer_gives_the_graphs_inputs_whatever_its_class_does(commands):
-    model = commands.model("bert")
+    model = commands.model("bert", **{"model.layers": 1})
     config = json.loads((model / "tokenizer_config.json").read_text())
     del config["model_input_names"]  # as with a BERT that has XLM-R's tokenizer
     (model / "tokenizer_config.json").write_text(json.dumps(config | {"padding_side": "left"}))

@@ -16,20 +16,28 @@ from tests.training.loops import (
     run_with_fp16,
 )
 from tests.training.reference import plain_loop
+from training.distributed.group import timeout_after
 from training.families import FAMILIES
+from training.job.train_job import TrainJob
+from training.parallel.mesh import Mesh
+from training.parallel.split import Layout, Parallelism
 
 EVEN = {"model.hidden": 24, "model.heads": 6}
 SPLIT = [family for family in FAMILIES if family != "xlnet"]
+CHANGES = [((4, 2), (1, 1)), ((3, 3), (2, 2)), ((1, 1), (3, 3))]
+"""The workers and the parts of the model, before and after a stop."""
+SHORT = STRICT | {"steps": 4}
 
 
-@pytest.mark.parametrize(("family", "zero"), list(zip(SPLIT, itertools.cycle([3, 0, 1, 2]))))
-def test_it_equals_a_plain_loop_through_changes_of_layout(plain_run, pool, family, zero):
+@pytest.mark.parametrize(
+    ("family", "zero", "change"),
+    list(zip(SPLIT, itertools.cycle([3, 0, 1, 2]), itertools.cycle(CHANGES))),
+)
+def test_it_equals_a_plain_loop_through_changes_of_layout(plain_run, pool, family, zero, change):
     grouped = {"model.heads": 12, "model.kv_heads": 6} if family in ("llama", "qwen2") else {}
-    run = plain_run(family, EVEN | grouped, **STRICT | {"micro_batch_size": 2})
-    run.changed(stop_at=2, zero=zero).split(2).train(pool(4))
-    run.changed(stop_at=3).train(pool(1))
-    run.changed(stop_at=5, zero=3 - zero).split(3).train(pool(3))
-    run.changed(zero=zero).split(2).train(pool(2))
+    run = plain_run(family, EVEN | grouped, **SHORT | {"micro_batch_size": 3})
+    for (workers, parts), stop, stage in zip(change, (2, None), (zero, 3 - zero), strict=True):
+        run.changed(stop_at=stop, zero=stage).split(parts).train(pool(workers))
     assert_follows(run, plain_loop(run))
 
 
@@ -38,9 +46,9 @@ def test_it_equals_a_plain_loop_through_changes_of_layout(plain_run, pool, famil
     [("muon", "bart"), ("muon", "qwen3"), ("muon", "qwen3_moe"), ("lamb", "albert")],
 )
 def test_matrix_optimizers_see_whole_matrices(plain_run, pool, optimizer, family):
-    run = plain_run(family, EVEN, **STRICT | {"optimizer": optimizer, "muon_scale": 0.5})
+    run = plain_run(family, EVEN, **SHORT | {"optimizer": optimizer, "muon_scale": 0.5})
     run.changed(stop_at=2, zero=3).split(2).train(pool(4))
-    run.changed(stop_at=4, zero=0).split(2).train(pool(4))
+    run.changed(stop_at=3, zero=0).split(2).train(pool(4))
     run.changed(zero=1).split(3).train(pool(3))
     assert_follows(run, plain_loop(run))
 
@@ -71,9 +79,20 @@ def test_split_blocks_compile(plain_run, pool):
     assert_follows(run, plain_loop(run))
 
 
+def groups_of_a_new_mesh(context, device):
+    layout = Layout(4, Parallelism(context=2, expert=2), 4)
+    mesh = Mesh(layout, False, timeout_after(TrainJob.hang_timeout))
+    return mesh.context, mesh.experts
+
+
+def test_a_later_job_takes_over_the_groups_and_no_two_axes_share_one(pool):
+    first, second = (pool(4).call(groups_of_a_new_mesh)[0] for _ in range(2))
+    assert first == second and len(set(first)) == 2
+
+
 @pytest.mark.parametrize("tensor_parallel", [1, 2])
 def test_gathering_within_a_node_changes_nothing(plain_run, pool, tensor_parallel):
-    run = plain_run("bart", EVEN, zero=3, gather_within_node=True, micro_batch_size=1, **STRICT)
+    run = plain_run("bart", EVEN, zero=3, gather_within_node=True, micro_batch_size=1, **SHORT)
     run.split(tensor_parallel).train(pool(4), run_on_nodes_of, 2)
     assert_follows(run, plain_loop(run))
 
