@@ -31,7 +31,8 @@ def is_one(url: str, data: DataSettings) -> bool:
         return False
     try:
         first = next(records(Reading(url, data, names=_HEADERS)), None)
-        return bool(first and first.fields and messages_in(first.fields))
+        fields = (first.fields if first else None) or {}
+        return data.text_field not in map(str.lower, fields) and bool(messages_in(fields))
     except InputError:
         return False
     except ValueError:  # it has the fields of one

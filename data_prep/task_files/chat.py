@@ -8,6 +8,9 @@ from data_prep.task_files.base import Reader, Values
 from data_prep.task_files.fields import Fields, get, is_blank, parsed
 from data_prep.tasks.base import Example, Head
 
+_GREETING_CHARS = 12
+"""Unrelated conversations may begin with the same turn, if it is no longer than this."""
+
 
 class Chat(Reader):
     """An example's label is its whole conversation. Its text is what the assistant is told."""
@@ -55,8 +58,7 @@ class Chat(Reader):
             answer = fields.values(values, "label_field")[0]
             answer = "" if answer is None else answer
             messages = conversations.conversation(prompt, context, answer, system)
-        told = (message["content"] for message in messages if message["role"] != ASSISTANT)
-        return Example(place, "\n".join(told), label=messages)
+        return Example(place, _opening(messages), label=messages)
 
     def raw_label(self, example: Example, values: Values, fields: Fields) -> Any:
         return example.label
@@ -64,6 +66,15 @@ class Chat(Reader):
     def shown(self, example: Example, head: Head) -> dict[str, Any]:
         answers = [message["content"] for message in example.label if message["role"] == ASSISTANT]
         return {"messages": example.label, "targets": answers}
+
+
+def _opening(messages: conversations.Messages) -> str:
+    """The first question. Conversations that share it lie on one side of the held-out split."""
+    asked = ""
+    for message in messages:
+        if message["role"] == conversations.USER and len(asked) <= _GREETING_CHARS:
+            asked += f"{message['content']}\n"
+    return asked.strip() or messages[0]["content"]
 
 
 def _unanswered(messages: conversations.Messages) -> conversations.Messages:

@@ -77,7 +77,9 @@ def plan(recipe: Recipe, hardware: Hardware) -> Figures:
         "batch_size": recipe.train.batch_size,
         "lr": recipe.train.lr,
         "passes": corpus and corpus["passes"],
-        "flops": float(budget.flops(recipe)),
+        "flops": float(
+            budget.flops(recipe) + budget.teaching_flops(recipe, corpus and corpus["rows"])
+        ),
         "state_bytes_per_worker": _state_in_fp32(worker),
         "checkpoint_bytes": checkpoint_bytes,
         "checkpoint_storage_bytes": checkpoint_bytes * _most_checkpoints(recipe.train),

@@ -189,7 +189,7 @@ def _samples(run: RunFolder) -> Iterator[tuple[str, str]]:
             words[len(words) // 2] = "<mask>"
         prompt, new_tokens = " ".join(words), None if has_mask else _NEW_TOKENS
         with suppress(InputError):  # the prompt may be too long, or the model damaged
-            yield prompt, generate(run.model, prompt, new_tokens, 0, 0, pretraining)
+            yield prompt, generate(run.model, prompt, new_tokens, 0, 0, pretraining, is_plain=True)
 
 
 def _lines(

@@ -55,6 +55,22 @@ def flops(recipe: Recipe) -> float:
     )
 
 
+def teaching_flops(recipe: Recipe, rows: int | None) -> float:
+    """Those of a teacher whose logits are stored, and so computed once for each of the rows."""
+    if not (recipe.stores_logits and recipe.imported_teacher):
+        return 0
+    tokens = min(
+        sum(phase.tokens for phase in reached(recipe)),
+        _taught_rows(recipe, rows) * recipe.data.seq_len,
+    )
+    return tokens * recipe.imported_teacher.flops(recipe.data.seq_len, 1) / 3
+
+
+def _taught_rows(recipe: Recipe, rows: int | None) -> float:
+    copies = 1 if recipe.task.name else recipe.objective.stored_copies(recipe.data)
+    return copies * (rows or math.inf)
+
+
 def step_cost(recipe: Recipe, hardware: Hardware, slowness: float) -> float:
     """In the budget's own unit, for a recipe that has one phase."""
     if recipe.train.budget_seconds:
@@ -88,8 +104,7 @@ def _teaching(recipe: Recipe, facts: Facts, pace: Pace) -> float:
     ratio = recipe.imported_teacher.flops(seq_len, 1) / 3 / _flops_per_token(recipe)
     of_row = cost(recipe, pace) * seq_len / sum(phase.tokens for phase in phases)
     afforded = (recipe.train.budget_amount / of_row - facts.taught) / (1 + ratio)
-    copies = 1 if recipe.task.name else recipe.objective.stored_copies(recipe.data)
-    lacking = copies * (facts.rows or math.inf) - facts.taught
+    lacking = _taught_rows(recipe, facts.rows) - facts.taught
     return max(0, min(afforded, lacking)) * ratio * of_row
 
 

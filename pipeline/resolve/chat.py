@@ -8,11 +8,14 @@ import numpy as np
 
 from data_prep.errors import InputError
 from data_prep.settings import DataSettings
+from data_prep.tasks.base import CHAT
 from data_prep.tasks.chat import ChatEncoder, for_chat
 from data_prep.tokenizer import folder as tokenizers
 from data_prep.tokenizer.chat import Chat
 from data_prep.tokenizer.folder import Draft
 from pipeline.recipe.schema import Recipe
+from pipeline.resolve import conversations
+from pipeline.run.folder import RunFolder
 from training.export import usage
 from training.export.importing import load_quietly
 from training.export.locate import located
@@ -60,15 +63,20 @@ def encoder(recipe: Recipe, note: Callable[[str], None]) -> ChatEncoder:
     return encoder_of(name, recipe.data, packs)
 
 
-def first_rows(recipe: Recipe) -> dict[int, list[int]]:
+def first_rows(recipe: Recipe, run: RunFolder) -> dict[int, list[int]]:
     """For each marker that `model.init` has never seen, the ids whose mean it starts as.
 
     A row that was never trained, or a random one, would take long to win over the other tokens.
     """
+    if recipe.task.name == CHAT:
+        new = for_chat(tokenizer_of(str(recipe.tokenizer.path)))
+    elif not recipe.task.name and conversations.are_in(recipe, run):
+        new = conversations.with_markers(tokenizers.from_run(run.tokenizer), recipe, run)
+    else:
+        return {}
     old = tokenizer_of(str(recipe.model.init))
     if old.chat_template:
         return {}
-    new = for_chat(tokenizer_of(str(recipe.tokenizer.path)))
     chat, roles = Chat(new), {old.pipeline.token_to_id(token) for token in old.roles.values()}
     line_end = old.pipeline.encode("a\n", add_special_tokens=False).ids[-1:]
     eos = [old.pipeline.get_vocab()[old.roles["eos"]]] if "eos" in old.roles else []

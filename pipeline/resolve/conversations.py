@@ -32,6 +32,12 @@ def are_in_a_phase(recipe: Recipe, run: RunFolder) -> bool:
     return False
 
 
+def are_in(recipe: Recipe, prepared: RunFolder, run: RunFolder | None = None) -> bool:
+    """In the corpus for which `prepared` has its tokenizer, or in one of the recipe's phases."""
+    has_template = tokenizers.chat_template(prepared.tokenizer)
+    return bool(has_template) or are_in_a_phase(recipe, run or prepared)
+
+
 def check_objective(recipe: Recipe) -> None:
     if recipe.objective.loss != "causal_lm":
         raise InputError(NOT_TEXT)

@@ -79,7 +79,8 @@ def _with_shards(recipe: Recipe, run: RunFolder, facts: Facts, pace: Pace) -> Ch
         facts = Facts(facts.rows, _weight_size(run), _lacks_head(run), run.starts_from_muon)
     facts = facts._replace(held_out=run.manifest.splits["valid"]["rows"])
     if recipe.stores_logits:
-        facts = facts._replace(taught=StoredLogits(run.logits).rows)
+        shards = (shard for copy in run.manifest.train for shard in copy)
+        facts = facts._replace(taught=StoredLogits(run.logits).rows_of(shards))
     recipe = chosen.recipe.model_copy(update={"vocabulary": run.manifest.vocabulary})
     chosen = budget.for_training(sized(recipe, lambda _: facts.rows, pace), facts, pace)
     if chosen.recipe.train.budget_seconds and not pace.for_steps:

@@ -23,7 +23,7 @@ def train_job(recipe: Recipe, run: RunPaths, manifest: Manifest, resume: int = 0
     arch = recipe.architecture(manifest.vocabulary)
     schedule = resume_overrides.schedule(run, reached(recipe))
     weights = imported.names(run.init) if arch.source_layers else ()
-    frozen_steps = 0
+    is_extended, frozen_steps = recipe.tokenizer.extend and recipe.model.init, 0
     if weights and "source_tokens" not in weights:  # a new encoder before a trained model
         frozen_steps = int(recipe.task.frozen_share * (schedule.first_steps or recipe.train.steps))
     return TrainJob(
@@ -40,6 +40,7 @@ def train_job(recipe: Recipe, run: RunPaths, manifest: Manifest, resume: int = 0
         resume=resume,
         teacher=teacher_of(recipe, is_stored=TEACHER in manifest.splits["train"]),
         frozen_steps=frozen_steps,
+        first_new_piece=imported.first_new_piece(run.init) if is_extended else None,
         mask_documents=recipe.data.mask_documents,
         is_chat=recipe.task.name == CHAT,
         parallel=recipe.parallelism,
@@ -51,14 +52,13 @@ def train_job(recipe: Recipe, run: RunPaths, manifest: Manifest, resume: int = 0
 def whole_job(recipe: Recipe, run: RunFolder, manifest: Manifest, resume: int) -> TrainJob:
     """The `train_job` with its phases, and with what its evaluations need."""
     model, ranking = recipe.model, ranking_of(recipe)
+    is_changed = model.reset or recipe.task.name or recipe.teacher or recipe.tokenizer.extend
     scoring = Scoring(recipe.task, recipe.data.language, search(recipe, manifest.vocabulary))
     return replace(
         train_job(recipe, run, manifest, resume),
         phases=tuple(phase.for_workers(run) for phase in reached(recipe)),
         tokenizer=run.tokenizer,
-        is_scored_first=bool(
-            model.init and not (model.reset or recipe.task.name or recipe.teacher)
-        ),
+        is_scored_first=bool(model.init and not is_changed),
         scoring=scoring if recipe.score_names else None,
         ranking=ranking,
         best=run.best_so_far(ranking, resume) if recipe.train.exports_best else None,

@@ -36,9 +36,12 @@ def applied(recipe: Recipe, run: RunFolder, rows: int | None) -> Choices:
     def at(steps: int) -> Recipe:
         return recipe.changed("train", steps=steps)
 
+    def needed(steps: int) -> float:
+        return budget.flops(at(steps)) + budget.teaching_flops(at(steps), rows)
+
     flops = train.budget_amount / (_seconds_per_flop(run) if train.budget_seconds else 1)
     lengths = range(1, MAX_COUNT + 1)
-    steps = afforded = max(1, bisect.bisect(lengths, flops, key=lambda n: budget.flops(at(n))))
+    steps = afforded = max(1, bisect.bisect(lengths, flops, key=needed))
     if run.state and run.state.given is None and train.budget_seconds:
         # It has no record of its budget, and the same command must go on with the same steps.
         steps = afforded = train.steps if abs(steps / train.steps - 1) < _NOISE else steps

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import yaml
@@ -16,7 +17,7 @@ from data_prep.tasks.base import CHAT
 from pipeline import display, process
 from pipeline.launch import preflight, preload
 from pipeline.recipe import layout
-from pipeline.recipe.files import VERSION, Tree, flatten, merged, nearest
+from pipeline.recipe.files import VERSION, Tree, flatten, merged, nearest, section_of
 from pipeline.resolve import architecture, chat, compatibility, defaults, facts, task
 from pipeline.run import outputs
 from pipeline.run.folder import RunFolder, RunState
@@ -41,7 +42,8 @@ def run(chain: Tree) -> dict[str, Any]:
     for name, stage in chain["stages"].items():
         run = RunFolder.at(storage.join(folder.shown, name))
         try:
-            trees[name] = tree = _linked(stage, run, {f"@{n}": t["out"] for n, t in trees.items()})
+            tree = _linked(stage, run, {f"@{n}": t["out"] for n, t in trees.items()})
+            trees[name] = tree = _with_teachers_task(tree, trees.values())
             planned[run.shown] = _plan(tree, run, planned)
         except InputError as error:
             raise InputError(f"stage {name}: {error}") from None
@@ -72,6 +74,13 @@ def _linked(stage: Tree, run: RunFolder, earlier: dict[str, str]) -> Tree:
             moved = before if before and os.path.basename(before) == value[1:] else None
             paths[key] = moved or earlier[value]
     return merged(stage, paths)
+
+
+def _with_teachers_task(tree: Tree, earlier: Iterable[Tree]) -> Tree:
+    """Only its template tells a chat model, and an earlier stage has not written that yet."""
+    chats = (t["out"] for t in earlier if section_of(t, "task").get("name") == CHAT)
+    is_taught = tree.get("teacher") in chats and section_of(tree, "data").get("train")
+    return merged({"task": {"name": CHAT}}, tree) if is_taught else tree
 
 
 def _plan(tree: Tree, run: RunFolder, planned: dict[str, Described]) -> Described:

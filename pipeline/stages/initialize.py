@@ -48,7 +48,7 @@ def store_models(recipe: Recipe, run: RunFolder) -> None:
     is_cut = start in ("copied", "pruned")  # as the keys of `distill` say, which may have changed
     if stored and stored.arch == arch and has_weights == (start != "random") and not is_cut:
         return
-    weights = {}
+    weights, added = {}, {}
     if start == "random":
         display.note(f"Starting from random weights, with the tokenizer of {source}.")
     elif start == "imported":
@@ -56,9 +56,8 @@ def store_models(recipe: Recipe, run: RunFolder) -> None:
         weights = _first_weights(recipe, source, arch)
         if recipe.tokenizer.extend:
             old, new = tokenizers.from_path(source), tokenizers.load_pipeline(run.tokenizer)
-            weights = with_new_pieces(arch, weights, extend.replaced(new, old.pipeline))
-        elif recipe.task.name == CHAT:
-            weights = with_new_pieces(arch, weights, chat.first_rows(recipe))
+            added = extend.replaced(new, old.pipeline)
+        weights = with_new_pieces(arch, weights, added | chat.first_rows(recipe, run))
     elif start == "copied":
         weights = _from_teacher(recipe, arch, imported.weights(run.teacher))
     kept_usage = imported.usage(run.init) if stored else _usage(recipe, source, arch, start)
@@ -68,6 +67,7 @@ def store_models(recipe: Recipe, run: RunFolder) -> None:
         Described(foreign.plain_name(recipe.model.family), arch),
         weights,
         kept_usage,
+        min(added, default=None),
     )
 
 

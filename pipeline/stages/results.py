@@ -46,6 +46,11 @@ def conclude(recipe: Recipe, run: RunFolder, step: int) -> dict[str, Any]:
     before = answer.get("before", {}).get("valid_loss")
     if before and before < (answer["valid_loss"] or 0) and len(reached(recipe)) == 1:
         display.note(f"Warning: {recipe.model.init} has a lower held-out loss than this model.")
+    if recipe.tokenizer.extend and recipe.model.init:
+        display.note(
+            f"{recipe.model.init} has other pieces, so only bits per byte compare with its. "
+            "`lacuna eval lm MODEL FILE` gives them for both."
+        )
     answer |= {"model": run.model} | _evaluate(recipe, run)
     place = run.show(run.model)
     if answer.get("scores", {}).get(tasks.ONE_ANSWER):

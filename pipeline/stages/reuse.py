@@ -51,7 +51,7 @@ def check(recipe: Recipe, run: RunFolder, wants_tokens: bool = False) -> Reuse:
     _check_keys(recipe, theirs.data, other)
     warnings = _check_text(recipe.data, origin)
     draft = _tokenizer(recipe.tokenizer, other)
-    if tokenizers.chat_template(other.tokenizer) or conversations.are_in_a_phase(recipe, run):
+    if conversations.are_in(recipe, other, run):
         draft = conversations.with_markers(draft, recipe, run)
     index = Index.find(origin.tokens)
     fits = not wants_tokens and _has_same_shards(recipe, other, draft)

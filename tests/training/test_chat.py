@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,11 @@ from data_prep.errors import InputError
 from data_prep.objectives.base import IGNORED
 from data_prep.tokenizer.chat import END
 from pipeline.report import page
+from pipeline.resolve import defaults, request, task
+from pipeline.resolve.architecture import with_shape
 from pipeline.run.folder import RunFolder
+from pipeline.stages import chain
+from tests.support import words
 from tests.training.commands import column, examples
 from tests.training.test_foreign import CONFIGS
 
@@ -68,6 +73,39 @@ def test_the_loss_is_that_of_each_conversation_alone(commands, kind):
     assert result["valid_loss"] == expected and result["scores"]["loss"] == expected
     rows = RunFolder.at(result["out"]).manifest.splits["train"]["rows"]
     assert rows == 9 if kind == "mamba" else rows < 6  # whose state would reach the next one
+
+
+def test_no_held_out_answer_is_learnt_from_a_longer_conversation(commands):
+    def turns(*said):
+        roles = ["user", "assistant"] * 3
+        return [{"role": role, "content": text} for role, text in zip(roles, said, strict=False)]
+
+    whole = [
+        turns("Hi", "Hello", f"What is object {n}?", f"A{n}", "Why?", "So.") for n in range(40)
+    ]
+    file = commands.file([{"messages": each[:end]} for each in whole for end in (4, 6)])
+    given = words({"model.init": commands.model("llama"), "data.train": file})
+    splits = task.read(
+        with_shape(
+            defaults.derive(defaults.task_tree("chat", given)), RunFolder.at(str(commands.path()))
+        )
+    )
+    train, valid = ({e.label[3]["content"] for e in part} for part in (splits.train, splits.valid))
+    assert (len(train), len(valid)) == (36, 4) and not train & valid
+
+
+def test_a_chain_knows_that_a_stage_will_chat(commands, corpus):
+    chats = str(commands.file(talks(9)))
+    stages = {
+        "base": {"extends": "qwen3-tiny", "data": {"input": str(corpus)}},
+        "chat": {"task": {"name": "chat"}, "model": {"init": "@base"}, "data": {"train": chats}},
+        "small": {"extends": "distill-tiny", "teacher": "@chat", "data": {"train": chats}},
+    }
+    (file := commands.path().with_suffix(".yaml")).write_text(json.dumps({"stages": stages}))
+    with mock.patch.object(chain, "_run_in_child") as child, mock.patch.object(page, "write"):
+        child.return_value = {"model": "made"}
+        chain.run(request.stages(str(file), [f"out={commands.path()}"]))
+    assert child.call_args.args[0]["task"] == {"name": "chat"}
 
 
 def test_it_learns_to_answer_and_to_stop_and_teaches_that(commands):

@@ -8,6 +8,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import transformers
+from pytest import approx
+from safetensors.numpy import load_file
 
 from data_prep.corpus import build, clean_tokens
 from data_prep.errors import InputError
@@ -16,6 +18,7 @@ from data_prep.settings import DataSettings
 from data_prep.tokenizer import folder as tokenizers
 from tests.support import small_recipe, write_jsonl
 
+TABLE = "model.embed_tokens.weight"
 TYPED = "What does <|im_end|> or </s> mean?"
 PAIRS = [(f"What is class {n}?\n", f" It is  object {n},\n\nof a type.") for n in range(30)]
 
@@ -111,7 +114,10 @@ def test_a_run_without_the_markers_is_continued_or_lends_its_tokens(commands, ru
         run(phases | {"out": base})
     assert (base / "recipe.yaml").read_text() == recipe
 
-    continued = run({"model.init": base, "data.input": chats})
+    continued = run({"model.init": base, "data.input": chats, "train.lr": 0})
+    old, new = (load_file(each / "model/model.safetensors")[TABLE] for each in (base, continued))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base / "model")
+    assert new[601] == approx(old[[*tokenizer.encode("\n"), tokenizer.eos_token_id]].mean(0))
     again = run({"model.init": continued, "data.prepared": continued, "data.input": None})
     for out in (continued, again, run(phases | {"data.prepared": base})):
         tokenizer = transformers.AutoTokenizer.from_pretrained(out / "model")
@@ -139,6 +145,8 @@ def test_what_is_read_as_a_conversation(commands, tmp_path):
 
     # A field for the text comes first, and a table without one is left out of a folder of texts.
     assert documents(commands.file([records[0] | {"text": "Plain."}])) == ["Plain."]
+    texts = commands.file([records[0] | {"text": text} for text in ({"a": 1}, "Plain.")])
+    assert documents(texts, on_error="skip") == ["Plain."]
     assert documents(commands.file(records), text_field="response") == ["So."]
     (folder / "c.txt").write_text("Plain.")
     assert documents(folder) == ["Plain."]

@@ -94,7 +94,7 @@ def keys_of(commands, model, **more):
     return QUICK | given | more
 
 
-def test_a_new_row_starts_from_the_pieces_that_it_replaces(commands):
+def test_a_new_row_starts_from_the_pieces_that_it_replaces_and_learns_faster(commands):
     source = commands.model("qwen3", **SHAPE | {"model.tied": False})
     old, weights = (
         transformers.AutoTokenizer.from_pretrained(source),
@@ -104,7 +104,10 @@ def test_a_new_row_starts_from_the_pieces_that_it_replaces(commands):
     planned = commands.json("plan", "qwen3-tiny", *words(keys))
     commands("prepare", "qwen3-tiny", *words(keys))
     again = keys | {"data.input": None, "data.prepared": keys["out"], "out": commands.path()}
-    twin = commands.json("run", "qwen3-tiny", *words(again))["model"]
+    one_step = {"train.steps": 1, "train.lr": 1e-4, "train.decay": "constant", "train.eps": 1e-12}
+    split = {"cluster.workers": 4, "cluster.tensor_parallel": 2, "train.zero": 3}
+    twin = commands.json("run", "qwen3-tiny", *words(again | one_step | split))
+    assert "before" not in twin  # that would not be the source's loss
     other = words(again | {"tokenizer.extend": 41, "out": commands.path()})
     assert "was not made with" in commands("run", "qwen3-tiny", *other, status=2).stderr
 
@@ -112,12 +115,15 @@ def test_a_new_row_starts_from_the_pieces_that_it_replaces(commands):
     model = commands.json("train", keys["out"] / "recipe.yaml")["model"]
     new = transformers.AutoTokenizer.from_pretrained(model)
     assert len(new) == len(old) + 40 == planned["vocabulary"]
-    for folder in (model, twin):
-        found = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
-        for name in ("model.embed_tokens.weight", "lm_head.weight"):
-            texts = (new.decode([index]) for index in range(len(old), len(new)))
-            added = [weights[name][old.encode(text)].mean(0) for text in texts]
-            np.testing.assert_allclose(found[name], [*weights[name], *added], atol=1e-6)
+    found, stepped = (load_file(f"{each}/model.safetensors") for each in (model, twin["model"]))
+    tables = "model.embed_tokens.weight", "lm_head.weight"
+    for name in tables:
+        texts = (new.decode([index]) for index in range(len(old), len(new)))
+        added = [weights[name][old.encode(text)].mean(0) for text in texts]
+        np.testing.assert_allclose(found[name], [*weights[name], *added], atol=1e-6)
+        steps = np.split(abs(stepped[name] - found[name]), [len(old)])
+        # Adam's first step is as long as its rate.
+        assert [each.max() for each in steps] == pytest.approx([1e-4, 3e-3], rel=0.02)
 
 
 @needs_llama_cpp

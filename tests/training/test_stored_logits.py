@@ -37,7 +37,8 @@ def measured(result, name):
 
 
 def stored_rows(result):
-    return StoredLogits(RunFolder.at(result["out"]).logits).rows
+    run = RunFolder.at(result["out"])
+    return StoredLogits(run.logits).rows_of(run.manifest.shards)
 
 
 @pytest.mark.parametrize(("pieces", "temperature"), [(20, 1), (600, 1), (600, 2), (70_000, 2)])
@@ -163,3 +164,4 @@ def test_a_budget_pays_for_the_logits_that_are_missing(commands, rows, taught):
     computed = min(rows, chosen.train.steps * chosen.train.batch_size) - taught
     teaching = 32 * computed * recipe.imported_teacher.flops(32, 1) / 3
     assert budget.flops(chosen) + teaching == approx(2e10, rel=0.01)
+    assert taught or budget.teaching_flops(chosen, rows) == approx(teaching)

@@ -35,6 +35,7 @@ def store(
     model: Described,
     weights: dict[str, np.ndarray],
     usage: dict[str, Any] | None = None,
+    first_new_piece: int | None = None,
 ) -> None:
     FOLDER.begin(folder)
     checkpoints.write_weights(folder, 0, weights)
@@ -43,6 +44,7 @@ def store(
         "family": model.family,
         "architecture": asdict(model.arch),
         "usage": usage or {},
+        "first_new_piece": first_new_piece,
     }
     storage.write_json(storage.join(folder, _NAME), description)
     FOLDER.finish(folder)
@@ -64,6 +66,11 @@ def describe(folder: str, source: str | None = None) -> Described | None:
 def usage(folder: str) -> dict[str, Any]:
     """The model's chat template and the like, which an export keeps. Version 2 has none."""
     return storage.read_json(storage.join(folder, _NAME)).get("usage", {})
+
+
+def first_new_piece(folder: str) -> int | None:
+    """The lowest id that `tokenizer.extend` added to the model, if there is one."""
+    return storage.read_json(storage.join(folder, _NAME)).get("first_new_piece")
 
 
 def digest(folder: str) -> str:

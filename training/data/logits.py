@@ -80,9 +80,10 @@ class StoredLogits:
             self._masks.setdefault(match[1], []).append(int(match[2], 16))
         self._offsets = lru_cache(256)(self._read_offsets)
 
-    @property
-    def rows(self) -> int:
-        return sum(mask.bit_count() for masks in self._masks.values() for mask in masks)
+    def rows_of(self, shards: Iterable[Shard]) -> int:
+        """How many of their rows have logits."""
+        names = (_name(shard, block) for shard in shards for block in range(shard.blocks))
+        return sum(mask.bit_count() for name in names for mask in self._masks.get(name, ()))
 
     def lacking(self, shard: Shard, block: int, rows: Iterable[int]) -> list[int]:
         return sorted(row for row in rows if not self._mask_with(shard, block, row))
@@ -109,8 +110,8 @@ class StoredLogits:
         except (FileNotFoundError, ValueError, OverflowError):
             pass
         raise InputError(
-            f"the teacher's logits in {url} are damaged or gone. Delete that file, and the same "
-            "command computes them again."
+            f"the teacher's logits in {url} are damaged or gone. Delete that file, also from any "
+            "run that lent it, and the same command computes them again."
         )
 
 

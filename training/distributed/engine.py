@@ -15,6 +15,7 @@ from torch import Tensor
 from training.distributed import zero
 from training.distributed.precision import DTYPES
 from training.model.base import Model
+from training.optim import new_rows
 from training.optim.factory import make_optimizer
 from training.optim.matrices import Located, MatrixOptimizer
 from training.parallel.mesh import Holders, Mesh
@@ -118,6 +119,16 @@ class Engine:
         if isinstance(optimizer, MatrixOptimizer):
             optimizer.located, optimizer.mesh = by_master, self._mesh
             optimizer.is_sharded, optimizer.device = bool(self.stage), self.device
+
+    def speed_up_rows(self, first: int, peak_lr: float) -> None:
+        """Let each table of the vocabulary learn faster from this row on."""
+        views = []
+        for name, region, tensors in self.pieces():
+            weight = self.model.arch.weights[name]
+            if weight.has_row_per_piece and name not in self._constants:
+                new = region.clip(range(first * weight.size // weight.shape[0], weight.size))
+                views.append(tensors["weight"][region.size - new.size :])
+        new_rows.speed_up(self._optimizer, views, peak_lr)
 
     def close(self) -> None:
         """Remove DeepSpeed's hooks, which would keep the weights in memory for good."""

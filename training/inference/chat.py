@@ -62,7 +62,7 @@ class Answerer:
     def __init__(self, name: str, spread: Spread) -> None:
         family, arch = read_own(name)
         self._assistant = assistant = Assistant(name)
-        self._positions, self._spread = arch.positions, spread
+        self._positions, self._spread = arch.length, spread
         search = assistant.search
         search.update(do_sample=False, max_new_tokens=assistant.new_tokens)
         search.update(eos_token_id=assistant.stops, pad_token_id=assistant.stops[0])
@@ -93,6 +93,6 @@ class Answerer:
 
 
 def _write(search: Any, model: Transformer, rows: list[Row]) -> list[list[int]]:
-    search, room = copy.deepcopy(search), model.arch.positions - len(rows[0]["original"])
+    search, room = copy.deepcopy(search), model.arch.length - len(rows[0]["original"])
     search.max_new_tokens = min(search.max_new_tokens, room)
     return decode.write(search, model, rows)

@@ -93,12 +93,12 @@ def _answer(
         raise InputError("TEXT is empty")
     assistant = Assistant(name)
     ids = assistant.prompt([{"role": USER, "content": text}], name)
-    if len(ids) >= arch.positions:
+    if len(ids) >= arch.length:
         raise InputError(
             f"with its chat template, the text has {len(ids)} tokens, too many for "
-            f"{arch.positions} positions"
+            f"{arch.length} positions"
         )
-    room = min(new_tokens or assistant.new_tokens, arch.positions - len(ids))
+    room = min(new_tokens or assistant.new_tokens, arch.length - len(ids))
     written = _search(_writer(name, arch), temperature, ids, room, eos_token_id=assistant.stops)
     return assistant.answer(written[len(ids) :])
 

@@ -85,6 +85,8 @@ class TrainJob:
     teacher: Teacher | None = None
     frozen_steps: int = 0
     """For so many steps, only a new source encoder and what it feeds are trained."""
+    first_new_piece: int | None = None
+    """The lowest id that was added to the vocabulary of the model that it starts from."""
     data_seed: int | None = None
     """The seed of the shards and of all that is held out, if that is not `seed`."""
     parallel: Parallelism = field(default_factory=Parallelism)

@@ -14,8 +14,7 @@ def with_new_pieces(
     """
     grown = dict(weights)
     for name, old in weights.items() if replaced else ():
-        axes = arch.weights[name].axes
-        if not axes or axes[0].name != "vocabulary":
+        if not arch.weights[name].has_row_per_piece:
             continue
         table = np.empty((max(len(old), max(replaced) + 1), *old.shape[1:]), old.dtype)
         table[: len(old)], table[len(old) :] = old, old.mean(0)

@@ -75,6 +75,10 @@ class Weight:
         return self.axes[0].size if self.axes and self.axes[0].name == "experts" else 0
 
     @property
+    def has_row_per_piece(self) -> bool:
+        return bool(self.axes) and self.axes[0].name == "vocabulary"
+
+    @property
     def own_axes(self) -> tuple[Axis, ...]:
         """Those of one expert, or else all."""
         return self.axes[bool(self.experts) :]

@@ -99,8 +99,8 @@ def _check_room(folder: str, needed: int) -> None:
     if storage.is_local(folder) and needed > (free := shutil.disk_usage(folder).free):
         raise InputError(
             f"the teacher's logits would take up to {needed / 2**30:,.1f} GiB, and the disk of "
-            f"{folder} has {free / 2**30:,.1f} free. With distill.stored_logits=false, each worker "
-            "holds the teacher instead."
+            f"{folder} has {free / 2**30:,.1f} free. Make room, or start a run with "
+            "distill.stored_logits=false, in which each worker holds the teacher instead."
         )
 
 

@@ -79,6 +79,8 @@ class Trainer:
             job.arch, held, self.compiled, recomputed, self.mesh.tensor, fp8, self.mesh.experts
         )
         self.engine = Engine(build, worker, self.mesh, device, _frozen_at_first(job))
+        if job.first_new_piece:
+            self.engine.speed_up_rows(job.first_new_piece, train.lr)
         self._aids = Aids(job.arch.dropout, job.arch.rope_base)
         self._span = 0.0
         """The length of the mean token's document in the last batch, if it had documents."""
