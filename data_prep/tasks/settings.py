@@ -11,7 +11,7 @@ class TaskSettings(Settings):
     name: str | None = None
     """Fine-tune `model.init` for this task, such as `classify`, and do not pretrain."""
     epochs: float | None = Field(None, gt=0, exclude=True)
-    """Sets `train.steps` to so many passes; 3 if neither is given."""
+    """Sets `train.steps` to so many passes; if neither is given, 3, and 2 for `chat`."""
     kind: Literal["auto", "single", "multi", "regression"] = "auto"
     """`classify`: `auto` takes lists for several labels at once, and fractions for a number."""
     labels: list[str] = Field([])
@@ -38,6 +38,8 @@ class TaskSettings(Settings):
     """The most pieces of that encoder's own vocabulary."""
     frozen_share: float = Field(0.5, ge=0, le=1)
     """The share of the steps that train only that encoder, the positions and the first QKV."""
+    end_weight: float = Field(0, ge=0)
+    """`chat`: adds the mean loss of the answers' end tokens, times this. Answers get shorter."""
     languages: list[Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]] = Field([])
     """`translate`: the source's code and the target's, which name fields, and MASS's tags."""
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from data_prep.errors import InputError
 from data_prep.settings import CLEANING, READING, DataSettings
-from data_prep.tasks.base import EMBED
+from data_prep.tasks.base import CHAT, EMBED
 from data_prep.tasks.settings import TaskSettings
 from pipeline.recipe.files import flatten, overridden
 from pipeline.recipe.schema import Recipe, validated
@@ -63,6 +63,8 @@ def _idle(recipe: Recipe) -> Iterator[tuple[tuple[str, ...], str]]:
         )
     else:
         yield _OF_TASKS, "this run has no task"
+    if recipe.teacher or recipe.task.name != CHAT:
+        yield ("task.end_weight",), "it is for chat without a teacher"
     if recipe.imported:
         yield ("train.locality_share", "train.matching_head"), "it is for a new model"
     if not recipe.model.init:

@@ -24,6 +24,7 @@ OF_SHARDS = (
 """The chosen keys that the shards rest on."""
 _PASSES = 3
 """A small decoder's held-out loss is lowest after about so many, and a trained model's too."""
+_CHAT_PASSES = 2
 _NOISED_PASSES = 12
 """With fresh noise, or a teacher, a model gains until each token has been a target this often."""
 _BYTES_PER_PIECE = 120
@@ -37,6 +38,7 @@ _MOST_STEPS_APART = 1000
 _FEWEST_STEPS = 200
 _STEPS_A_PASS = 100
 _FEWEST_BATCH_TOKENS = 4096
+_LOOPING_PARAMETERS, _END_WEIGHT = 20e6, 0.25
 _USUAL_WEIGHT = 0.1
 """The root mean square up to which a trained matrix takes the usual rate."""
 LENGTHS = [f"train.{key}" for key in LENGTH_KEYS]
@@ -215,11 +217,12 @@ def _choose_length(chosen: Choices, rows: int | None, base: TrainSettings) -> No
 
 
 def _choose_passes_of_task(chosen: Choices, rows: int) -> None:
-    steps = math.ceil(_PASSES * rows / chosen.recipe.train.batch_size)
+    count = _CHAT_PASSES if chosen.recipe.task.name == CHAT else _PASSES
+    steps = math.ceil(count * rows / chosen.recipe.train.batch_size)
     if chosen.recipe.teacher and not chosen.recipe.model.init and steps < _FEWEST_STEPS:
-        chosen.choose({"train.steps": _FEWEST_STEPS}, "a new student needs more than three passes")
+        chosen.choose({"train.steps": _FEWEST_STEPS}, "a new student needs more than a few passes")
     else:
-        chosen.choose({"train.epochs": float(_PASSES)})
+        chosen.choose({"train.epochs": float(count)})
 
 
 def most_passes(recipe: Recipe) -> int:
@@ -305,6 +308,8 @@ def _choose_tuning(chosen: Choices, facts: Facts) -> None:
         # The rate is that of the tables and the head, and the matrices take far smaller steps.
         # A model that normalises after each layer loses what it knows at the higher one.
         rate, scale = (2e-2, 0.02) if recipe.imported and recipe.imported.pre_norm else (6e-3, 0.06)
+        if recipe.task.name == CHAT:  # at that rate, its table learns the answers by heart
+            rate, scale = rate / 4, scale * 4
         narrowness = 128 / max(recipe.model.hidden, 128)
         rate, scale = rate * narrowness**2, rounded(scale / narrowness**0.5)
         muon = {"train.optimizer": "muon", "train.muon_scale": scale}
@@ -316,6 +321,10 @@ def _choose_tuning(chosen: Choices, facts: Facts) -> None:
     if facts.lacks_head and not recipe.task.name:
         why = "a new head learns alone at first, or it would wreck the layers below it"
         chosen.choose({"train.head_steps": min(math.ceil(steps / 2), _FEWEST_STEPS)}, why)
+    is_small = recipe.architecture().parameters < _LOOPING_PARAMETERS
+    if recipe.task.name == CHAT and is_small and not recipe.teacher:
+        why = "so small a model would repeat itself, and seldom end an answer"
+        chosen.choose({"task.end_weight": _END_WEIGHT}, why)
     has_long_rows = recipe.task.name in (None, CHAT)
     if has_long_rows:  # else evaluating a large model would take longer than training it
         rows = max(64, steps * recipe.train.batch_size // (2 * _EVALUATIONS))

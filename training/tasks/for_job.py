@@ -24,7 +24,8 @@ def task_without_teacher(
 ) -> Labelling | TokenLoss:
     arch = job.arch
     if job.is_chat:
-        return Conversations(job.objective, vocabulary, job.seq_len)
+        weight = 0 if job.teacher else job.end_weight
+        return Conversations(job.objective, vocabulary, job.seq_len, end_weight=weight)
     if not arch.head:
         loss = LOSSES[job.objective.loss]
         loss = MaskedLMAtAllPositions if all_positions and loss is MaskedLM else loss
