@@ -38,7 +38,8 @@ _MOST_STEPS_APART = 1000
 _FEWEST_STEPS = 200
 _STEPS_A_PASS = 100
 _FEWEST_BATCH_TOKENS = 4096
-_LOOPING_PARAMETERS, _END_WEIGHT = 20e6, 0.25
+_LOOPING_PARAMETERS = 1e6
+"""Up to here a chat model's ends weigh as much as all its targets. Beyond, that fades."""
 _USUAL_WEIGHT = 0.1
 """The root mean square up to which a trained matrix takes the usual rate."""
 LENGTHS = [f"train.{key}" for key in LENGTH_KEYS]
@@ -321,10 +322,10 @@ def _choose_tuning(chosen: Choices, facts: Facts) -> None:
     if facts.lacks_head and not recipe.task.name:
         why = "a new head learns alone at first, or it would wreck the layers below it"
         chosen.choose({"train.head_steps": min(math.ceil(steps / 2), _FEWEST_STEPS)}, why)
-    is_small = recipe.architecture().parameters < _LOOPING_PARAMETERS
-    if recipe.task.name == CHAT and is_small and not recipe.teacher:
+    if recipe.task.name == CHAT and not recipe.teacher:
+        weight = round(min(1, _LOOPING_PARAMETERS / recipe.architecture().parameters), 1)
         why = "so small a model would repeat itself, and seldom end an answer"
-        chosen.choose({"task.end_weight": _END_WEIGHT}, why)
+        chosen.choose({"task.end_weight": float(weight)}, why)
     has_long_rows = recipe.task.name in (None, CHAT)
     if has_long_rows:  # else evaluating a large model would take longer than training it
         rows = max(64, steps * recipe.train.batch_size // (2 * _EVALUATIONS))

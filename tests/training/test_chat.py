@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,8 @@ import transformers
 from pytest import approx
 
 from data_prep.errors import InputError
-from data_prep.objectives.base import IGNORED
+from data_prep.objectives.autoregressive import NextToken
+from data_prep.objectives.base import IGNORED, Vocabulary
 from data_prep.tokenizer.chat import END
 from pipeline.report import page
 from pipeline.resolve import defaults, request, task
@@ -22,6 +24,7 @@ from pipeline.stages import chain
 from tests.support import words
 from tests.training.commands import column, examples
 from tests.training.test_foreign import CONFIGS
+from training.tasks.chat import Conversations
 
 LONG = {"model.max_positions": 192}
 STILL = {"train.steps": 1, "train.lr": 0, "data.seq_len": 192}
@@ -71,6 +74,7 @@ def test_the_loss_is_that_of_each_conversation_alone(commands, kind):
     result = commands.finetune("chat", model, file, STILL | {"train.batch_size": 9})
     expected = approx(loss_of_each_alone(result["model"], records), abs=1e-4)
     assert result["valid_loss"] == expected and result["scores"]["loss"] == expected
+    assert column(result, "loss") == [expected]  # without the second term, that of the ends
     rows = RunFolder.at(result["out"]).manifest.splits["train"]["rows"]
     assert rows == 9 if kind == "mamba" else rows < 6  # whose state would reach the next one
 
@@ -157,6 +161,14 @@ def test_any_split_and_stop_learns_the_same(commands):
     assert column(split, "batch") == column(alone, "batch")
     assert column(split, "loss") == approx(column(alone, "loss"), abs=1e-4)
     assert split["scores"] == approx(alone["scores"], rel=1e-3)
+
+
+def test_only_whole_answers_have_an_end_to_weigh():
+    ids, is_target = [7, 2, 8, 2, 9, 2, 7, 8, 9], [0, 0, 1, 1, 0, 1, 0, 1, 1]
+    row = {"original": np.array(ids), "is_target": np.array(is_target), "starts": np.array([0, 6])}
+    task = Conversations(NextToken(), Vocabulary(10, (2,), 2, 2), 16, end_weight=1)
+    arrays, counts, _ = task.collate([row], 2)
+    assert counts == [5, 2] and arrays["positions"][arrays["ends"]].tolist() == [2, 4]
 
 
 def test_inspect_shows_the_targets_and_counts_what_is_cut(commands):
