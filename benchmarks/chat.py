@@ -24,6 +24,7 @@ from pipeline.launch.capacity import ALLOCATOR
 from pipeline.recipe.schema import Recipe
 from pipeline.resolve import chat, defaults, task
 from pipeline.resolve.run import ResolvedRun
+from pipeline.run import log
 from pipeline.run.folder import RunFolder
 from pipeline.stages.run import settle
 from training.data.order import Rows
@@ -97,7 +98,7 @@ PEERS: dict[str, dict[str, Any]] = {
         "packing": True,
         "per_device_train_batch_size": 1,
         "assistant_only_loss": True,
-        "gradient_checkpointing": False,
+        "activation_checkpointing": False,
     },
 }
 
@@ -146,7 +147,8 @@ def main() -> None:
         keys = [f"model.init={arguments.model}", f"data.train={arguments.file}", f"out={out}"]
         keys += ["data.holdout=0", f"train.precision={choose_precision('auto', machine.device())}"]
         resolved = ResolvedRun(defaults.derive(defaults.task_tree("chat", keys + arguments.keys)))
-        settle(resolved)
+        with log.silenced():  # which also takes the output back from the run's log
+            settle(resolved)
         print(json.dumps(measure(resolved.recipe)))
 
 

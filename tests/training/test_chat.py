@@ -71,12 +71,12 @@ def test_the_loss_is_that_of_each_conversation_alone(commands, kind):
     is_foreign = kind in CONFIGS
     model = foreign(commands, kind) if is_foreign else commands.model(kind, **LONG)
     file = commands.file(records := talks(9))
-    result = commands.finetune("chat", model, file, STILL | {"train.batch_size": 9})
+    result = commands.finetune("chat", model, file, STILL | {"train.batch_size": 18})
     expected = approx(loss_of_each_alone(result["model"], records), abs=1e-4)
     assert result["valid_loss"] == expected and result["scores"]["loss"] == expected
     assert column(result, "loss") == [expected]  # without the second term, that of the ends
     rows = RunFolder.at(result["out"]).manifest.splits["train"]["rows"]
-    assert rows == 9 if kind == "mamba" else rows < 6  # whose state would reach the next one
+    assert rows == (9 if kind == "mamba" else 2)  # whose state would reach the next one
 
 
 def test_no_held_out_answer_is_learnt_from_a_longer_conversation(commands):
