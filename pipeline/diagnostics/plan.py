@@ -48,6 +48,7 @@ def plan(recipe: Recipe, hardware: Hardware) -> Figures:
     arch = worker.arch
     tokens = sum(phase.tokens for phase in reached(recipe))
     corpus, preparing = _corpus(recipe, run, files)
+    teaching = budget.teaching_flops(recipe, corpus["rows"] if corpus else None)
     whole = replace(worker, layout=worker.layout._replace(parallel=Parallelism()))
     checkpoint_bytes = 4 * arch.parameters + whole.moment_bytes
     warnings = _warnings(chosen, best, device)
@@ -77,9 +78,7 @@ def plan(recipe: Recipe, hardware: Hardware) -> Figures:
         "batch_size": recipe.train.batch_size,
         "lr": recipe.train.lr,
         "passes": corpus and corpus["passes"],
-        "flops": float(
-            budget.flops(recipe) + budget.teaching_flops(recipe, corpus and corpus["rows"])
-        ),
+        "flops": float(budget.flops(recipe) + teaching),
         "state_bytes_per_worker": _state_in_fp32(worker),
         "checkpoint_bytes": checkpoint_bytes,
         "checkpoint_storage_bytes": checkpoint_bytes * _most_checkpoints(recipe.train),
