@@ -28,7 +28,7 @@ RECIPE = "@recipe"
 _STUDIES = ("sweep", "forecast", "mix")
 _WITH_RECIPE = ("run", "prepare", "train", "distill", "finetune", "plan", "scale", *_STUDIES)
 _ON_WORKERS = ("run", "train", "distill", "finetune", "scale", "doctor", "eval", "predict", "embed")
-_FLAGS = ("--json", "--int8", "--help", "-h")
+_FLAGS = ("--json", "--int8", "--plain", "--help", "-h")
 """The options that take no value."""
 _OUTPUTS = ("--to", "--predictions", "out")
 

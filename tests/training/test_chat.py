@@ -88,12 +88,9 @@ def test_no_held_out_answer_is_learnt_from_a_longer_conversation(commands):
         turns("Hi", "Hello", f"What is object {n}?", f"A{n}", "Why?", "So.") for n in range(40)
     ]
     file = commands.file([{"messages": each[:end]} for each in whole for end in (4, 6)])
-    given = words({"model.init": commands.model("llama"), "data.train": file})
-    splits = task.read(
-        with_shape(
-            defaults.derive(defaults.task_tree("chat", given)), RunFolder.at(str(commands.path()))
-        )
-    )
+    keys = {"model.init": commands.model("llama"), "data.train": file, "out": commands.path()}
+    recipe = defaults.derive(defaults.task_tree("chat", words(keys)))
+    splits = task.read(with_shape(recipe, RunFolder.at(recipe.out)))
     train, valid = ({e.label[3]["content"] for e in part} for part in (splits.train, splits.valid))
     assert (len(train), len(valid)) == (36, 4) and not train & valid
 

@@ -37,8 +37,8 @@ def measured(result, name):
 
 
 def stored_rows(result):
-    run = RunFolder.at(result["out"])
-    return StoredLogits(run.logits).rows_of(run.manifest.shards)
+    masks = (Path(name).stem.rpartition("-")[2] for name in parts(result))
+    return sum(int(mask, 16).bit_count() for mask in masks)
 
 
 @pytest.mark.parametrize(("pieces", "temperature"), [(20, 1), (600, 1), (600, 2), (70_000, 2)])
@@ -84,6 +84,7 @@ def test_parts_are_read_by_row_and_damage_is_named(tmp_path):
         write_part(folder, SHARD, 1, {row: rows[row] for row in (2, 63)})
         stored = StoredLogits(folder)
         assert stored.lacking(SHARD, 1, range(6)) == [1, 3, 4]
+        assert (stored.rows_of([SHARD]), stored.rows_of([])) == (4, 0)
         for place, found in zip(places, stored.read(places), strict=True):
             assert np.array_equal(found, rows[place.row])
     [file] = tmp_path.glob("*-21.logits")
