@@ -38,8 +38,8 @@ class TaskSettings(Settings):
     """The most pieces of that encoder's own vocabulary."""
     frozen_share: float = Field(0.5, ge=0, le=1)
     """The share of the steps that train only that encoder, the positions and the first QKV."""
-    end_weight: float = Field(0, ge=0)
-    """`chat`: adds the mean loss of the answers' end tokens, times this. Answers get shorter."""
+    unlikelihood: float = Field(0, ge=0)
+    """`chat`: the weight of a loss on repeating recent tokens wrongly; chosen for a small model."""
     languages: list[Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]] = Field([])
     """`translate`: the source's code and the target's, which name fields, and MASS's tags."""
 

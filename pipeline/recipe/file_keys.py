@@ -64,7 +64,7 @@ def _idle(recipe: Recipe) -> Iterator[tuple[tuple[str, ...], str]]:
     else:
         yield _OF_TASKS, "this run has no task"
     if recipe.teacher or recipe.task.name != CHAT:
-        yield ("task.end_weight",), "it is for chat without a teacher"
+        yield ("task.unlikelihood",), "it is for chat without a teacher"
     if recipe.imported:
         yield ("train.locality_share", "train.matching_head"), "it is for a new model"
     if not recipe.model.init:

@@ -38,8 +38,8 @@ _MOST_STEPS_APART = 1000
 _FEWEST_STEPS = 200
 _STEPS_A_PASS = 100
 _FEWEST_BATCH_TOKENS = 4096
-_END_WEIGHT, _LOOPING_PARAMETERS = 0.25, 1e6
-"""A greater weight ends no more of a small chat model's answers, and it fades for larger ones."""
+_UNLIKELIHOOD, _LOOPING_PARAMETERS = 6.0, 4e6
+"""The weight against a chat model's repeats, and the size beyond which it fades."""
 _USUAL_WEIGHT = 0.1
 """The root mean square up to which a trained matrix takes the usual rate."""
 LENGTHS = [f"train.{key}" for key in LENGTH_KEYS]
@@ -323,9 +323,10 @@ def _choose_tuning(chosen: Choices, facts: Facts) -> None:
         why = "a new head learns alone at first, or it would wreck the layers below it"
         chosen.choose({"train.head_steps": min(math.ceil(steps / 2), _FEWEST_STEPS)}, why)
     if recipe.task.name == CHAT and not recipe.teacher:
-        weight = min(_END_WEIGHT, round(_LOOPING_PARAMETERS / recipe.architecture().parameters, 1))
+        share = min(1, _LOOPING_PARAMETERS / recipe.architecture().parameters)
+        weight = round(_UNLIKELIHOOD * share, 0)
         why = "so small a model would repeat itself, and seldom end an answer"
-        chosen.choose({"task.end_weight": weight}, why)
+        chosen.choose({"task.unlikelihood": weight}, why)
     has_long_rows = recipe.task.name in (None, CHAT)
     if has_long_rows:  # else evaluating a large model would take longer than training it
         rows = max(64, steps * recipe.train.batch_size // (2 * _EVALUATIONS))

@@ -43,7 +43,7 @@ def train_job(recipe: Recipe, run: RunPaths, manifest: Manifest, resume: int = 0
         first_new_piece=imported.first_new_piece(run.init) if is_extended else None,
         mask_documents=recipe.data.mask_documents,
         is_chat=recipe.task.name == CHAT,
-        end_weight=recipe.task.end_weight,
+        unlikelihood=recipe.task.unlikelihood,
         parallel=recipe.parallelism,
         mix=Mix(recipe.data.weights, share) if (share := recipe.data.source_share) else None,
         hang_timeout=recipe.cluster.hang_timeout,

@@ -24,6 +24,8 @@ from pipeline.stages import chain
 from tests.support import words
 from tests.training.commands import column, examples
 from tests.training.test_foreign import CONFIGS
+from training.kernels.vocabulary import Logits
+from training.tasks.base import tensors
 from training.tasks.chat import Conversations
 
 LONG = {"model.max_positions": 192}
@@ -146,26 +148,37 @@ def test_it_learns_to_answer_and_to_stop_and_teaches_that(commands):
 
 
 def test_any_split_and_stop_learns_the_same(commands):
-    model, file = commands.model("llama", **LONG), commands.file(talks(30))
+    model = commands.model("llama", **LONG, **{"model.heads": 2, "model.hidden": 32, "model.kv_heads": 2})
+    file = commands.file(talks(30))
     keys = {"train.steps": 4, "train.batch_size": 3}
     alone = commands.finetune("chat", model, file, keys)
     keys |= {"cluster.workers": 2, "train.zero": 3, "train.micro_batch_size": 1}
     keys |= {"out": commands.path()}
-    assert not commands.finetune("chat", model, file, keys | {"train.stop_at": 2})["model"]
+    first = keys | {"train.stop_at": 2, "cluster.tensor_parallel": 2}
+    assert not commands.finetune("chat", model, file, first)["model"]
     shutil.rmtree(model)
     file.unlink()
     split = commands.finetune("chat", model, file, keys)
     assert column(split, "batch") == column(alone, "batch")
-    assert column(split, "loss") == approx(column(alone, "loss"), abs=1e-4)
+    for name in ("loss", "repeats_loss", "grad_norm"):
+        assert column(split, name) == approx(column(alone, name), rel=1e-4, abs=1e-4)
     assert split["scores"] == approx(alone["scores"], rel=1e-3)
 
 
-def test_only_whole_answers_have_an_end_to_weigh():
-    ids, is_target = [7, 2, 8, 2, 9, 2, 7, 8, 9], [0, 0, 1, 1, 0, 1, 0, 1, 1]
+def test_unlikelihood_counts_each_wrong_repeat_of_the_same_answer_once():
+    ids = [3, 4, 5, 5, 6, 7, 3, 8, 9, 8, 4, 4, 5, 8]
+    is_target = [0, 1, 1, 1, 1, 1, 0, 0, 1, 1, 1, 1, 1, 1]
     row = {"original": np.array(ids), "is_target": np.array(is_target), "starts": np.array([0, 6])}
-    task = Conversations(NextToken(), Vocabulary(10, (2,), 2, 2), 16, end_weight=1)
+    task = Conversations(NextToken(), Vocabulary(10, (2,), 2, 2), 16, unlikelihood=1)
     arrays, counts, _ = task.collate([row], 2)
-    assert counts == [5, 2] and arrays["positions"][arrays["ends"]].tolist() == [2, 4]
+    logits = torch.randn(*arrays["ids"].shape, 10, generator=torch.Generator().manual_seed(0))
+    model = mock.Mock(output=Logits.computed)
+    model.decode.return_value, model.token_loss.return_value = logits, torch.zeros(())
+    p = logits[0].softmax(1)
+    wrong = torch.stack([p[4, 4], p[4, 5], p[4, 6], p[8, 9], p[12, 9], p[12, 4], p[12, 5]])
+    assert counts == [11, 4]
+    found = task.losses(model, tensors(arrays, torch.device("cpu")))[1]
+    assert float(found) == approx(float(-(1 - wrong).log().sum()))
 
 
 def test_inspect_shows_the_targets_and_counts_what_is_cut(commands):

@@ -102,7 +102,7 @@ class TrainJob:
     mask_documents: bool = False
     is_chat: bool = False
     """Whether its rows hold conversations."""
-    end_weight: float = 0
+    unlikelihood: float = 0
     mix: Mix | None = None
     is_scored_first: bool = False
     """Whether it continues a model, which is then evaluated before the first step too."""

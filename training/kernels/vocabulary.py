@@ -106,7 +106,8 @@ class Logits(NamedTuple):
         """All workers' logits side by side, with a gradient."""
         if self.is_computed:
             return self.hidden
-        return self.group.concatenate(F.linear(self.hidden, self.weight, self.bias))
+        hidden = self.group.fan_out(self.hidden)
+        return self.group.concatenate(F.linear(hidden, self.weight, self.bias))
 
     def chunks(self, models: int = 1) -> list[slice]:
         rows, most = len(self.hidden), CHUNK_LOGITS[machine.kind(self.hidden.device)]

@@ -6,23 +6,29 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from data_prep.objectives.base import IGNORED, Row
+from training.kernels.vocabulary import Logits
 from training.model.stack import Transformer
-from training.tasks.base import Inputs, MicroBatch, padded
+from training.tasks.base import Arrays, Inputs, MicroBatch, padded
 from training.tasks.pretrain import CausalLM, documents_from, targets_among
 
-END = "end"
+REPEATS = "repeats"
+_WINDOW = 64
+"""A token is a repeat if it is among so many of its answer's last."""
+_STRIDE = 4
+"""Repeats are looked for in one of so many columns, since each needs its logits again."""
 
 
 @dataclass(frozen=True)
 class Conversations(CausalLM):
-    end_weight: float = 0
-    """That of a second term: the mean loss of only the tokens that end an answer."""
+    unlikelihood: float = 0
+    """The weight of a second term, which makes wrong repeats unlikely (Welleck et al., 2020)."""
 
     @property
     def terms(self) -> dict[str, float]:
-        return super().terms | ({END: self.end_weight} if self.end_weight else {})
+        return super().terms | ({REPEATS: self.unlikelihood} if self.unlikelihood else {})
 
     def collate(self, rows: Sequence[Row], size: int) -> MicroBatch:
         inputs = [row["original"].astype(np.int64) for row in rows]
@@ -36,21 +42,36 @@ class Conversations(CausalLM):
         if is_first[:, 1:].any():
             arrays |= documents_from(is_first, arrays.get("mask"))
         counts = [len(arrays["targets"])]
-        if self.end_weight:  # an answer that was cut ends with plain text
-            is_last = np.diff(arrays["positions"], append=-1) != 1
-            arrays["ends"] = np.flatnonzero(is_last & ~self.vocabulary.is_plain[arrays["targets"]])
-            counts.append(len(arrays["ends"]))
+        if self.unlikelihood:
+            arrays |= _repeats(arrays["positions"], arrays["targets"], is_first.shape[1])
+            counts.append(len(arrays["watched"]))
         return MicroBatch(arrays, counts, sum(map(len, inputs)))
 
     def losses(self, model: Transformer, inputs: Inputs) -> Tensor:
-        states, positions, targets = (
-            self.states(model, inputs),
-            inputs["positions"],
-            inputs["targets"],
-        )
-        sums = [model.token_loss(states, positions, targets)]
-        if self.end_weight:
-            sums.append(
-                model.token_loss(states, positions[inputs["ends"]], targets[inputs["ends"]])
-            )
+        states = self.states(model, inputs)
+        sums = [model.token_loss(states, inputs["positions"], inputs["targets"])]
+        if self.unlikelihood:
+            logits = model.output(states.flatten(0, 1)[inputs["watched"]])
+            sums.append(torch.zeros_like(sums[0]))
+            for rows in logits.chunks() if len(inputs["watched"]) else ():
+                part = logits._replace(hidden=logits.hidden[rows]), inputs["repeats"][rows]
+                sums[1] = sums[1] + checkpoint(_unlikelihood, *part, use_reentrant=False)
         return torch.stack(sums)
+
+
+def _repeats(positions: np.ndarray, targets: np.ndarray, width: int) -> Arrays:
+    """The `watched` positions, each with the ids that would be wrong `repeats` there, or -1."""
+    watched = np.flatnonzero(positions % width % _STRIDE == 0)[:, None]
+    distances = np.arange(1, _WINDOW + 1)
+    earlier = (watched - distances) % max(1, len(targets))  # the next line rules out a wrap
+    is_of_answer = positions[earlier] == positions[watched] - distances
+    ids = np.where(is_of_answer & (targets[earlier] != targets[watched]), targets[earlier], -1)
+    ids.sort()
+    ids[np.diff(ids, prepend=-1) == 0] = -1  # each counts once
+    return {"watched": positions[watched[:, 0]], "repeats": ids}
+
+
+def _unlikelihood(logits: Logits, repeats: Tensor) -> Tensor:
+    """The sum of -log(1 - p) over the probabilities of the repeats."""
+    log_p = logits.whole().float().log_softmax(1).gather(1, repeats.clamp(min=0))
+    return -torch.log1p(-log_p.exp().clamp(max=0.9999) * (repeats >= 0)).sum()

@@ -24,8 +24,8 @@ def task_without_teacher(
 ) -> Labelling | TokenLoss:
     arch = job.arch
     if job.is_chat:
-        weight = 0 if job.teacher else job.end_weight
-        return Conversations(job.objective, vocabulary, job.seq_len, end_weight=weight)
+        weight = 0 if job.teacher else job.unlikelihood
+        return Conversations(job.objective, vocabulary, job.seq_len, unlikelihood=weight)
     if not arch.head:
         loss = LOSSES[job.objective.loss]
         loss = MaskedLMAtAllPositions if all_positions and loss is MaskedLM else loss

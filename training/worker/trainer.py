@@ -33,7 +33,7 @@ from training.perf import timing
 from training.perf.devices import known_gpu
 from training.perf.memory import Worker
 from training.tasks.base import Inputs
-from training.tasks.chat import END
+from training.tasks.chat import REPEATS
 from training.tasks.for_job import at_length, task_of
 from training.trackers.base import Record
 from training.trackers.loads import load_metrics
@@ -66,7 +66,7 @@ class Trainer:
         self.task = task_of(job, manifest.vocabulary, device, dtype, self.compiled, self.mesh)
         self.weights = self.to_device(torch.tensor(list(self.task.terms.values())).float())
         """The weight of each term of the loss."""
-        self._aside = {END, *(job.arch.further_losses if job.arch.has_penalties else ())}
+        self._aside = {REPEATS, *(job.arch.further_losses if job.arch.has_penalties else ())}
         """The terms that the reported loss leaves out, so that it compares with any model's."""
         self._worker, self._memory = worker, self._least_memory(kind)
         stored = job.teacher and job.teacher.logits
