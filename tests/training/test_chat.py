@@ -148,7 +148,9 @@ def test_it_learns_to_answer_and_to_stop_and_teaches_that(commands):
 
 
 def test_any_split_and_stop_learns_the_same(commands):
-    model = commands.model("llama", **LONG, **{"model.heads": 2, "model.hidden": 32, "model.kv_heads": 2})
+    model = commands.model(
+        "llama", **LONG, **{"model.heads": 2, "model.hidden": 32, "model.kv_heads": 2}
+    )
     file = commands.file(talks(30))
     keys = {"train.steps": 4, "train.batch_size": 3}
     alone = commands.finetune("chat", model, file, keys)

@@ -63,8 +63,8 @@ def _repeats(positions: np.ndarray, targets: np.ndarray, width: int) -> Arrays:
     """The `watched` positions, each with the ids that would be wrong `repeats` there, or -1."""
     watched = np.flatnonzero(positions % width % _STRIDE == 0)[:, None]
     distances = np.arange(1, _WINDOW + 1)
-    earlier = (watched - distances) % max(1, len(targets))  # the next line rules out a wrap
-    is_of_answer = positions[earlier] == positions[watched] - distances
+    earlier = np.maximum(watched - distances, 0)
+    is_of_answer = (distances <= watched) & (positions[earlier] == positions[watched] - distances)
     ids = np.where(is_of_answer & (targets[earlier] != targets[watched]), targets[earlier], -1)
     ids.sort()
     ids[np.diff(ids, prepend=-1) == 0] = -1  # each counts once
