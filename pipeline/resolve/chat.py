@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from data_prep.errors import InputError
 from data_prep.settings import DataSettings
 from data_prep.tasks.base import CHAT
@@ -89,9 +87,9 @@ def usage_of(recipe: Recipe) -> usage.Usage:
     kept, old = load_quietly(name, usage.read), tokenizer_of(name)
     generation: dict[str, Any] = kept.get("generation", {})
     own = encoder_of(name, recipe.data)
-    before = [old.pipeline.token_to_id(old.roles.get("eos", "")), generation.get("eos_token_id")]
-    stops = np.hstack([own.chat.stops, *(each for each in before if each is not None)])
+    eos = old.pipeline.token_to_id(old.roles.get("eos", ""))
+    stops = [*own.chat.stops, *([] if eos is None else [eos]), *usage.stops_of(generation)]
     pad = own.tokenizer.vocabulary.pad
     generation = {"pad_token_id": own.chat.end if pad is None else pad} | generation
-    generation["eos_token_id"] = list(dict.fromkeys(map(int, stops)))
+    generation["eos_token_id"] = list(dict.fromkeys(stops))
     return kept | {"generation": generation}
